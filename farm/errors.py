@@ -25,6 +25,10 @@ class IntegrityError(FarmError):
     exit_code = 4
 
 
+class GpuError(FarmError):
+    """CUDA or TensorRT could not do what was asked."""
+
+
 class EngineFault(FarmError):
     """TensorRT would not load or run an engine, on a GPU and driver that work."""
 

@@ -7,9 +7,8 @@ import farm
 from farm.api import load as load_module
 from farm.compat.cuda import visible_gpus
 from farm.compat.libraries import loaded_version
-from farm.errors import BadInput, NoEngineFits
+from farm.errors import BadInput, GpuError, NoEngineFits
 from farm.records import SideFile
-from farm.runtime.driver import GpuError
 from tests.support.gpu_engines import adder, adder_profile, build_engine
 from tests.support.releases import RTX_4090, make_entry, publish
 

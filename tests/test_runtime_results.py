@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from farm.errors import GpuError
 from farm.runtime import results
-from farm.runtime.driver import GpuError
 from farm.runtime.results import MAX_BLOCKS, ResultBlocks
 
 SIZE = 1 << 20

@@ -9,8 +9,7 @@ from typing import Any
 from farm.api.pull import Pulled, candidates
 from farm.compat.device import DeviceLike, Runtimes
 from farm.compat.probe import probe_device
-from farm.errors import BadInput, FarmError, NoEngineFits
-from farm.runtime.driver import GpuError
+from farm.errors import BadInput, FarmError, GpuError, NoEngineFits
 from farm.runtime.engine import Engine
 from farm.runtime.scratch import Scratch
 from farm.store.channels import DEFAULT_CHANNEL

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from farm.errors import BadInput
-from farm.runtime.driver import GpuError, Memory, aligned
-from farm.runtime.library import last_errors
-from farm.runtime.program import Program
+from farm.errors import BadInput, GpuError
+from farm.runtime.driver import Memory, aligned
+from farm.runtime.program import Program, last_errors
 from farm.runtime.signature import Shape
 
 

@@ -7,14 +7,10 @@ from importlib import import_module
 from typing import Any
 
 from farm.compat.cuda import load_driver
-from farm.errors import BadInput, FarmError
+from farm.errors import BadInput, GpuError
 from farm.util.extras import require
 
 ALIGNMENT = 256  # what TensorRT asks of every address
-
-
-class GpuError(FarmError):
-    """CUDA or TensorRT could not do what was asked."""
 
 
 def aligned(size: int) -> int:

@@ -10,9 +10,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from farm.errors import GpuError
 from farm.runtime.context import Context, Sizes
-from farm.runtime.driver import GpuError, api, call
-from farm.runtime.library import last_errors
+from farm.runtime.driver import api, call
+from farm.runtime.program import last_errors
 
 log = logging.getLogger(__name__)
 

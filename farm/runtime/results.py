@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from farm.runtime.driver import GpuError, api, call
+from farm.errors import GpuError
+from farm.runtime.driver import api, call
 
 MAX_BLOCKS = 4
 # Below this a copy costs next to nothing; above it, too much memory would stay pinned.

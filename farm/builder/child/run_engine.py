@@ -1,29 +1,26 @@
 """Run an engine on given inputs in the toolchain that built it, and time it."""
 
-import ctypes
 import math
-import mmap
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from farm.builder.child.gpu import Gpu
-from farm.compat.libraries import import_runtime
+from farm.compat.loading import Errors, LoadedEngine
 from farm.compat.tensors import describe_engine, numpy_name
 from farm.errors import EngineFault
 
 _WARM_UP_SECONDS, _WARM_UP_RUNS = 0.2, 20
 _TIMED_SECONDS, _TIMED_RUNS = 1.8, 1000
-_MAX_ERRORS = 8
+_errors = Errors()
 
 
 def run_engine(request: dict[str, Any]) -> dict[str, Any]:
-    """Run every case on device 0. Raises `EngineFault` or RuntimeError in TensorRT's or CUDA's words.
+    """Run every case on device 0. Errors have TensorRT's or CUDA's words.
 
     request: {runtime, engine, host_code, plugins, cases: [{profile, inputs: {name: {path, shape}}}],
               timed_case, out, kernel_cache}
@@ -36,9 +33,11 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as resources:
         gpu = Gpu(resources)
-        runner = _Runner(request["runtime"], gpu)
+        path, plugins = Path(request["engine"]), map(Path, request["plugins"])
+        loaded = LoadedEngine(path, request["runtime"], plugins, request["host_code"], _errors, "WARNING")
+        runner = _Runner(loaded, gpu)
         resources.callback(runner.close)
-        runner.load(Path(request["engine"]), request["plugins"], request["host_code"], resources)
+        runner.prepare(path, resources)
         cases = []
         for index, case in enumerate(request["cases"]):
             with ExitStack() as buffers:
@@ -77,62 +76,34 @@ def _latency(gpu: Gpu, work: Callable[[], None]) -> dict[str, float]:
 
 
 class _Runner:
-    """The only holder of TensorRT's objects, so that `close` frees them even while a traceback lives."""
+    """The only holder of the context, so that `close` frees it even while a traceback lives."""
 
-    def __init__(self, runtime: str, gpu: Gpu) -> None:
-        self._name = runtime
-        self._trt = import_runtime(runtime)
-        self._gpu = gpu
-        self._recorder, self._errors = _error_recorder(runtime)
-        self._errors.clear()
-        self._runtime: Any = None
-        self._engine: Any = None
-        self._config: Any = None
-        self._kernels: Any = None
+    def __init__(self, loaded: LoadedEngine, gpu: Gpu) -> None:
+        self._loaded, self._trt, self._gpu = loaded, loaded.trt, gpu
         self._context: Any = None
         self._on_host: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}
         self.device_memory = 0
 
-    def load(self, path: Path, plugins: list[str], host_code: bool, resources: ExitStack) -> None:
-        for plugin in plugins:
-            _load_plugin(self._name, plugin)
-        try:
-            self._runtime = self._trt.Runtime(_logger(self._name))
-        except TypeError as error:  # how the bindings report a null result
-            raise RuntimeError(f"{self._name} cannot start on this GPU and driver.") from error
-        self._runtime.error_recorder = self._recorder
-        if host_code:
-            self._runtime.engine_host_code_allowed = True
-        try:
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                self._engine = self._runtime.deserialize_cuda_engine(data)
-        except (OSError, ValueError) as error:
-            raise RuntimeError(f"The engine cannot be read: {error}") from error
-        self._expect(self._engine is not None, "load the engine")
+    @property
+    def _engine(self) -> Any:
+        return self._loaded.engine
 
+    def prepare(self, path: Path, resources: ExitStack) -> None:
+        self._expect(self._engine is not None, "load the engine")
         if not hasattr(self._engine, "device_memory_size_v2"):  # before TensorRT 10.1
             self._context = self._engine.create_execution_context()
             self._expect(self._context is not None, "prepare the engine")
             self.device_memory = self._weights_size(path) + self._engine.device_memory_size
             return
-        strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if self._name == "tensorrt-rtx":
-            self._configure_rtx(strategy)
-        self._context = self._engine.create_execution_context(self._config or strategy)
+        if self._loaded.is_rtx:
+            # Check, time and cache the kernels that `farm.load` runs: the general ones, for every shape.
+            self._loaded.configure_rtx()
+        self._context = self._loaded.bare_context()
         self._expect(self._context is not None, "prepare the engine")
         scratch = self._engine.device_memory_size_v2
         self._context.set_device_memory(self._gpu.allocate(scratch, resources), scratch)
         self.device_memory = self._weights_size(path) + scratch
-
-    def _configure_rtx(self, strategy: Any) -> None:
-        """Check, time and cache the kernels that `farm.load` runs: the general ones, for every shape."""
-        self._config = self._engine.create_runtime_config()
-        self._config.set_execution_context_allocation_strategy(strategy)
-        general = self._trt.DynamicShapesKernelSpecializationStrategy.NONE
-        self._config.dynamic_shapes_kernel_specialization_strategy = general
-        self._kernels = self._config.create_runtime_cache()
-        self._config.set_runtime_cache(self._kernels)
 
     def _weights_size(self, path: Path) -> int:
         """Where TensorRT does not tell, the file is the nearest measure."""
@@ -196,7 +167,7 @@ class _Runner:
     def can_be_captured(self) -> bool:
         if any(output.late or name in self._on_host for name, output in self._outputs.items()):
             return False
-        return self._config is None or bool(self._context.is_stream_capturable(self._gpu.stream))
+        return not self._loaded.is_rtx or bool(self._context.is_stream_capturable(self._gpu.stream))
 
     def save_outputs(self, folder: Path, case: int) -> dict[str, Any]:
         self._gpu.wait()
@@ -212,17 +183,14 @@ class _Runner:
         return saved
 
     def save_kernels(self, path: str) -> bool:
-        data = None if self._kernels is None else self._kernels.serialize()
+        data = self._loaded.kernel_cache()
         if data is not None:
-            Path(path).write_bytes(bytes(data))
+            Path(path).write_bytes(data)
         return data is not None
 
     def close(self) -> None:
         self._context = None
-        self._config = None
-        self._kernels = None
-        self._engine = None
-        self._runtime = None
+        self._loaded.close()
 
     def _names(self, mode: Any) -> list[str]:
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
@@ -236,7 +204,7 @@ class _Runner:
 
     def _expect(self, done: bool, action: str) -> None:
         if not done:
-            raise EngineFault(f"TensorRT cannot {action}: {' '.join(self._errors) or 'see its log.'}")
+            raise EngineFault(f"TensorRT cannot {action}: {_errors.take()}")
 
 
 def _output(trt: Any, gpu: Gpu, buffers: ExitStack, known: tuple[int, ...]) -> Any:
@@ -255,54 +223,3 @@ def _output(trt: Any, gpu: Gpu, buffers: ExitStack, known: tuple[int, ...]) -> A
             self.shape = tuple(shape)
 
     return Output()
-
-
-@cache
-def _error_recorder(runtime: str) -> tuple[Any, list[str]]:
-    """A recorder that is never freed, and its errors. After a build, the one logger is Polygraphy's."""
-    trt = import_runtime(runtime)
-    errors: list[str] = []
-
-    class Recorder(trt.IErrorRecorder):  # type: ignore[misc, name-defined]
-        def report_error(self, code: Any, description: str) -> bool:
-            if len(errors) < _MAX_ERRORS:
-                errors.append(description.strip())
-            return False
-
-        def num_errors(self) -> int:
-            return len(errors)
-
-        def get_error_code(self, index: int) -> Any:
-            return trt.ErrorCodeTRT.UNSPECIFIED_ERROR
-
-        def get_error_desc(self, index: int) -> str:
-            return errors[index]
-
-        def has_overflowed(self) -> bool:
-            return False
-
-        def clear(self) -> None:
-            errors.clear()
-
-    return Recorder(), errors
-
-
-@cache
-def _logger(runtime: str) -> Any:
-    """Kept for the life of the process, since TensorRT may hold on to it."""
-    trt = import_runtime(runtime)
-    logger = trt.Logger(trt.Logger.WARNING)
-    if runtime == "tensorrt":
-        trt.init_libnvinfer_plugins(logger, "")
-    return logger
-
-
-@cache
-def _load_plugin(runtime: str, path: str) -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL(path)
-    except OSError as error:
-        raise RuntimeError(f"The plugin {Path(path).name} cannot be loaded: {error}") from error
-    if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
-        import_runtime(runtime).get_plugin_registry().load_library(path)
-    return library

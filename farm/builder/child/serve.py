@@ -12,7 +12,7 @@ from typing import Any
 
 from farm.compat.cuda import visible_gpus
 from farm.compat.libraries import MODULES, cuda_major, loaded_version
-from farm.errors import EngineFault
+from farm.errors import EngineFault, GpuError
 
 
 def main(arguments: list[str]) -> None:
@@ -64,6 +64,8 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
         return {"result": run_engine(request)}
     except EngineFault as error:
         return {"error": str(error), "engine_fault": True}
+    except GpuError as error:
+        return {"error": str(error)}
     except (Exception, SystemExit) as error:
         # A RuntimeError is in TensorRT's or our own words; anything else wants a traceback.
         if type(error) is not RuntimeError:
