@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.builder import containers
+from farm.builder.allocator import allocator_settings
 from farm.builder.causes import cause_in, may_pass
 from farm.builder.janitor import Janitor
 from farm.builder.toolchain import CHILD, Toolchain, environment_for
@@ -22,8 +23,6 @@ from farm.records import RTX
 GRAPH_FILE = "model.onnx"
 ENGINE_FILE = "model.engine"
 LOG_FILE = "log.txt"
-# A warm builder that keeps its heap spends far less time in the kernel.
-_KEEP_HEAP = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000"
 _SENT_FROM_OUTSIDE = (1, 2, 9, 15)
 
 
@@ -129,7 +128,7 @@ class Builder:
         if self._closed:
             raise Transient("The seat was closed.")
         settings = {
-            **({"GLIBC_TUNABLES": _KEEP_HEAP} if keep_warm else {}),
+            **(allocator_settings(self._gpu is not None, self._environment) if keep_warm else {}),
             "OPENBLAS_NUM_THREADS": "1",
             **self._environment,
             "POLYGRAPHY_USE_TENSORRT_RTX": "1" if toolchain.runtime == RTX else "0",

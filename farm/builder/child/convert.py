@@ -1,11 +1,14 @@
 """One `polygraphy convert`, in a process that stays warm."""
 
 import os
+from functools import cache
 from typing import Any
 
-from polygraphy.backend.trt import NetworkFromOnnxPath
+from polygraphy.backend.trt import NetworkFromOnnxPath, get_trt_logger
 from polygraphy.tools import main as polygraphy
+from polygraphy.tools.registry import TOOL_REGISTRY
 
+from farm.compat.libraries import import_runtime
 from farm.compat.tensors import numpy_name
 
 _parse = NetworkFromOnnxPath.call_impl
@@ -16,9 +19,10 @@ _parsed: dict[str, Any] = {}
 def convert(request: dict[str, Any]) -> dict[str, Any]:
     """Run the command, and describe the inputs and outputs as TensorRT's network has them.
 
-    request: {arguments, folder, valued: [input names], network: a name under which to keep the
+    request: {runtime, arguments, folder, valued: [input names], network: a name under which to keep the
     parsed graph for the next request, or null}
     """
+    _streamline(request["runtime"])
     described: dict[str, Any] = {}
     name = request["network"] or ""
 
@@ -42,6 +46,15 @@ def convert(request: dict[str, Any]) -> dict[str, Any]:
         os.chdir(home)
         _parsed.pop("", None)
     return described
+
+
+@cache
+def _streamline(runtime: str) -> None:
+    """Spare each build the parsers of Polygraphy's other tools, and thousands of lines that it would drop."""
+    TOOL_REGISTRY[:] = [tool for tool in TOOL_REGISTRY if tool.name == "convert"]
+    logger, warning = type(get_trt_logger()), int(import_runtime(runtime).Logger.WARNING)
+    log = logger.log
+    logger.log = lambda self, level, text: log(self, level, text) if int(level) <= warning else None
 
 
 def _tensor(tensor: Any, is_input: bool) -> dict[str, Any]:
