@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from farm.store.leases import writing
 from farm.store.signing import load_keys
 from farm.store.store import Store, open_store
 from farm.util.extras import require
-from farm.util.progress import Event, Progress
+from farm.util.progress import Event
 from farm.util.text import parse_duration
 from farm.worker.tasks import Context
 
@@ -73,7 +73,15 @@ def _run(request: Request, *, on_device: bool) -> SubmitResult:
         environment=read_env_file(Path(request.env_file_path)) if request.env_file_path else {},
     )
     with closing(Site(context, request.address, request.progress, on_device=on_device)) as site:
-        order = prepare(request, _warming(site, store, request))
+        warm_up = _warmer(site, store, request)
+
+        def listen(event: Event) -> None:
+            request.progress(event)
+            if event.activity == "download":
+                warm_up()
+
+        order = prepare(request, listen)
+        warm_up()
         with writing(store, request.progress) as lease, closing(site):
             site.witness(lease.key)
             return Driver(order, store, keys, site, request.progress).submit(lease)
@@ -86,14 +94,13 @@ def _usual_token() -> str | None:
     return get_token()
 
 
-def _warming(site: Site, store: Store, request: Request) -> Progress:
-    """Start Ray while graphs download, if it is certain that there will be something to build."""
+def _warmer(site: Site, store: Store, request: Request) -> Callable[[], None]:
+    """Start Ray early, as while graphs download, if nothing can be cached. Only the first call counts."""
     first = threading.Lock()
 
-    def listen(event: Event) -> None:
-        request.progress(event)
-        downloading = event.activity == "download" and first.acquire(blocking=False)
-        if downloading and (request.rebuild or next(store.backend.list(layout.BUILDS), None) is None):
+    def warm_up() -> None:
+        due = site.starts_ray and first.acquire(blocking=False)
+        if due and (request.rebuild or next(store.backend.list(layout.BUILDS), None) is None):
             site.warm_up()
 
-    return listen
+    return warm_up

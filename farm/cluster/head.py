@@ -9,12 +9,17 @@ import os
 import secrets
 import shutil
 import site
+import socket
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from farm.cluster.shortcuts import take_shortcuts
+from farm.compat.cuda import visible_gpus
+from farm.compat.host import host_cpus
 from farm.errors import FarmError
 
 LOCAL_ONLY = {
@@ -28,6 +33,14 @@ LOCAL_ONLY = {
 # Ray puts sockets below its folder, and their paths overflow at 107 bytes.
 _LONGEST_PARENT = 16
 _OBJECT_STORE = 80 << 20
+_CONFIG = {
+    # Ray would start a worker for each core, even for one build.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    # A raylet that is up before its own object store would sleep for a second.
+    "raylet_client_connect_timeout_milliseconds": 20,
+    "raylet_client_num_connect_attempts": 500,
+}
 
 
 def private_home(folder: Path) -> dict[str, str]:
@@ -54,7 +67,9 @@ def _token_path() -> str:
 
 
 class LocalHead:
-    def __init__(self, cpus: int, gpus: int) -> None:
+    """It counts the GPUs itself, so that it can start while the driver surveys the machine."""
+
+    def __init__(self) -> None:
         parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
         token = _token_path()
         self._folder = Path(
@@ -64,7 +79,7 @@ class LocalHead:
         environment.pop("RAY_ADDRESS", None)
         with (self._folder / "head.log").open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(self._folder), str(cpus), str(gpus)],
+                [sys.executable, "-m", __name__, str(self._folder)],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -88,34 +103,44 @@ class LocalHead:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _start(cpus: int, gpus: int) -> str:
-    """Leave out the autoscaler, the log monitor and the dashboard's parts: they double the start."""
-    import ray._private.node
-    import ray._private.utils
-    from ray.cluster_utils import Cluster
+def _reserved_port() -> int:
+    """Told its agent's port, Ray need not wait for the agent. Bound and not listening, it is kept for it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port: int = holder.getsockname()[1]
+    holder.detach()
+    return port
 
-    # Ray has no option for these two. If it renames them, this does nothing and the start is slower.
-    ray._private.node.Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
-    ray._private.utils.get_dashboard_dependency_error = lambda: ImportError("not wanted")
+
+def _start() -> str:
+    """Leave out the autoscaler, the log monitor and the dashboard's parts: they double the start."""
+    with ThreadPoolExecutor(1) as pool:
+        gpus = pool.submit(visible_gpus)
+        from ray.cluster_utils import Cluster
+
+    take_shortcuts()
     cluster = Cluster(enable_token_auth=os.environ.get("RAY_AUTH_MODE", "token") == "token")
     cluster.add_node(
-        num_cpus=cpus,
-        num_gpus=gpus,
+        num_cpus=host_cpus(),
+        num_gpus=len(gpus.result()),
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
         object_store_memory=_OBJECT_STORE,
+        runtime_env_agent_port=_reserved_port(),
+        _system_config=dict(_CONFIG),
     )
     return str(cluster.address)
 
 
-def _serve(folder: str, cpus: int, gpus: int) -> None:
+def _serve(folder: str) -> None:
     import psutil
 
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     try:
-        print(json.dumps({"address": _start(cpus, gpus)}), file=answers)
+        print(json.dumps({"address": _start()}), file=answers)
         sys.stdin.read()
     except Exception as error:
         print(json.dumps({"error": repr(error)}), file=answers)
@@ -130,4 +155,4 @@ def _serve(folder: str, cpus: int, gpus: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    _serve(sys.argv[1])

@@ -207,8 +207,7 @@ class LocalRay(RayPool):
 
     @cached_property
     def _head(self) -> LocalHead:
-        node = self.nodes()[0]
-        head = LocalHead(node.cpus, len(node.gpus))
+        head = LocalHead()
         self._stack.callback(head.stop)
         return head
 

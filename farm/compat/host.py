@@ -1,5 +1,6 @@
 """The platform that this process runs on. Standard library only, for the builder process."""
 
+import os
 import platform
 import re
 from pathlib import Path
@@ -23,3 +24,7 @@ def host_l4t(release: Path = _L4T_RELEASE) -> str | None:
     except OSError:
         return None
     return f"{match[1]}.{match[2]}" if match else None
+
+
+def host_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

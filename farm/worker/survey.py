@@ -1,6 +1,5 @@
 """What this machine can build with."""
 
-import os
 import socket
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,7 @@ from dataclasses import replace
 
 from farm.builder.containers import image_toolchains
 from farm.builder.toolchain import find_gpus, find_toolchains
-from farm.compat.host import host_arch, host_l4t, host_os
+from farm.compat.host import host_arch, host_cpus, host_l4t, host_os
 from farm.errors import FarmError
 from farm.planner.demand import Demand, Node
 from farm.worker.tasks import Context
@@ -27,7 +26,7 @@ def survey_machine(context: Context, demands: Iterable[Demand]) -> Node:
         os=host_os(),
         arch=host_arch(),
         l4t=host_l4t(),
-        cpus=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        cpus=host_cpus(),
         memory=psutil.virtual_memory().available,
         gpus=gpus.result(),
         toolchains=tuple(toolchains),

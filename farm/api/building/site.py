@@ -25,6 +25,7 @@ class Site:
 
     def __init__(self, context: Context, address: str | None, progress: Progress, *, on_device: bool) -> None:
         self.on_device, self.is_remote, self._progress = on_device, bool(address), progress
+        self.starts_ray = not address and not on_device
         self._machine = ThisMachine(context)
         self._local_ray: LocalRay | None = None
         self._unreachable = False
@@ -45,12 +46,14 @@ class Site:
         return self._local_ray
 
     def warm_up(self) -> None:
-        if not self.is_remote and not self.on_device:
-            self._ray().warm_up()
+        self._ray().warm_up()
 
     def seats(self, *, building: bool) -> Pool:
         """Checks alone need no Ray on this machine."""
-        return self._ray() if building and not self.is_remote and not self.on_device else self.pool
+        if not (building and self.starts_ray):
+            return self.pool
+        self.warm_up()
+        return self._ray()
 
     def gpu_nodes(self) -> list[Node]:
         """Checks are made where they can be, so a cluster that is down does not fail a cached submit."""
