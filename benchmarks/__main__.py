@@ -19,6 +19,8 @@ NEEDS = {
 }
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# As in an installed package, each module is compiled once, and not by every process that imports it.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 print(
     "| work | farm | against | its time | ratio | goal |\n| --- | --- | --- | --- | --- | --- |", flush=True
 )
@@ -32,5 +34,7 @@ for name in sys.argv[1:] or NEEDS:
         for row in import_module(f"benchmarks.{name}").run(Path(folder)):
             ratio = row["baseline_s"] / row["ours_s"]
             cells = [row["work"], f"{row['ours_s']:.4g} s", row["baseline"], f"{row['baseline_s']:.4g} s"]
-            cells += [f"{ratio:.2f}x", f"{row['goal']:.3g}x, {'met' if ratio >= row['goal'] else 'missed'}"]
+            goal = row.get("goal")
+            verdict = f"{goal:.3g}x, {'met' if ratio >= goal else 'missed'}" if goal else ""
+            cells += [f"{ratio:.2f}x", verdict]
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,26 +1,20 @@
 """A checked pull of 1 GiB from MinIO on loopback, and a pull from the cache, each as a whole command.
 
-    python -m benchmarks.pull
-
 Needs `minio`. A baseline whose tool (`aws`, `s5cmd`) is not on PATH is left out.
 """
 
-import compileall
-import json
 import os
 import random
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-import farm
 from farm.store.layout import blob_key
 from farm.store.store import open_store
 from tests.support.releases import make_entry, publish
@@ -29,7 +23,7 @@ from tests.support.s3 import s3_server
 DEVICE = Path(__file__).parent.parent / "examples" / "rtx-4090.json"
 STORE = "s3://engines/benchmark"
 MEBIBYTES = 1024
-COLD_ROUNDS, CACHED_ROUNDS = 5, 11
+COLD_ROUNDS, CACHED_ROUNDS = 15, 11
 SETTINGS = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ACCESS_KEY_ID": "farm-benchmark",
@@ -65,10 +59,11 @@ def publish_engine(path: Path) -> str:
 
 
 def medians(contenders: dict[str, Commands], rounds: int, emptied: Path | None = None) -> dict[str, float]:
-    """The contenders take turns, so that a change in the machine's load falls on all of them."""
+    """The contenders take turns in a shuffled order: each leaves the machine's memory in another state."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    turns = random.Random(0)
     for _ in range(rounds):
-        for name, commands in contenders.items():
+        for name, commands in turns.sample(list(contenders.items()), len(contenders)):
             if emptied:
                 shutil.rmtree(emptied, ignore_errors=True)
                 emptied.mkdir()
@@ -81,11 +76,6 @@ def medians(contenders: dict[str, Commands], rounds: int, emptied: Path | None =
 
 def run(folder: Path) -> list[dict]:
     """`goal` is the least ratio of `baseline_s` to `ours_s`."""
-    if not shutil.which("minio"):
-        raise SystemExit("This benchmark needs `minio` on PATH.")
-    folder.mkdir(parents=True, exist_ok=True)
-    # Installed packages come with their bytecode; a checkout may have none.
-    compileall.compile_dir(Path(farm.__file__).parent, quiet=2)
     downloads = folder / "downloads"
     with own_server(folder, cache=downloads) as endpoint:
         address, copy = publish_engine(folder / "engine"), str(downloads / "copy")
@@ -110,8 +100,3 @@ def run(folder: Path) -> list[dict]:
         ("pull of a cached 1 GiB", "Python and a boto3 client", cached["ours"], cached["client"], 1 / 1.5)
     )
     return [dict(zip(("work", "baseline", "ours_s", "baseline_s", "goal"), row, strict=True)) for row in rows]
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(run(Path(scratch)), indent=2))

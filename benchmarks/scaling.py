@@ -1,10 +1,14 @@
 """96 builds of a MiniLM-sized BERT on 14 actors against one. Needs 16 cores, and no network."""
 
+import json
+import os
 import shutil
 import statistics
+import subprocess
+import time
 from pathlib import Path
 
-from benchmarks.builds import CORES, seconds, write_profiles
+from benchmarks.builds import write_profiles
 from tests.support.cli import FARM
 from tests.support.networks import bert_like
 
@@ -12,17 +16,31 @@ BUILDS, ACTORS, ROUNDS = 96, 14, 3
 
 
 def run(folder: Path) -> list[dict]:
-    if CORES < 16:
-        return []
     graph = bert_like(folder / "bert.onnx", layers=6, hidden=384, heads=12, vocab=30522)
     jobs, store = write_profiles(folder, graph, BUILDS, "batch", "sequence"), folder / "store"
 
-    def submit(actors: int) -> float:
-        try:
-            return seconds([*FARM, "submit", "--jobs", jobs, "--store", store, "--concurrency", str(actors)])
-        finally:
-            shutil.rmtree(store, ignore_errors=True)
+    def submit(actors: int, models: str = "all") -> tuple[float, float]:
+        """The whole command's time, and the median build's."""
+        options = ["--jobs", jobs, "--store", store, "--models", models, "--concurrency", str(actors)]
+        started = time.perf_counter()
+        printed = subprocess.run(
+            [*FARM, "submit", "--json", *options], capture_output=True, check=True
+        ).stdout
+        taken = time.perf_counter() - started
+        shutil.rmtree(store)
+        os.sync()
+        return taken, statistics.median(build["seconds"] for build in json.loads(printed)["builds"])
 
-    many = statistics.median(submit(ACTORS) for _ in range(ROUNDS))
+    submit(1, "m0")  # compiles what it imports
+    many, crowded = map(statistics.median, zip(*(submit(ACTORS) for _ in range(ROUNDS)), strict=True))
+    one, alone = submit(1)
     work = f"{BUILDS} builds on {ACTORS} actors, Ray's start included"
-    return [{"work": work, "baseline": "1 actor", "ours_s": many, "baseline_s": submit(1), "goal": 10}]
+    return [
+        {"work": work, "baseline": "1 actor", "ours_s": many, "baseline_s": one, "goal": 10},
+        {
+            "work": f"one build of {ACTORS} at once",
+            "baseline": "alone",
+            "ours_s": crowded,
+            "baseline_s": alone,
+        },
+    ]

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -16,8 +15,9 @@ from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.deploy import DEVICE, L4
 from tests.support.releases import make_entry, publish
+from tests.support.toolchains import rtx_version
 
-RTX_VERSION = metadata.version("tensorrt-rtx")
+RTX_VERSION = rtx_version()
 RTX_DEVICE = {"gpu": "RTX 4090", "runtimes": {"tensorrt-rtx": RTX_VERSION}}
 
 

@@ -57,6 +57,8 @@ class _Download:
         self.key = layout.blob_key(blob.sha256)
         self.left_over = path.stat().st_size
         self.stop = threading.Event()
+        # The kernel takes one write to a file at a time, and the others would spin where they could hash.
+        self.writing = threading.Lock()
 
     def complete(self, part: Part) -> int:
         if self.stop.is_set():
@@ -93,7 +95,8 @@ class _Download:
                         self.advanced(-done)
                         return False
                     seen.update(chunk)
-                    file.write(chunk)
+                    with self.writing:
+                        file.write(chunk)
                     done += len(chunk)
                     self.advanced(len(chunk))
                 break

@@ -1,8 +1,10 @@
 """Interpreters for `FARM_TOOLCHAINS`: a second real TensorRT-RTX, and the stand-in for classic TensorRT."""
 
+import re
 import shlex
 import sys
-from importlib.metadata import version
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,10 @@ STANDIN = Path(__file__).parent / "standin"
 OLD_RTX = "1.6.1.120"
 
 
+@cache
 def rtx_version():
-    return version("tensorrt-rtx")
+    """`tensorrt-rtx` itself is an empty package, which an installation may lack."""
+    return next(each.version for each in distributions() if re.fullmatch(r"tensorrt.rtx.cu\d+", each.name))
 
 
 def tool(name):
