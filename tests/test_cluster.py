@@ -41,8 +41,8 @@ def cluster(running, monkeypatch, s3_url):
 
 
 @contextmanager
-def submitting(cluster, *options):
-    command = [*FARM, "submit", "--json", "--address", cluster.address, *options]
+def submitting(cluster, *options, program=FARM):
+    command = [*program, "submit", "--json", "--address", cluster.address, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as driver:
         try:
             yield driver
@@ -147,7 +147,13 @@ def test_a_build_is_stopped_at_its_time_limit(cluster):
 
 
 def test_an_outage_of_s3_is_waited_out(cluster, s3_endpoint, monkeypatch):
-    refused = []
+    refused, surveys = [], []
+
+    def down_for_the_survey(method, path, headers):
+        """Longer than three nodes' clients try by themselves."""
+        if method == "HEAD" and "/leases/" in path and len(surveys) < 13:
+            surveys.append(path)
+            return 503
 
     def down(method, path, headers):
         refused.append(path)
@@ -155,6 +161,7 @@ def test_an_outage_of_s3_is_waited_out(cluster, s3_endpoint, monkeypatch):
 
     with proxy_for(s3_endpoint) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        proxy.rule = down_for_the_survey
         with submitting(cluster) as driver:
             builder = frozen_builder(cluster)
             proxy.rule = down
@@ -162,7 +169,7 @@ def test_an_outage_of_s3_is_waited_out(cluster, s3_endpoint, monkeypatch):
             result, err = outcome(driver)
         monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
     assert statuses(result) == ["built"] and len(refused) > 10
-    assert "Trying again" not in err
+    assert len(surveys) >= 13 and "Trying again" not in err and "left out" not in err
 
 
 def test_a_node_with_a_full_disk_gives_way_to_another(cluster):
@@ -199,7 +206,12 @@ def test_an_ended_driver_publishes_nothing_and_the_next_resumes(cluster, how, co
 def test_a_large_build_waits_for_memory_that_another_job_holds(cluster):
     write_jobs({"m": model(graphs.wide(Path("wide/model.onnx"), 600 << 20))})
     cluster.evaluate("[ray.util.placement_group([{'memory': 5 << 30}], name=n).wait(60) for n in 'ab']")
+    impatient = "import farm.cluster.pool as p; p.LEAST_WAIT = 1; from farm.cli.main import main; main()"
     try:
+        with submitting(cluster, "--wait", "1s", program=[FARM[0], "-c", impatient]) as driver:
+            (build,) = outcome(driver, code=1)[0]["builds"]
+        assert build["status"] == "unschedulable" and "held the memory" in build["error"]
+        eventually(lambda: not cluster.pending_groups(), "the reservation to be withdrawn")
         with submitting(cluster):
             (bundles,) = eventually(cluster.pending_groups, "a reservation")
             assert bundles["0"]["memory"] > 3 * (600 << 20) and not cluster.builders()

@@ -1,5 +1,6 @@
 """The runner's waiting rules, on a simulated pool and clock."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -69,3 +70,30 @@ def test_a_node_that_came_and_went_is_remembered(pool, monkeypatch):
     monkeypatch.setattr(pool, "ask_for", lambda wanted: None)
     monkeypatch.setattr(pool, "nodes", lambda: [NODES["L4"]] if 10 < pool.now < 70 else [])
     assert await_nodes(pool, NEEDS.values(), 900, silent) == [NODES["L4"]]
+
+
+def test_seats_get_their_next_task_while_a_result_is_being_written(pool):
+    all_built, heard, written = threading.Event(), [], []
+
+    def finished(task, result):
+        heard.append(task.id)
+        if len(heard) == 3:
+            all_built.set()
+        runner.errands.add(lambda: (task.id, all_built.wait(60)), written.append)
+
+    pool._seconds.update(a=1, b=1, c=1)
+    runner = Runner(pool, finished, wait=0, most=1, progress=silent)
+    for name in "abc":
+        runner.add(Ticket(BuildTask(name, name, None, None, ()), NEEDS["L4"], 1))
+    runner.run()
+    assert written == [("a", True), ("b", True), ("c", True)]
+
+
+def test_a_write_that_fails_ends_the_run_and_the_later_writes(pool):
+    runner, ran = Runner(pool, None, wait=0, most=None, progress=silent), []
+    runner.errands.add(lambda: 1 / 0, ran.append)
+    runner.errands.add(lambda: ran.append("later"), ran.append)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            runner.run()
+    assert not ran and not runner.errands.pending

@@ -50,6 +50,7 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path):
         builder.suspend()
         assert builder.environ()["HOME"] == os.path.expanduser("~")
         folder = Path(ours("farm.cluster.head")[0].environ()["HOME"])
+        assert len(ours("ray::SeatActor")) == 1 and not ours("ray::IDLE") + ours("ray::DashboardAgent")
         assert (folder / "ray_bootstrap_config.yaml").exists()
         addresses = set()
         for process in psutil.Process(driver.pid).children(recursive=True) + ours():

@@ -9,7 +9,7 @@ from farm.compat.host import host_arch
 
 # Either keeps its heap between builds, and cuts small blocks from large free ones, so that it stays level.
 _GLIBC = {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000"}
-_JEMALLOC = {"MALLOC_CONF": "dirty_decay_ms:-1,oversize_threshold:0,lg_extent_max_active_fit:63"}
+_JEMALLOC = {"MALLOC_CONF": "dirty_decay_ms:-1,oversize_threshold:0,lg_extent_max_active_fit:63,thp:always"}
 
 
 def allocator_settings(with_gpu: bool, own: Mapping[str, str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from farm.compat.cuda import Gpu
 from farm.planner.demand import Demand, Node
 from farm.planner.dispatch import Dispatcher, Ticket
 from farm.util.progress import Event, Progress
+from farm.worker.errands import Errands
 from farm.worker.pool import LEAST_WAIT, Pool
 from farm.worker.seat import Done, Freed, Lost, Message, Ready
 from farm.worker.tasks import Result, Task
@@ -78,7 +79,7 @@ def no_node_for(demand: Demand, pool: Pool) -> Result:
 
 
 class Runner:
-    """`finished` hears each task's last result, and may add further tasks."""
+    """`finished` hears each task's last result, and may add further tasks, at once or after `errands`."""
 
     def __init__(
         self,
@@ -94,6 +95,7 @@ class Runner:
         self._dispatcher: Dispatcher[Task] = Dispatcher()
         self._seats: dict[int, _Seat] = {}
         self._numbers = count()
+        self.errands = Errands()
         # Faults in a row on each node, why seats there did not open, and since when a demand has had none.
         self._strikes: Counter[str] = Counter()
         self._broken: dict[tuple[str, bool], list[str]] = {}
@@ -103,7 +105,7 @@ class Runner:
         self._dispatcher.add(ticket)
 
     def run(self) -> None:
-        while self._dispatcher.waiting() or any(seat.tickets for seat in self._seats.values()):
+        while self._is_busy() or self.errands.pending:
             nodes = self._pool.nodes()
             alive = {node.id for node in nodes}
             for number in [number for number, seat in self._seats.items() if seat.node.id not in alive]:
@@ -113,10 +115,13 @@ class Runner:
             self._give_up(nodes)
             self._release_idle({node.id for node in usable})
             self._open_seats(usable)
-            if self._dispatcher.waiting() or self._seats:
-                for number, message in self._pool.messages(_TICK):
-                    if number in self._seats:
-                        self._hear(number, message)
+            for number, message in self._pool.messages(_TICK) if self._is_busy() else ():
+                if number in self._seats:
+                    self._hear(number, message)
+            self.errands.collect(0 if self._is_busy() else _TICK)
+
+    def _is_busy(self) -> bool:
+        return bool(self._dispatcher.waiting()) or any(seat.tickets for seat in self._seats.values())
 
     def _could_take(self, demand: Demand, node: Node, with_gpu: bool) -> bool:
         if len(self._broken.get((node.id, with_gpu), ())) >= ATTEMPTS:
@@ -184,9 +189,10 @@ class Runner:
         """On a host with mixed GPUs a seat on the wrong one is kept, so that the next gets another."""
         waiting = self._dispatcher.waiting()
         for number, seat in list(self._seats.items()):
-            if not seat.tickets and not (
-                seat.node.id in usable and any(self._could_take(d, seat.node, seat.with_gpu) for d in waiting)
-            ):
+            if seat.tickets or (seat.with_gpu and self.errands.pending):  # a check may be about to come
+                continue
+            wanted = (self._could_take(demand, seat.node, seat.with_gpu) for demand in waiting)
+            if seat.node.id not in usable or not any(wanted):
                 self._pool.release(number)
                 del self._seats[number]
 

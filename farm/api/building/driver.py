@@ -202,31 +202,40 @@ class Driver:
         if isinstance(task, CheckTask):
             self._verdicts.record(task, result)
             self._progress(Event("check", task.name, finished=True, detail=result.summary))
-            return
+        else:
+            self._runner.errands.add(partial(self._record, task, result), partial(self._built, task))
+
+    def _record(self, task: BuildTask, result: Result) -> Result:
+        """Write a build's record and logs. The engine that comes back may be an earlier writer's."""
+        if result.engine:
+            record = partial(self._cache.record, task.recipe, result.engine, replace=self._order.rebuild)
+            result = replace(result, engine=patiently(record))
+        if log := result.log:
+            status = "built" if result.engine else "failed"
+            for build in (work.build for work in self._waiting[task.id]):
+                job = build.job
+                note = LogRecord(
+                    key=task.id, status=status, log=log, precision=job.precision, targets=build.targets
+                )
+                place = layout.log_key(job.model.name, task.id)
+                patiently(partial(self._store.backend.write, place, note.encode()))
+        return result
+
+    def _built(self, task: BuildTask, result: Result) -> None:
         works, engine = self._waiting[task.id], result.engine
         if engine:
-            engine = patiently(partial(self._cache.record, task.recipe, engine, replace=self._order.rebuild))
             patiently(partial(self._verdicts.load, {engine.sha256}, self._published))
             self._durations.note(works[0].build, result.seconds)
         for work in works:
+            work.logged = result.log is not None
             if engine:
                 work.fill(Found(engine, work.build.recipe or task.recipe), "built")
                 work.seconds = round(result.seconds, 2)
                 self._check(work)
             else:
                 _refuse(work, result)
-            if result.log:
-                self._keep_log(work, task.id, result.log)
         detail = f"{format_size(engine.size)} in {result.seconds:.1f} s" if engine else works[0].status
         self._progress(Event("build", task.name, finished=True, detail=detail))
-
-    def _keep_log(self, work: Work, key: str, log: Blob) -> None:
-        job = work.build.job
-        record = LogRecord(
-            key=key, status=work.status, log=log, precision=job.precision, targets=work.build.targets
-        )
-        patiently(partial(self._store.backend.write, layout.log_key(job.model.name, key), record.encode()))
-        work.logged = True
 
     def _judge(self) -> dict[str, Check]:
         """Apply the verdicts, and give the failed check of each engine that has one."""
