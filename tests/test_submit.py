@@ -34,10 +34,12 @@ def test_a_program_can_submit_twice_and_keeps_its_environment(s3_url, monkeypatc
     monkeypatch.setenv("FARM_STORE", s3_url)
     graphs.relu(Path("m.onnx"))
     program = """if True:
-        import os, farm
+        import os, farm, ray
         farm.register(farm.ModelConfig(name="m", onnx="m.onnx", dims={"n": 2}))
-        home = os.environ["HOME"]
-        print(farm.submit().ok, farm.submit(rebuild=True).ok, os.environ["HOME"] == home)
+        def settings():
+            return [os.environ.get(name) for name in ("HOME", "RAY_AUTH_MODE")]
+        before = settings()
+        print(farm.submit().ok, farm.submit(rebuild=True).ok, settings() == before)
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True True True\n"
 
@@ -49,6 +51,7 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path):
         builder = eventually(lambda: ours("__main__.py serve"), "a builder")[0]
         builder.suspend()
         assert builder.environ()["HOME"] == os.path.expanduser("~")
+        assert ours("raylet/raylet")[0].environ()["RAY_AUTH_MODE"] == "token"
         folder = Path(ours("farm.cluster.head")[0].environ()["HOME"])
         assert len(ours("ray::SeatActor")) == 1 and not ours("ray::IDLE") + ours("ray::DashboardAgent")
         assert (folder / "ray_bootstrap_config.yaml").exists()

@@ -10,9 +10,11 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from farm.cluster.head import LOCAL_ONLY
+from farm.cluster.head import LOCAL_ONLY, auth_mode
 from farm.errors import BadInput, FarmError
 from farm.util.extras import require
+
+_MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
 def import_ray() -> Any:
@@ -26,19 +28,23 @@ def import_ray() -> Any:
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Keep this driver on loopback. Ray reads the variable once, on import, into the constant."""
-    name = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-    before, os.environ[name] = os.environ.get(name), "0"
-    import_ray()
+    """Set this driver up for a local Ray. Ray reads the variables once, perhaps on an earlier import."""
+    settings = {_MULTI_NODE: "0", "RAY_AUTH_MODE": auth_mode()}
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    ray = import_ray()
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = False
+    if not ray.is_initialized():
+        ray._raylet.Config.initialize("")
     try:
         yield
     finally:
-        os.environ.pop(name)
-        os.environ.update({} if before is None else {name: before})
-        ray_constants.ENABLE_RAY_CLUSTER = before != "0"
+        for name in settings:
+            os.environ.pop(name)
+        os.environ.update(before)
+        ray_constants.ENABLE_RAY_CLUSTER = before.get(_MULTI_NODE) != "0"
 
 
 def require_listening(address: str) -> None:

@@ -4,6 +4,7 @@ It runs in a process of its own, so that its private `HOME` never touches the ca
 it can clean up when the driver is killed: it ends when its input closes.
 """
 
+import inspect
 import json
 import os
 import secrets
@@ -54,6 +55,11 @@ def private_home(folder: Path) -> dict[str, str]:
     }
 
 
+def auth_mode() -> str:
+    """With a token, unless the user says otherwise. Ray 2.60 by itself would go without."""
+    return os.environ.get("RAY_AUTH_MODE", "token").lower()
+
+
 def _token_path() -> str:
     """The user's own Ray token, made as `ray.init` would make it."""
     path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
@@ -76,6 +82,7 @@ class LocalHead:
             tempfile.mkdtemp("", "farm-", parent if len(parent) <= _LONGEST_PARENT else "/tmp")
         )
         environment = {**os.environ, **private_home(self._folder), "RAY_AUTH_TOKEN_PATH": token}
+        environment["RAY_AUTH_MODE"] = auth_mode()
         environment.pop("RAY_ADDRESS", None)
         with (self._folder / "head.log").open("w") as log:
             self._process = subprocess.Popen(
@@ -120,7 +127,9 @@ def _start() -> str:
         from ray.cluster_utils import Cluster
 
     take_shortcuts()
-    cluster = Cluster(enable_token_auth=os.environ.get("RAY_AUTH_MODE", "token") == "token")
+    # From Ray 2.61 on, this argument outweighs the variable.
+    asks = "enable_token_auth" in inspect.signature(Cluster).parameters
+    cluster = Cluster(enable_token_auth=auth_mode() == "token") if asks else Cluster()
     cluster.add_node(
         num_cpus=host_cpus(),
         num_gpus=len(gpus.result()),
