@@ -18,6 +18,9 @@ NEEDS = {
     "runtime": None if find_gpus() else "a GPU",
 }
 
+for name in sys.argv[1:]:
+    if name not in NEEDS:
+        sys.exit(f"There is no benchmark {name}. There are: {', '.join(NEEDS)}.")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # As in an installed package, each module is compiled once, and not by every process that imports it.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -25,8 +28,6 @@ print(
     "| work | farm | against | its time | ratio | goal |\n| --- | --- | --- | --- | --- | --- |", flush=True
 )
 for name in sys.argv[1:] or NEEDS:
-    if name not in NEEDS:
-        sys.exit(f"There is no benchmark {name}. There are: {', '.join(NEEDS)}.")
     if NEEDS[name]:
         print(f"{name} needs {NEEDS[name]}.", file=sys.stderr)
         continue

@@ -65,16 +65,22 @@ def run(folder: Path) -> list[dict]:
     graph = materialise(farm.inspect("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"))
     jobs, store = write_profiles(folder, graph, ENGINES, "batch_size", "sequence_length"), folder / "store"
     submit, taken = [*FARM, "submit", "--jobs", jobs, "--store", store], defaultdict(list)
+    own = {"FARM_CACHE": str(folder / "cache")}
+
+    def empty() -> None:
+        shutil.rmtree(store)
+        shutil.rmtree(own["FARM_CACHE"])
+
     for _ in range(ROUNDS):
         taken["script"].append(by_hand(jobs, graph, folder / "out", each_cc=False))
-        taken["first"].append(seconds(submit))
-        taken["again"] += [seconds(submit) for _ in range(3)]
-        shutil.rmtree(store)
+        taken["first"].append(seconds(submit, own))
+        taken["again"] += [seconds(submit, own) for _ in range(3)]
+        empty()
         with ray_cluster() as cluster:
             cluster.add("head", num_cpus=CORES)
             time.sleep(5)  # for Ray's own start-up to end
-            taken["cluster"].append(seconds([*submit, "--address", cluster.address], cluster.settings))
-        shutil.rmtree(store)
+            taken["cluster"].append(seconds([*submit, "--address", cluster.address], cluster.settings | own))
+        empty()
     # Once is enough for a sum of 72 runs.
     taken["naive"].append(by_hand(jobs, graph, folder / "out", each_cc=True))
     median = {name: statistics.median(times) for name, times in taken.items()}

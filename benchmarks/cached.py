@@ -30,6 +30,7 @@ def run(folder: Path) -> list[dict]:
             for count, times in taken.items():
                 proxy.requests.clear()
                 times.append(seconds(commands[count]))
+    assert len(proxy.requests) < 100, "the goal is under 100 requests"
     work = f"submit of 1,000 cached entries, 30 ms a request ({len(proxy.requests)} requests)"
     ours, baseline = statistics.median(taken[1000]), statistics.median(taken[100])
     return [{"work": work, "baseline": "100 entries", "ours_s": ours, "baseline_s": baseline, "goal": 1 / 3}]

@@ -92,6 +92,8 @@ def run(folder: Path) -> list[dict]:
         present = {
             name: commands for name, (commands, _) in baselines.items() if shutil.which(commands[0][0])
         }
+        for name in baselines.keys() - present.keys():
+            print(f"Left out, as it is not on the PATH: {name}.", file=sys.stderr)
         cold = medians(present | {"ours": ours}, COLD_ROUNDS, emptied=downloads)
         client = [[sys.executable, "-c", "import boto3; boto3.client('s3')"]]
         cached = medians({"ours": ours, "client": client}, CACHED_ROUNDS)

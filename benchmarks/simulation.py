@@ -109,13 +109,13 @@ def planning_seconds(builds: int) -> float:
 
 
 def run(folder: Path) -> list[dict]:
-    ended, bound = map(statistics.median, zip(*(simulate(200, 5000, seed) for seed in range(3)), strict=True))
+    ended, bound = max((simulate(200, 5000, seed) for seed in range(3)), key=lambda run: run[0] / run[1])
     few, many = map(
         statistics.median, zip(*([planning_seconds(n) for n in (500, 5000)] for _ in range(5)), strict=True)
     )
     return [
         {
-            "work": "simulated: 5,000 builds on 200 GPUs of 6 kinds",
+            "work": "simulated: 5,000 builds on 200 GPUs of 6 kinds, the worst of three seeds",
             "baseline": "the lower bound",
             "ours_s": ended,
             "baseline_s": bound,

@@ -1,6 +1,7 @@
 """The runner's waiting rules, on a simulated pool and clock."""
 
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -89,11 +90,16 @@ def test_seats_get_their_next_task_while_a_result_is_being_written(pool):
     assert written == [("a", True), ("b", True), ("c", True)]
 
 
-def test_a_write_that_fails_ends_the_run_and_the_later_writes(pool):
-    runner, ran = Runner(pool, None, wait=0, most=None, progress=silent), []
-    runner.errands.add(lambda: 1 / 0, ran.append)
-    runner.errands.add(lambda: ran.append("later"), ran.append)
-    for _ in range(2):
-        with pytest.raises(ZeroDivisionError):
-            runner.run()
-    assert not ran and not runner.errands.pending
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_a_run_that_is_ended_still_makes_the_writes_that_wait(pool, error):
+    runner, written = Runner(pool, None, wait=0, most=None, progress=silent), []
+
+    def fail():
+        raise error
+
+    runner.errands.add(fail, None)
+    for number in range(3):
+        runner.errands.add(lambda number=number: time.sleep(0.05) or written.append(number), None)
+    with pytest.raises(error):
+        runner.run()
+    assert written == [0, 1, 2]

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 import pytest
 
 import farm
+from farm.cluster.shortcuts import TRIED
 from tests.support import graphs
 from tests.support.cli import FARM
 from tests.support.cluster import eventually, processes
@@ -28,6 +30,13 @@ def test_with_nothing_to_build_ray_is_not_even_imported():
     farm.build()
     program = "import farm, sys; print(farm.submit().builds[0].status, {'ray', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "cached set()\n"
+
+
+def test_nor_is_it_started_for_external_targets_alone(monkeypatch):
+    monkeypatch.setattr("farm.cluster.pool.LocalHead", None)
+    orin = {"runtime": "tensorrt", "gpu": "Jetson AGX Orin", "external": True}
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")))}, {"orin": orin})
+    assert [build.status for build in farm.submit().builds] == ["external"]
 
 
 def test_a_program_can_submit_twice_and_keeps_its_environment(s3_url, monkeypatch):
@@ -53,7 +62,8 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path):
         assert builder.environ()["HOME"] == os.path.expanduser("~")
         assert ours("raylet/raylet")[0].environ()["RAY_AUTH_MODE"] == "token"
         folder = Path(ours("farm.cluster.head")[0].environ()["HOME"])
-        assert len(ours("ray::SeatActor")) == 1 and not ours("ray::IDLE") + ours("ray::DashboardAgent")
+        assert len(ours("ray::SeatActor")) == 1 and not ours("ray::IDLE")
+        assert not (version("ray").startswith(TRIED) and ours("ray::DashboardAgent"))
         assert (folder / "ray_bootstrap_config.yaml").exists()
         addresses = set()
         for process in psutil.Process(driver.pid).children(recursive=True) + ours():

@@ -1,8 +1,7 @@
 """Plan, submit and build."""
 
 import os
-import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +13,9 @@ from farm.api.building.outcome import SubmitResult
 from farm.api.building.request import Request
 from farm.api.building.site import Site, store_settings
 from farm.builder.env_file import read_env_file
-from farm.store import layout
 from farm.store.leases import writing
 from farm.store.signing import load_keys
-from farm.store.store import Store, open_store
+from farm.store.store import open_store
 from farm.util.extras import require
 from farm.util.progress import Event
 from farm.util.text import parse_duration
@@ -73,15 +71,13 @@ def _run(request: Request, *, on_device: bool) -> SubmitResult:
         environment=read_env_file(Path(request.env_file_path)) if request.env_file_path else {},
     )
     with closing(Site(context, request.address, request.progress, on_device=on_device)) as site:
-        warm_up = _warmer(site, store, request)
 
         def listen(event: Event) -> None:
             request.progress(event)
             if event.activity == "download":
-                warm_up()
+                site.warm_up(store, rebuild=request.rebuild)
 
         order = prepare(request, listen)
-        warm_up()
         with writing(store, request.progress) as lease, closing(site):
             site.witness(lease.key)
             return Driver(order, store, keys, site, request.progress).submit(lease)
@@ -92,15 +88,3 @@ def _usual_token() -> str | None:
     from huggingface_hub import get_token
 
     return get_token()
-
-
-def _warmer(site: Site, store: Store, request: Request) -> Callable[[], None]:
-    """Start Ray early, as while graphs download, if nothing can be cached. Only the first call counts."""
-    first = threading.Lock()
-
-    def warm_up() -> None:
-        due = site.starts_ray and first.acquire(blocking=False)
-        if due and (request.rebuild or next(store.backend.list(layout.BUILDS), None) is None):
-            site.warm_up()
-
-    return warm_up

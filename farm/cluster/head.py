@@ -34,13 +34,13 @@ LOCAL_ONLY = {
 # Ray puts sockets below its folder, and their paths overflow at 107 bytes.
 _LONGEST_PARENT = 16
 _OBJECT_STORE = 80 << 20
-_CONFIG = {
+_TUNING = {
     # Ray would start a worker for each core, even for one build.
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     # A raylet that is up before its own object store would sleep for a second.
-    "raylet_client_connect_timeout_milliseconds": 20,
-    "raylet_client_num_connect_attempts": 500,
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "500",
 }
 
 
@@ -81,7 +81,7 @@ class LocalHead:
         self._folder = Path(
             tempfile.mkdtemp("", "farm-", parent if len(parent) <= _LONGEST_PARENT else "/tmp")
         )
-        environment = {**os.environ, **private_home(self._folder), "RAY_AUTH_TOKEN_PATH": token}
+        environment = {**_TUNING, **os.environ, **private_home(self._folder), "RAY_AUTH_TOKEN_PATH": token}
         environment["RAY_AUTH_MODE"] = auth_mode()
         environment.pop("RAY_ADDRESS", None)
         with (self._folder / "head.log").open("w") as log:
@@ -138,7 +138,6 @@ def _start() -> str:
         no_monitor=True,
         object_store_memory=_OBJECT_STORE,
         runtime_env_agent_port=_reserved_port(),
-        _system_config=dict(_CONFIG),
     )
     return str(cluster.address)
 

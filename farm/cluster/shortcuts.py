@@ -1,6 +1,7 @@
 """What a Ray for one submit can do without as it starts. Ray has options for none of this.
 
 Each shortcut reaches into Ray's private modules. If a release renames them, its start is only slower.
+The one that could stop a start is taken only on the releases that it has been tried on.
 """
 
 import time
@@ -8,6 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+TRIED = ("2.60.", "2.61.")
 _RENAMED = (ImportError, AttributeError, TypeError)
 _AGENT = "--dashboard_agent_command="
 # A raylet ends when its agent does, so something has to stand in the agent's place.
@@ -24,7 +26,7 @@ def take_shortcuts() -> None:
         start = node.start_raylet
 
         def start_raylet(self: Any, *args: Any, **kwargs: Any) -> None:
-            with suppress(*_RENAMED):
+            if import_module("ray").__version__.startswith(TRIED):
                 _leave_out_the_dashboards_agent(self)
             start(self, *args, **kwargs)
             with suppress(*_RENAMED):

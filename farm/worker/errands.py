@@ -20,14 +20,13 @@ class Errands:
         return bool(self._open)
 
     def add(self, act: Callable[[], T], then: Callable[[T], None]) -> None:
-        """`collect` hands what `act` gave to `then`, or raises what it raised. That fails all later ones."""
-        before = self._open[-1][0] if self._open else None
+        """`collect` hands what `act` gave to `then`, or raises what it raised."""
+        before = self._last()
         future: Future[T] = Future()
 
         def work() -> None:
+            wait(before)
             try:
-                if before:
-                    before.result()
                 future.set_result(act())
             except BaseException as error:
                 future.set_exception(error)
@@ -41,3 +40,10 @@ class Errands:
         while self._open and self._open[0][0].done():
             future, then = self._open.popleft()
             then(future.result())
+
+    def finish(self, timeout: float) -> None:
+        """Give those under way some time to end, when nobody will collect them."""
+        wait(self._last(), timeout)
+
+    def _last(self) -> list["Future[Any]"]:
+        return [self._open[-1][0]] if self._open else []

@@ -18,6 +18,8 @@ from farm.worker.tasks import Result, Task
 
 ATTEMPTS = 3
 _TICK = 0.25
+# How long an interrupted run waits for the records of its finished builds.
+_LAST_WRITES = 15.0
 # A seat that takes longer than this to open is probably held by another job: look elsewhere too.
 _OPENS_WITHIN = 15.0
 
@@ -105,6 +107,12 @@ class Runner:
         self._dispatcher.add(ticket)
 
     def run(self) -> None:
+        try:
+            self._loop()
+        finally:
+            self.errands.finish(_LAST_WRITES)
+
+    def _loop(self) -> None:
         while self._is_busy() or self.errands.pending:
             nodes = self._pool.nodes()
             alive = {node.id for node in nodes}

@@ -74,6 +74,11 @@ class Verdicts:
                 self._records[record.engine][record.check.key] = record
         self._forget_lost_kernels(engines)
 
+    def exist(self, engine: str, published: Iterable[Entry]) -> bool:
+        """Whether `load` could find anything. This changes nothing, so any thread may ask."""
+        in_manifest = any(entry.checks for entry in published if entry.sha256 == engine)
+        return in_manifest or bool(self._list(f"{layout.CHECKS}{engine}/"))
+
     def _list(self, prefix: str) -> list[Info]:
         return list(self._store.backend.list(prefix))
 

@@ -77,6 +77,7 @@ class Driver:
         builds, pool = self._builds(()), self._site.pool
         pool.expect(build.demand for build in builds if self._is_ours(build))
         if unsettled := self._unsettled(builds):
+            self._site.warm_up(self._store, rebuild=self._order.rebuild)
             builds = self._builds(await_nodes(pool, unsettled, self._order.wait, self._progress))
         self._look_up(builds)
         self._leave_to_other_devices()
@@ -205,8 +206,8 @@ class Driver:
         else:
             self._runner.errands.add(partial(self._record, task, result), partial(self._built, task))
 
-    def _record(self, task: BuildTask, result: Result) -> Result:
-        """Write a build's record and logs. The engine that comes back may be an earlier writer's."""
+    def _record(self, task: BuildTask, result: Result) -> tuple[Result, bool]:
+        """Write a build's record and logs. Gives the engine of the first writer, and if it has verdicts."""
         if result.engine:
             record = partial(self._cache.record, task.recipe, result.engine, replace=self._order.rebuild)
             result = replace(result, engine=patiently(record))
@@ -219,12 +220,17 @@ class Driver:
                 )
                 place = layout.log_key(job.model.name, task.id)
                 patiently(partial(self._store.backend.write, place, note.encode()))
-        return result
+        engine = result.engine
+        return result, bool(
+            engine and patiently(partial(self._verdicts.exist, engine.sha256, self._published))
+        )
 
-    def _built(self, task: BuildTask, result: Result) -> None:
+    def _built(self, task: BuildTask, recorded: tuple[Result, bool]) -> None:
+        result, judged = recorded
         works, engine = self._waiting[task.id], result.engine
         if engine:
-            patiently(partial(self._verdicts.load, {engine.sha256}, self._published))
+            if judged:
+                patiently(partial(self._verdicts.load, {engine.sha256}, self._published))
             self._durations.note(works[0].build, result.seconds)
         for work in works:
             work.logged = result.log is not None

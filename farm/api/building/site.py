@@ -1,11 +1,14 @@
 """Where a run's work is done: on a cluster, on a Ray of our own, or in this process."""
 
 import os
+import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from farm.errors import BadInput, FarmError
 from farm.planner.demand import Node
+from farm.store import layout
+from farm.store.store import Store
 from farm.util.progress import Event, Progress
 from farm.worker.pool import Pool, ThisMachine
 from farm.worker.tasks import Context
@@ -25,7 +28,7 @@ class Site:
 
     def __init__(self, context: Context, address: str | None, progress: Progress, *, on_device: bool) -> None:
         self.on_device, self.is_remote, self._progress = on_device, bool(address), progress
-        self.starts_ray = not address and not on_device
+        self._starts_ray, self._first = not address and not on_device, threading.Lock()
         self._machine = ThisMachine(context)
         self._local_ray: LocalRay | None = None
         self._unreachable = False
@@ -45,14 +48,17 @@ class Site:
         self._local_ray = self._local_ray or LocalRay(self._machine, self._progress)
         return self._local_ray
 
-    def warm_up(self) -> None:
-        self._ray().warm_up()
+    def warm_up(self, store: Store, *, rebuild: bool) -> None:
+        """Start Ray during a download or a survey, if nothing can be cached. Only the first call counts."""
+        due = self._starts_ray and self._first.acquire(blocking=False)
+        if due and (rebuild or next(store.backend.list(layout.BUILDS), None) is None):
+            self._ray().warm_up()
 
     def seats(self, *, building: bool) -> Pool:
         """Checks alone need no Ray on this machine."""
-        if not (building and self.starts_ray):
+        if not (building and self._starts_ray):
             return self.pool
-        self.warm_up()
+        self._ray().warm_up()
         return self._ray()
 
     def gpu_nodes(self) -> list[Node]:
