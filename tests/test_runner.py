@@ -11,8 +11,9 @@ from farm.compat.cuda import Gpu
 from farm.planner.demand import Demand, Node
 from farm.planner.dispatch import Ticket
 from farm.util.progress import silent
-from farm.worker.runner import Runner, await_nodes
+from farm.worker.runner import Runner
 from farm.worker.seat import Done, Lost
+from farm.worker.supply import await_nodes
 from farm.worker.tasks import BuildTask, Result
 
 CCS = {"T4": "7.5", "L4": "8.9"}
@@ -45,7 +46,8 @@ class Scaling(SimulatedPool):
 @pytest.fixture
 def pool(monkeypatch):
     pool = Scaling([NODES["L4"]], dict.fromkeys(CCS, 5000))
-    monkeypatch.setattr("farm.worker.runner.time", SimpleNamespace(monotonic=lambda: pool.now))
+    for module in ("runner", "supply"):
+        monkeypatch.setattr(f"farm.worker.{module}.time", SimpleNamespace(monotonic=lambda: pool.now))
     return pool
 
 

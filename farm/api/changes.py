@@ -1,9 +1,10 @@
 """What differs between two manifests."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Literal
 
-from farm.records import Entry, Manifest, Slot, Value
+from farm.records import Entry, Manifest, Range, Slot, Value
 
 # Fields of an entry under the words that a reader knows them by; the rest count as "details".
 _ASPECTS = {
@@ -27,6 +28,8 @@ class Side(Value):
 
 
 class Change(Value):
+    """`narrowed` has a line for each input that no longer takes all the shapes that it did."""
+
     model: str
     precision: str
     variant: str
@@ -35,6 +38,7 @@ class Change(Value):
     what: tuple[str, ...]
     before: Side | None
     after: Side | None
+    narrowed: tuple[str, ...] = ()
 
 
 def changes_between(old: Manifest, new: Manifest) -> tuple[Change, ...]:
@@ -62,6 +66,7 @@ def _change(slot: Entry, before: Entry | None, after: Entry | None) -> Change:
         what=_aspects(before, after) if before and after else (),
         before=_side(before) if before else None,
         after=_side(after) if after else None,
+        narrowed=tuple(_narrowed(before, after)) if before and after else (),
     )
 
 
@@ -70,6 +75,19 @@ def _aspects(before: Entry, after: Entry) -> tuple[str, ...]:
     if before.source and after.source and before.source.sha256 != after.source.sha256:
         found.insert(0, "weights")
     return tuple(found or ["details"])
+
+
+def _narrowed(before: Entry, after: Entry) -> Iterator[str]:
+    for name in dict.fromkeys(name for profile in before.profiles for name in profile):
+        old, new = ([each[name] for each in entry.profiles if name in each] for entry in (before, after))
+        if new and not all(any(_holds(wide, narrow) for wide in new) for narrow in old):
+            spans = (" or ".join(f"{list(r.min)} to {list(r.max)}" for r in side) for side in (old, new))
+            yield '"{}" took {}, and now takes {}'.format(name, *spans)
+
+
+def _holds(outer: Range, inner: Range) -> bool:
+    bounds = zip(outer.min, inner.min, inner.max, outer.max, strict=False)
+    return len(outer.min) == len(inner.min) and all(a <= b and c <= d for a, b, c, d in bounds)
 
 
 def _side(entry: Entry) -> Side:

@@ -127,7 +127,7 @@ def _store(address: PathLike | None) -> Iterator[Finding]:
         yield from _writes(backend)
         return
     remedy = "The first submit makes it. If you meant another, give --store."
-    yield Finding("store", "note", f"{backend.url} does not exist", remedy)
+    yield Finding("store", "note", f"{backend.url} does not exist yet", remedy)
     try:
         yield from _writes(backend)
     finally:
@@ -146,7 +146,7 @@ def _writes(backend: Backend) -> Iterator[Finding]:
         remedy = "That is enough to pull. For a builder's rights, see docs/store.md."
         yield Finding("store", "note", f"it cannot be written: {str(error).splitlines()[0]}", remedy)
         return
-    yield Finding("store", "ok", "it can be listed, written and deleted from")
+    yield Finding("store", "ok", "files can be listed, written and deleted there")
     if backend.honours_conditions():
         yield Finding("store", "ok", "conditional writes are honoured")
     else:

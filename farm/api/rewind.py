@@ -71,7 +71,11 @@ class Rewinder:
                 return Restore(step, manifest, None if whole else models)
         chosen = self._chosen(seen)
         what = "release" if chosen is None else f"release of {', '.join(sorted(chosen))}"
-        raise BadInput(f'Channel "{self.channel}" has no earlier {what} to go back to.\n{self._history()}')
+        *_, (oldest, _) = steps_from(self.store, self.current.step, self.current.digest)
+        lost = f" farm gc removed the steps before {oldest.sequence}." if oldest.parent else ""
+        raise BadInput(
+            f'Channel "{self.channel}" has no earlier {what} to go back to.{lost}\n{self._history()}'
+        )
 
     def _refuse_failed(self, step: Step, failed: Sequence[Entry]) -> None:
         if failed:

@@ -9,10 +9,13 @@ from typing import Any
 
 from farm.api.building.outcome import BuildReport, SubmitResult
 from farm.cli.building import interruptible
-from farm.cli.common import Outcome, plain, print_table, say
+from farm.cli.common import Outcome, levels, plain, print_table, say
 from farm.cli.display import showing_progress
 from farm.compat.versions import runtime_title
+from farm.store.store import store_url
 from farm.util.text import format_size
+
+_FINISHED = ("built", "cached")
 
 
 def run_and_show(
@@ -20,13 +23,8 @@ def run_and_show(
 ) -> Outcome:
     with interruptible(), showing_progress() as progress:
         result = run(**options, progress=progress)
-    return Outcome(
-        result.to_json(), lambda: show_builds(result, options["store"], planned), int(not result.ok)
-    )
-
-
-def levels(checked: dict[str, str]) -> str:
-    return ", ".join(f"{level} on {cc}" for cc, level in checked.items()) or "-"
+    store = store_url(options["store"])
+    return Outcome(result.to_json(), lambda: show_builds(result, store, planned), int(not result.ok))
 
 
 def _title(build: BuildReport) -> str:
@@ -60,22 +58,22 @@ def show_builds(result: SubmitResult, store: str | None = None, planned: bool = 
     )
     for target, reasons in result.exempt.items():
         say("\n".join(f"{target} is exempt from {reason}." for reason in reasons))
-    for note in dict.fromkeys(_note(build) for build in result.builds if not planned):
+    for note in dict.fromkeys(_note(build) for build in result.builds):
         if note:
             say(note)
     sys.stdout.flush()
     for build in (build for build in result.builds if build.error):
-        where = f" --store {shlex.quote(store)}" if store else ""
+        where = f" --store {shlex.quote(store)}" if store and store != store_url(None) else ""
         log = f"\nFull log:  farm logs {build.log}{where}" if build.log else ""
         head = f"\n{_title(build)} {build.precision} for {', '.join(build.targets)}: {build.status}"
         print(plain(f"{head}\n{indent(f'{build.error}{log}', '  ')}"), file=sys.stderr)
     counts = ", ".join(
         f"{number} {status}" for status, number in Counter(b.status for b in result.builds).items()
     )
-    say(f"\n{counts or 'Nothing to build'}.{'' if planned else f' {_channel(result)}'}")
-    if result.held:
+    say(f"\n{counts or 'Nothing to build'}.{'' if planned else f' {_channel(result, store)}'}")
+    if waiting := {b.model: None for b in result.builds if b.model in result.held and b.status in _FINISHED}:
         say(
-            f"Left as they were: {', '.join(result.held)}. Finished builds are cached; "
+            f"Left as they were: {', '.join(waiting)}. Finished builds are cached; "
             "--allow-partial publishes them."
         )
 
@@ -91,8 +89,9 @@ def _note(build: BuildReport) -> str:
     return ""
 
 
-def _channel(result: SubmitResult) -> str:
+def _channel(result: SubmitResult, store: str | None) -> str:
     if result.manifest is None:
         return "Nothing was published."
     verb = "is now" if result.moved else "stays"
-    return f'Channel "{result.channel}" {verb} at step {result.sequence}, manifest {result.manifest}.'
+    where = f" of {store}" if store else ""
+    return f'Channel "{result.channel}"{where} {verb} at step {result.sequence}, manifest {result.manifest}.'

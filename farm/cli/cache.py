@@ -8,7 +8,7 @@ import typer
 from farm.cli.common import Outcome, print_table, say
 from farm.deploy.cache import ENGINES
 from farm.deploy.trim import CacheState, Item, trim
-from farm.util.text import format_size, parse_duration, parse_size
+from farm.util.text import format_size, parse_duration, parse_size, require_unit
 
 
 def command(
@@ -21,6 +21,8 @@ def command(
     clear: Annotated[bool, typer.Option("--clear", help="Remove everything that is not in use.")] = False,
 ) -> Outcome:
     """Show or trim this machine's cache of engines and graphs."""
+    require_unit("--max-size", max_size, "GiB")
+    require_unit("--older-than", older_than, "d")
     size = None if max_size is None else parse_size(max_size)
     state = trim(0 if clear else size, None if older_than is None else parse_duration(older_than))
     return Outcome(state.to_json(), lambda: _show(state))

@@ -29,6 +29,8 @@ def show_move(result: Moved) -> None:
 
 def show_changes(changes: Sequence[Change]) -> None:
     print_table(("model", "precision", "target", "change", "engine", "size", "latency"), map(_row, changes))
+    for line in dict.fromkeys(f"{change.model}: {each}" for change in changes for each in change.narrowed):
+        say(f"Warning: fewer shapes for {line}.")
 
 
 def _row(change: Change) -> tuple[str, ...]:

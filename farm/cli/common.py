@@ -63,6 +63,10 @@ def say(text: object = "") -> None:
     print(plain(text))
 
 
+def levels(checked: dict[str, str]) -> str:
+    return ", ".join(f"{level} on {cc}" for cc, level in checked.items()) or "-"
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never cut or wrapped, so that they can be searched and copied."""
     table = [[heading.upper() for heading in headings], *([plain(cell) for cell in row] for row in rows)]

@@ -1,15 +1,17 @@
 """farm ls"""
 
+import shlex
 from typing import Annotated
 
 import typer
 
 from farm.api.channel import Listing, ls
-from farm.cli.common import Channel, Outcome, Store, Trust, print_table, say
+from farm.cli.common import Channel, Outcome, Store, Trust, levels, print_table, say
 from farm.compat.versions import runtime_title
 from farm.records import Entry
 from farm.store.channels import DEFAULT_CHANNEL
-from farm.store.store import store_url
+from farm.store.references import absent_channel
+from farm.store.store import open_store
 from farm.util.text import format_size
 
 
@@ -23,12 +25,14 @@ def command(
 ) -> Outcome:
     """Show the engines of a channel."""
     listing = ls(store=store, channel=channel, manifest=manifest, trust=trust)
-    return Outcome(listing.to_json(), lambda: _show(listing, channel, store_url(store)))
+    return Outcome(listing.to_json(), lambda: _show(listing, channel, store))
 
 
-def _show(listing: Listing, channel: str, url: str) -> None:
+def _show(listing: Listing, channel: str, store: str | None) -> None:
     if listing.manifest is None:
-        say(f'Channel "{channel}" of {url} has no engines. Build some:  farm submit --models all')
+        where = f" --store {shlex.quote(store)}" if store else ""
+        where += "" if channel == DEFAULT_CHANNEL else f" --channel {channel}"
+        say(f"{absent_channel(open_store(store), channel)}\nTo make it:  farm submit --models all{where}")
         return
     step = (
         "Manifest" if listing.sequence is None else f'Channel "{channel}", step {listing.sequence}, manifest'
@@ -37,7 +41,7 @@ def _show(listing: Listing, channel: str, url: str) -> None:
     if not listing.engines:
         say("It has no engines.")
         return
-    headings = ("model", "precision", "target", "runtime", "cc", "size", "checked", "notes")
+    headings = ("model", "precision", "target", "toolchain", "cc", "size", "checked", "notes")
     print_table(headings, map(_row, listing.engines))
 
 
@@ -49,7 +53,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
         entry.precision,
         entry.target,
         f"{runtime_title(place.runtime)} {place.version}",
-        ",".join(place.cc),
+        " ".join(place.cc),
         format_size(entry.size),
         _checked(entry),
         ", ".join(note for note, applies in notes.items() if applies),
@@ -57,7 +61,4 @@ def _row(entry: Entry) -> tuple[str, ...]:
 
 
 def _checked(entry: Entry) -> str:
-    if not entry.checks:
-        return "no"
-    levels = {check.cc: check.level for check in sorted(entry.checks, key=lambda c: c.level == "compared")}
-    return ", ".join(f"{level} on {cc}" for cc, level in levels.items())
+    return levels({c.cc: c.level for c in sorted(entry.checks, key=lambda c: c.level == "compared")})

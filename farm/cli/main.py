@@ -10,6 +10,7 @@ import typer
 
 import farm
 from farm.cli.common import guarded
+from farm.cli.usage import Command
 
 # Each is the function `command` in the module of its name.
 COMMANDS = {
@@ -36,17 +37,19 @@ def _root(
 
 
 def make_app(only: str | None = None) -> typer.Typer:
+    panels = {name: panel for panel, names in COMMANDS.items() for name in names}
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        # Rich groups the list of commands well, but cuts off the names of long options.
+        rich_markup_mode=None if only in panels else "rich",
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
-    panels = {name: panel for panel, names in COMMANDS.items() for name in names}
     for name in [only] if only in panels else panels:
         module = import_module(f"farm.cli.{'import_' if name == 'import' else name}")
-        app.command(name, rich_help_panel=panels[str(name)])(guarded(module.command))
+        app.command(name, cls=Command, rich_help_panel=panels[str(name)])(guarded(module.command))
     return app
 
 
@@ -54,4 +57,7 @@ def main() -> None:
     # A short run spends much of its time in the collector, going over modules that never go away.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    make_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="farm")
+    try:
+        make_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="farm")
+    except KeyboardInterrupt:  # before the command began
+        sys.exit(130)

@@ -16,7 +16,7 @@ from farm.util.text import format_size
 
 
 def command(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Names or globs.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Names or globs.")],
     store: common.Store = None,
     channel: common.Channel = DEFAULT_CHANNEL,
     manifest: selection.Manifest = None,

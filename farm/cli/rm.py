@@ -11,7 +11,7 @@ from farm.store.channels import DEFAULT_CHANNEL
 
 
 def command(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Names or 'glob*'.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Names or 'glob*'.")],
     store: Store = None,
     channel: Channel = DEFAULT_CHANNEL,
     sign_key: SignKey = None,

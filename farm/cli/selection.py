@@ -9,7 +9,7 @@ DeviceFile = Annotated[
     Path | None,
     typer.Option("--device", help="A file from `farm device --json`. Default: this machine."),
 ]
-Gpu = Annotated[int, typer.Option(help="Which GPU of this machine, in CUDA's order.")]
+Gpu = Annotated[int, typer.Option(metavar="INDEX", help="Which GPU of this machine, in CUDA's order.")]
 Runtime = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=VERSION", help="The TensorRT that will load the engine, if not the one here."),

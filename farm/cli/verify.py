@@ -7,14 +7,13 @@ import typer
 from farm.api.verify import verify
 from farm.cli import common
 from farm.cli.building import interruptible
-from farm.cli.builds_table import levels
-from farm.cli.common import Outcome, print_table, say
+from farm.cli.common import Outcome, levels, print_table, say
 from farm.cli.display import showing_progress
 from farm.store.channels import DEFAULT_CHANNEL
 
 
 def command(
-    names: Annotated[list[str] | None, typer.Argument(metavar="MODEL...", help="Default: all.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="MODEL", help="Default: all.")] = None,
     models: Annotated[
         list[str] | None, typer.Option("--models", "-m", help="The same, as an option.")
     ] = None,

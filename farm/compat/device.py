@@ -47,6 +47,11 @@ def read_device(device: DeviceLike) -> Device:
     if isinstance(device, Mapping):
         return _device(_mapping_fields(device), "device")
     path = Path(device).expanduser()
+    if not path.suffix and not os.path.lexists(path):
+        raise BadInput(
+            f"{path}: cannot be read: there is no such file. A device is a file, made on it with:  "
+            "farm device --json\nTo choose by the job file's name for it:  --target NAME"
+        )
     return _device(_file_fields(path), str(path))
 
 

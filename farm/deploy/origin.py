@@ -11,7 +11,7 @@ from farm.deploy.history import History
 from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
 from farm.store import layout
-from farm.store.references import as_digest
+from farm.store.references import absent_channel, as_digest
 from farm.store.signing import Keys
 from farm.store.store import Store, StoreLike, open_store, store_url
 from farm.util.files import cache_root, write_atomic
@@ -109,8 +109,7 @@ class Origin:
         if gone and self._history.steps():
             return StoreUnavailable(f"The store {self.url} is gone, or is not mounted.")
         return NothingFits(
-            f'Channel "{self.channel}" of {self.url} has no release.\n'
-            "Check --store (or FARM_STORE) and --channel, or publish one:  farm submit"
+            f'Channel "{self.channel}" has no release. {absent_channel(self.store(), self.channel)}'
         )
 
 
@@ -137,7 +136,7 @@ def _address(url: str) -> str:
 
 def _clean_digest(text: str) -> str:
     if (digest := as_digest(text)) is None:
-        raise BadInput(f'--manifest "{text}" is not a digest. Give all 64 digits, from:  farm ls --json')
+        raise BadInput(f'--manifest "{text}" is not a digest. Give all 64 digits, from:  farm history')
     return digest
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from farm.errors import BadInput
 from farm.graph.facts import GraphInfo
+from farm.util.files import misplaced
 from farm.util.text import nearest
 
 
@@ -33,6 +34,7 @@ def reading_graph(path: Path, shown: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError) as error:
         match = nearest(path.name, {other.name for other in path.parent.glob("*.onnx")} - {path.name})
         advice = f'Did you mean "{match}"?' if match else "Correct the path, or export the model there."
+        advice = misplaced(path) or advice
         raise BadInput(f"{shown}: the file does not exist.\n{advice}") from error
     except OSError as error:
         raise BadInput(f"{shown}: cannot be read: {error.strerror}.") from error

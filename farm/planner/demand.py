@@ -24,10 +24,11 @@ class Node:
     toolchains: tuple[Toolchain, ...] = ()
     problems: tuple[tuple[str, str], ...] = ()
 
-    def describe(self) -> str:
+    def describe(self, with_gpus: bool = True) -> str:
         gpus = sorted({f"{gpu_model(gpu.name)} (CC {gpu.cc})" for gpu in self.gpus}) or ["no GPU"]
         toolchains = [toolchain.title for toolchain in self.toolchains] or ["no TensorRT"]
-        return f"{', '.join(gpus)}, {self.os} {self.arch}, with {', '.join(toolchains)}"
+        hardware = ", ".join([*(gpus if with_gpus else ()), f"{self.os} {self.arch}"])
+        return f"{hardware}, with {', '.join(toolchains)}"
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 from farm.errors import BadInput
+from farm.util.text import require_two_slashes
 
 _HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?#]+).*")
 
@@ -21,6 +22,7 @@ def local_path(text: str, folder: Path) -> str:
 
 def graph_address(text: str, folder: Path) -> str:
     text = text.strip()
+    require_two_slashes(text)
     if page := _HUB_PAGE.fullmatch(text):
         return f"hf://{page[1]}@{page[2]}/{page[3]}"
     if text.startswith(("hf://", "s3://")):

@@ -116,6 +116,14 @@ def _tactic_source(text: str) -> str:
     return name
 
 
+def _memory(value: object) -> int:
+    """trtexec counts in MiB, so a small bare number is a slip."""
+    size = parse_size(_text(value))
+    if 0 < size < 1 << 20:
+        raise BadInput(f'"{value}" is only {size} bytes. Give a unit, like 4096MiB or 12GiB.')
+    return size
+
+
 def _schema(*kinds: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": list(kinds)})
 
@@ -144,7 +152,7 @@ Ccs = Annotated[tuple[str, ...], cleaned(_ccs), _SOME]
 Runtime = Annotated[str, cleaned(lambda value: clean_runtime(_text(value)))]
 System = Annotated[str, cleaned(lambda value: clean_os(_text(value)))]
 Architecture = Annotated[str, cleaned(lambda value: clean_arch(_text(value)))]
-Bytes = Annotated[int, cleaned(lambda value: parse_size(_text(value))), _schema(_WORD)]
+Bytes = Annotated[int, cleaned(_memory), _schema(_WORD)]
 Dim = Annotated[tuple[int, int, int], cleaned(clean_dim), _schema(_WORD, _LIST, _RANGE)]
 Shapes = Annotated[Span, cleaned(lambda value: _three(value, _sizes)), _RANGED]
 Values = Annotated[Span, cleaned(lambda value: _three(value, _integers)), _RANGED]

@@ -11,7 +11,7 @@ from farm.errors import BadInput, IntegrityError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
 from farm.store import layout
 from farm.store.leases import Lease
-from farm.store.signing import Keys
+from farm.store.signing import Keys, key_id
 from farm.store.store import Store
 from farm.util.hashing import hash_bytes
 from farm.util.text import format_size
@@ -50,10 +50,19 @@ def is_believed(step: Step, channel: str, keys: Keys) -> bool:
 def require_believed(step: Step, channel: str, keys: Keys) -> None:
     """With trusted keys, refuse a step that none of them signed for this channel."""
     if not keys.believes(step):
-        how = "is not signed by a trusted key, or was altered" if step.signatures else "is not signed"
-        raise IntegrityError(f'Step {step.sequence} of channel "{channel}" {how}.')
+        raise IntegrityError(f'Step {step.sequence} of channel "{channel}" {_why_not_believed(step, keys)}.')
     if keys.trusted and step.channel != channel:
         raise IntegrityError(f'Channel "{channel}" holds a step that was signed for "{step.channel}".')
+
+
+def _why_not_believed(step: Step, keys: Keys) -> str:
+    signers, trusted = {each.key for each in step.signatures}, set(map(key_id, keys.trusted))
+    if not signers:
+        return "is not signed, as its writer gave no --sign-key"
+    if signers & trusted:
+        return "was altered after it was signed"
+    theirs, ours = (", ".join(sorted(name[:12] for name in names)) for names in (signers, trusted))
+    return f"is not signed by a trusted key: it names key {theirs}, and you trust {ours}"
 
 
 def require_trusted_source(step: Step, channel: str, keys: Keys) -> None:
@@ -61,10 +70,12 @@ def require_trusted_source(step: Step, channel: str, keys: Keys) -> None:
     try:
         require_believed(step, channel, keys)
     except IntegrityError as error:
+        colleague = "If a colleague signed it, add:  --trust THEIR.pub\n" if step.signatures else ""
         raise IntegrityError(
-            f"{error}\nIf a colleague signed it, add:  --trust THEIR.pub\n"
-            f"If not, find a manifest that you know to be good:  farm history --channel {channel}\n"
-            "and vouch for it:  farm promote DIGEST CHANNEL --sign-key PATH"
+            f"{error}\n{colleague}"
+            f"To go on without that signature, find a manifest that you know to be good:  "
+            f"farm history --channel {channel}\n"
+            f"and vouch for it:  farm promote DIGEST {channel} --sign-key PATH"
         ) from None
 
 

@@ -89,6 +89,7 @@ def writing(store: Store, progress: Progress = silent) -> Iterator[Lease]:
     lease = Lease(store, f"{layout.LEASES}{uuid.uuid4().hex}.json")
     claim = lease.claim()
     store.backend.write(lease.key, claim.encode())
+    store.hide_from_git()
     with lease.kept(claim):
         told = False
         while (lock := store.backend.read(layout.GC_LOCK)) and _is_live(lock.data):

@@ -17,7 +17,6 @@ from farm.store.store import Store
 from farm.util.files import cache_root
 from farm.util.hashing import hash_bytes
 from farm.util.progress import Event, Progress
-from farm.util.text import format_size
 
 _History = list[tuple[Step, str]]
 _ATTEMPTS = 10
@@ -133,13 +132,13 @@ class _Copier:
             size = self._size(blob)
             if size is not None and self._destination.backend.stat(layout.blob_key(blob)) is None:
                 sizes[blob] = size
-        name, total, before = f"manifest {digest[:12]}", sum(sizes.values()), self.bytes
+        name, total, before = f"the files of manifest {digest[:12]}", sum(sizes.values()), self.bytes
         with ThreadPoolExecutor(4) as pool:
             for size in pool.map(self._copy_file, sizes):
                 self.blobs, self.bytes = self.blobs + 1, self.bytes + size
                 self._progress(Event("upload", name, self.bytes - before, total))
         if sizes:
-            self._progress(Event("upload", name, finished=True, detail=format_size(total)))
+            self._progress(Event("upload", name, finished=True))
         self._destination.put_bytes(data)
         self._done.update(possible_blobs(manifest), [digest])
 

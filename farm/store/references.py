@@ -1,5 +1,6 @@
 """The ways to name a manifest: a channel, one of its steps as `channel@sequence`, or a digest."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -46,12 +47,20 @@ def manifest_at(store: Store, text: str) -> Resolved:
     raise BadInput(f"{digest} is in {store.url}, but is not a manifest. See those there are:  farm history")
 
 
-def no_such_channel(store: Store, channel: str) -> BadInput:
+def absent_channel(store: Store, channel: str) -> str:
+    """That a channel is not there, and what may have been meant."""
+    if "://" not in store.url and not os.path.isdir(store.url):
+        return f"There is no store at {store.url}. Give one with --store or FARM_STORE."
     try:
         known = f" {suggest(channel, channel_names(store))}"
     except BadInput:  # a web server, or rights that allow no listing
         known = ""
-    return BadInput(f'{store.url} has no channel "{channel}".{known}')
+    digest = " Of a digest, give all 64 digits." if re.fullmatch(r"[0-9a-f]{7,}", channel) else ""
+    return f'{store.url} has no channel "{channel}".{known}{digest}'
+
+
+def no_such_channel(store: Store, channel: str) -> BadInput:
+    return BadInput(absent_channel(store, channel))
 
 
 def resolve(store: Store, reference: str, keys: Keys) -> Resolved:

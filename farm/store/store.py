@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,7 +14,7 @@ from farm.store import layout
 from farm.store.backend import Backend, Info, Sent
 from farm.util.files import replacing
 from farm.util.hashing import CHUNK, hash_bytes
-from farm.util.text import format_size
+from farm.util.text import format_size, require_two_slashes
 
 StoreLike: TypeAlias = "str | os.PathLike[str] | Store | None"
 
@@ -42,7 +43,9 @@ def open_backend(url: str) -> Backend:
 
 def store_url(store: str | os.PathLike[str] | None) -> str:
     """The address given, else `FARM_STORE`, else the default folder."""
-    return os.fspath(store or os.environ.get("FARM_STORE") or DEFAULT_STORE)
+    url = os.fspath(store or os.environ.get("FARM_STORE") or DEFAULT_STORE)
+    require_two_slashes(url)
+    return url
 
 
 def open_store(store: StoreLike, *, single_writer: bool = False) -> "Store":
@@ -82,6 +85,12 @@ class Store:
                 "could lose each other's engines.\n"
                 "If nothing else writes to it while you do, add:  --single-writer"
             )
+
+    def hide_from_git(self) -> None:
+        """The default store lies in the user's project."""
+        if Path(self.url) == Path(DEFAULT_STORE).absolute():
+            with suppress(OSError), (Path(self.url).parent / ".gitignore").open("x") as file:
+                file.write("*\n")
 
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
         """Compare and swap. A single writer compares by itself, as its server may not."""

@@ -36,3 +36,12 @@ def write_atomic(path: Path, data: bytes, *, durable: bool = False) -> None:
         if durable:
             file.flush()
             os.fsync(file.fileno())
+
+
+def misplaced(path: Path) -> str | None:
+    """Advice for a missing file that a job file has named as seen from the working folder."""
+    parts = path.relative_to(Path.cwd()).parts if path.is_relative_to(Path.cwd()) else ()
+    for depth in range(1, len(parts)):
+        if (found := Path(*parts[depth:])).is_file():
+            return f"Paths in a job file start at its folder. Did you mean {'../' * depth}{found.as_posix()}?"
+    return None

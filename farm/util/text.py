@@ -60,6 +60,12 @@ def split_list(value: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(part.strip() for item in items for part in item.split(",") if part.strip()))
 
 
+def require_two_slashes(address: str) -> None:
+    """`s3:/bucket`, as a slip or `pathlib` spells it, must not be taken for a folder of that name."""
+    if slip := re.fullmatch(r"(s3|hf|https?):(?!//)[/\\]*(.*)", address.strip(), re.IGNORECASE):
+        raise BadInput(f'"{address}" lacks a slash. Write it as text, like {slip[1].lower()}://{slip[2]}')
+
+
 def format_size(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
@@ -74,6 +80,12 @@ def parse_size(text: str) -> int:
     if not match:
         raise BadInput(f'"{text}" is not a size. Write it like 512MiB or 12GiB.')
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** _UNITS[match[2]])
+
+
+def require_unit(option: str, text: str | None, example: str) -> None:
+    """For options that delete, where a small bare number is surely not meant as bytes or seconds."""
+    if text and re.fullmatch(r"[\d.]{1,6}", text.strip()) and text.strip(" 0."):
+        raise BadInput(f"{option} {text} has no unit. Write it like {text.strip()}{example}.")
 
 
 def parse_duration(value: str | float) -> float:

@@ -15,6 +15,8 @@ from farm.worker.tasks import Context, Task
 
 # However short --wait is, resources that are free take a while to get.
 LEAST_WAIT = 120.0
+# How long to wait for messages before looking at the nodes again.
+TICK = 0.25
 
 
 class Pool(ABC):

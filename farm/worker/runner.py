@@ -12,12 +12,12 @@ from farm.planner.demand import Demand, Node
 from farm.planner.dispatch import Dispatcher, Ticket
 from farm.util.progress import Event, Progress
 from farm.worker.errands import Errands
-from farm.worker.pool import LEAST_WAIT, Pool
+from farm.worker.pool import LEAST_WAIT, TICK, Pool
 from farm.worker.seat import Done, Freed, Lost, Message, Ready
+from farm.worker.supply import may_come, no_node_for
 from farm.worker.tasks import Result, Task
 
 ATTEMPTS = 3
-_TICK = 0.25
 # How long an interrupted run waits for the records of its finished builds.
 _LAST_WRITES = 15.0
 # A seat that takes longer than this to open is probably held by another job: look elsewhere too.
@@ -36,48 +36,6 @@ class _Seat:
     working: str | None = None
     tickets: dict[str, Ticket[Task]] = field(default_factory=dict)
     last_graph: str = ""
-
-
-def may_come(demand: Demand, pool: Pool) -> bool:
-    """Another node of a kind that is there already would lack the same toolchain."""
-    return pool.can_supply(demand) and not any(map(demand.takes_hardware, pool.nodes()))
-
-
-def await_nodes(pool: Pool, demands: Iterable[Demand], wait: float, progress: Progress) -> list[Node]:
-    """Wake a node for each demand that an autoscaler can supply, to learn what it has.
-
-    Returns every node seen, as the first to come may have idled out by the time that the last is up.
-    """
-    deadline, seen = time.monotonic() + wait, {node.id: node for node in pool.nodes()}
-    coming = [demand for demand in set(demands) if may_come(demand, pool)]
-    if coming:
-        progress(Event("note", f"Waiting for the autoscaler: {'; '.join(d.describe() for d in coming)}."))
-    while coming and time.monotonic() < deadline:
-        pool.ask_for(dict.fromkeys(coming, 1))
-        pool.messages(_TICK)
-        seen.update((node.id, node) for node in pool.nodes())
-        coming = [demand for demand in coming if not any(map(demand.takes_hardware, seen.values()))]
-    pool.ask_for({})
-    return list(seen.values())
-
-
-def no_node_for(demand: Demand, pool: Pool) -> Result:
-    nodes = pool.nodes()
-    for node in filter(demand.takes_hardware, nodes):
-        if problem := dict(node.problems).get(demand.image or ""):
-            return Result(error=f"The image {demand.image} failed on {node.name}: {problem}.")
-    kinds = Counter(node.describe() for node in nodes)
-    has = "; ".join(f"{number} x {kind}" if len(nodes) > 1 else kind for kind, number in kinds.items())
-    lines = [f"It needs {demand.describe()}, and {pool.title} has {has or 'no node'}."]
-    lines += dict.fromkeys(f"{name}: {problem}." for node in nodes for name, problem in node.problems)
-    if may_come(demand, pool):
-        lines.append("The autoscaler did not supply such a node in time. To wait longer:  --wait")
-    elif any(replace(demand, version="", cuda=None, l4t=None).offers(nodes)):
-        lines.append("A version stays at what the channel has. To move to the newest that fits:  --upgrade")
-    elif any(map(demand.takes_hardware, nodes)):
-        extra = "rtx" if demand.runtime.endswith("rtx") else "tensorrt"
-        lines.append(f"Install trt-farm[{extra}], list an interpreter in FARM_TOOLCHAINS, or give --image.")
-    return Result(error="\n".join(lines), unschedulable=True)
 
 
 class Runner:
@@ -123,10 +81,10 @@ class Runner:
             self._give_up(nodes)
             self._release_idle({node.id for node in usable})
             self._open_seats(usable)
-            for number, message in self._pool.messages(_TICK) if self._is_busy() else ():
+            for number, message in self._pool.messages(TICK) if self._is_busy() else ():
                 if number in self._seats:
                     self._hear(number, message)
-            self.errands.collect(0 if self._is_busy() else _TICK)
+            self.errands.collect(0 if self._is_busy() else TICK)
 
     def _is_busy(self) -> bool:
         return bool(self._dispatcher.waiting()) or any(seat.tickets for seat in self._seats.values())

@@ -30,7 +30,8 @@ from farm.store.store import Store, describe_file
 from farm.util.progress import Event, Progress
 from farm.util.text import format_size
 from farm.worker.patience import patiently
-from farm.worker.runner import Runner, await_nodes, no_node_for
+from farm.worker.runner import Runner
+from farm.worker.supply import await_nodes, no_node_for
 from farm.worker.tasks import BuildTask, CheckTask, Result, Task
 from farm.worker.verdicts import Verdicts
 

@@ -22,6 +22,7 @@ from farm.spec.fields import clean_name
 from farm.spec.shapes import require_known_settings, shape_options, variant_name
 from farm.store import layout
 from farm.store.store import describe_file
+from farm.util.files import misplaced
 from farm.util.progress import Progress
 from farm.util.text import parse_duration, suggest
 from farm.worker.tasks import MODES
@@ -212,7 +213,8 @@ class _Files:
             try:
                 self._blobs[path] = describe_file(Path(path))
             except OSError as error:
-                raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+                advice = misplaced(Path(path)) or ""
+                raise BadInput(f"{path} cannot be read: {error.strerror}.\n{advice}".strip()) from error
             self.paths[self._blobs[path].sha256] = path
         return self._blobs[path]
 
