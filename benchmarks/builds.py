@@ -77,7 +77,7 @@ def run(folder: Path) -> list[dict]:
         taken["again"] += [seconds(submit, own) for _ in range(3)]
         empty()
         with ray_cluster() as cluster:
-            cluster.add("head", num_cpus=CORES)
+            cluster.add("head", num_cpus=CORES, include_log_monitor=True)
             time.sleep(5)  # for Ray's own start-up to end
             taken["cluster"].append(seconds([*submit, "--address", cluster.address], cluster.settings | own))
         empty()

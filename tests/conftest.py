@@ -1,6 +1,7 @@
 """Fixtures for every test. Tests talk to loopback and the model hub, and to nothing else."""
 
 import os
+import signal
 import uuid
 
 import pytest
@@ -24,6 +25,8 @@ for name in (
     "RAY_ADDRESS",
 ):
     os.environ.pop(name, None)
+# A shell's background job ignores Ctrl-C, and so would the drivers that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from farm.compat.cuda import visible_gpus  # noqa: E402
 from farm.store.store import open_store  # noqa: E402

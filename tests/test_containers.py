@@ -1,5 +1,6 @@
 """A real TensorRT-RTX build in real Podman, with an image made of this machine's own files."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -46,7 +47,7 @@ def pack(archive):
         return None if Path(member.name).name in ("site-packages", "test", "tests", "__pycache__") else member
 
     with tarfile.open(archive, "w", dereference=True) as tar:
-        for path in {*re.findall(r"\s(/\S+) \(0x", needed), str(python), str(library)}:
+        for path in set(map(os.path.normpath, [*re.findall(r"\s(/\S+) \(0x", needed), python, library])):
             if not path.startswith(sys.prefix):
                 tar.add(path, filter=lean)
         for path in packages:

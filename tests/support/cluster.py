@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from farm.cluster.head import LOCAL_ONLY, private_home
+from farm.cluster.shortcuts import take_shortcuts
 from tests.support.s3 import free_port
 
 
@@ -116,12 +117,20 @@ def _serve():
     import ray.cluster_utils
 
     cluster, nodes, plain = ray.cluster_utils.Cluster(), {}, dict(os.environ)
+    lean = False
     for request in map(json.loads, sys.stdin):
         answer = None
         if "add" in request:
             os.environ.update(request["environment"])
-            options = {"include_dashboard": False, "object_store_memory": 80 << 20} | request["options"]
-            nodes[request["add"]] = cluster.add_node(**options)
+            options = {
+                "include_dashboard": False,
+                "include_log_monitor": False,
+                "object_store_memory": 80 << 20,
+            }
+            if len(nodes) == 1 and not lean:  # only the head needs the dashboard's agent, for jobs
+                take_shortcuts()
+                lean = True
+            nodes[request["add"]] = cluster.add_node(**options | request["options"])
             for name in request["environment"]:
                 os.environ.pop(name)
             os.environ.update(plain)
