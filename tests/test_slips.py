@@ -54,7 +54,6 @@ def test_a_wrong_channel_or_store_is_told_from_an_empty_one(prod):
     [
         ("cache --max-size 20", "20GiB"),
         ("cache --older-than 30", "30d"),
-        ("gc --grace 7 --yes", "7d"),
         ("submit net det", "--models net,det"),
         ("history prod", "--channel prod"),
         ("rollback prod", "--channel prod"),

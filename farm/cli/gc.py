@@ -8,7 +8,7 @@ import typer
 from farm.api.upkeep import DEFAULT_GRACE, DEFAULT_KEEP, Collected, gc
 from farm.cli.common import Outcome, SingleWriter, Store, print_table, say
 from farm.cli.display import showing_progress
-from farm.util.text import format_size, require_unit
+from farm.util.text import format_size
 
 
 def command(
@@ -19,7 +19,6 @@ def command(
     single_writer: SingleWriter = False,
 ) -> Outcome:
     """Show, and with --yes delete, what no recent step, pin or new object reaches."""
-    require_unit("--grace", grace, "d")
     with showing_progress() as progress:
         result = gc(
             store=store, keep=keep, grace=grace, yes=yes, single_writer=single_writer, progress=progress
