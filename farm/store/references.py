@@ -50,7 +50,7 @@ def manifest_at(store: Store, text: str) -> Resolved:
 def absent_channel(store: Store, channel: str) -> str:
     """That a channel is not there, and what may have been meant."""
     if "://" not in store.url and not os.path.isdir(store.url):
-        return f"There is no store at {store.url}. Give one with --store or FARM_STORE."
+        return f'There is no store at {store.url}, and so no channel "{channel}". Check that address.'
     try:
         known = f" {suggest(channel, channel_names(store))}"
     except BadInput:  # a web server, or rights that allow no listing
