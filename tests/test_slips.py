@@ -7,13 +7,14 @@ import pytest
 
 import farm
 from farm.cli.main import COMMANDS
-from farm.errors import BadInput, IntegrityError
+from farm.errors import BadInput, IntegrityError, StoreUnavailable
 from farm.records import Range
 from farm.store import layout
 from farm.store.signing import load_keys
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.deploy import DEVICE
+from tests.support.faults import interrupted
 from tests.support.jobs import model, write_jobs
 from tests.support.releases import make_entry, publish
 
@@ -47,6 +48,14 @@ def test_a_wrong_channel_or_store_is_told_from_an_empty_one(prod):
         assert f"There is no store at {Path('nope').absolute()}" in ran.out + ran.err
     assert "--models all --channel prd" in farm_cli("ls", "--channel", "prd").out
     assert "all 64 digits" in farm_cli("diff", "8c554921", "prod", code=2).err
+
+
+def test_an_outage_while_looking_for_a_likely_channel_changes_no_answer(prod):
+    def down():
+        raise StoreUnavailable("down")
+
+    with pytest.raises(farm.NoEngineFits, match='no channel "prd"'):
+        farm.pull("m", store=interrupted(prod, "list", layout.CHANNELS, down), channel="prd", target="t")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from farm.errors import BadInput
+from farm.errors import BadInput, StoreUnavailable
 from farm.records import Manifest, Step
 from farm.store import layout
 from farm.store.channels import channel_names, read_step, require_trusted_source, steps_from
@@ -53,7 +53,7 @@ def absent_channel(store: Store, channel: str) -> str:
         return f'There is no store at {store.url}, and so no channel "{channel}". Check that address.'
     try:
         known = f" {suggest(channel, channel_names(store))}"
-    except BadInput:  # a web server, or rights that allow no listing
+    except (BadInput, StoreUnavailable):  # a hint must not fail for want of a listing
         known = ""
     digest = " Of a digest, give all 64 digits." if re.fullmatch(r"[0-9a-f]{7,}", channel) else ""
     return f'{store.url} has no channel "{channel}".{known}{digest}'
