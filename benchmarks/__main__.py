@@ -8,13 +8,14 @@ from importlib import import_module
 from pathlib import Path
 
 from farm.builder.toolchain import find_gpus
+from farm.compat.host import host_cpus
 
 NEEDS = {
     "builds": None,
     "cached": None,
     "pull": None if shutil.which("minio") else "minio on the PATH",
     "simulation": None,
-    "scaling": None if len(os.sched_getaffinity(0)) >= 16 else "16 cores",
+    "scaling": None if host_cpus() >= 16 else "16 cores",
     "runtime": None if find_gpus() else "a GPU",
 }
 

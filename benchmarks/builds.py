@@ -11,6 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import farm
+from farm.compat.host import host_cpus
 from farm.graph.sources import materialise
 from tests.support.cli import FARM
 from tests.support.cluster import ray_cluster
@@ -18,7 +19,7 @@ from tests.support.jobs import write_jobs
 
 CCS = ("8.6", "8.9", "12.0")
 ENGINES, ROUNDS = 24, int(os.environ.get("ROUNDS", 3))
-CORES = len(os.sched_getaffinity(0))
+CORES = host_cpus()
 
 
 def write_profiles(folder: Path, graph: Path, count: int, batch: str, length: str) -> Path:
@@ -29,7 +30,8 @@ def write_profiles(folder: Path, graph: Path, count: int, batch: str, length: st
     return write_jobs(models, {"desktop": {"runtime": "tensorrt-rtx", "cc": list(CCS)}}, folder / "job.yaml")
 
 
-def seconds(command: list, environment: dict | None = None, script: str | None = None) -> float:
+def timed(command: list, environment: dict | None = None, script: str | None = None) -> tuple[float, str]:
+    """How long a command takes, and what it prints."""
     os.sync()
     started = time.perf_counter()
     done = subprocess.run(
@@ -41,7 +43,11 @@ def seconds(command: list, environment: dict | None = None, script: str | None =
         check=False,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
-    return time.perf_counter() - started
+    return time.perf_counter() - started, done.stdout
+
+
+def seconds(command: list, environment: dict | None = None, script: str | None = None) -> float:
+    return timed(command, environment, script)[0]
 
 
 def by_hand(jobs: Path, graph: Path, out: Path, *, each_cc: bool) -> float:

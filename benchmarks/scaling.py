@@ -1,14 +1,11 @@
 """96 builds of a MiniLM-sized BERT on 14 actors against one. Needs 16 cores, and no network."""
 
 import json
-import os
 import shutil
 import statistics
-import subprocess
-import time
 from pathlib import Path
 
-from benchmarks.builds import write_profiles
+from benchmarks.builds import timed, write_profiles
 from tests.support.cli import FARM
 from tests.support.networks import bert_like
 
@@ -22,13 +19,8 @@ def run(folder: Path) -> list[dict]:
     def submit(actors: int, models: str = "all") -> tuple[float, float]:
         """The whole command's time, and the median build's."""
         options = ["--jobs", jobs, "--store", store, "--models", models, "--concurrency", str(actors)]
-        started = time.perf_counter()
-        printed = subprocess.run(
-            [*FARM, "submit", "--json", *options], capture_output=True, check=True
-        ).stdout
-        taken = time.perf_counter() - started
+        taken, printed = timed([*FARM, "submit", "--json", *options])
         shutil.rmtree(store)
-        os.sync()
         return taken, statistics.median(build["seconds"] for build in json.loads(printed)["builds"])
 
     submit(1, "m0")  # compiles what it imports

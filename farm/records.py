@@ -1,7 +1,7 @@
 """What a store holds, as frozen values. Fields that a later release added are kept as they are."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
@@ -65,6 +65,11 @@ class Range(Value):
     min: tuple[int, ...]
     opt: tuple[int, ...]
     max: tuple[int, ...]
+
+    def holds(self, sizes: Sequence[int]) -> bool:
+        return len(sizes) == len(self.min) and all(
+            low <= size <= high for low, size, high in zip(self.min, sizes, self.max, strict=True)
+        )
 
 
 Profile = dict[str, Range]

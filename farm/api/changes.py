@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
-from farm.records import Entry, Manifest, Range, Slot, Value
+from farm.records import Entry, Manifest, Slot, Value
 
 # Fields of an entry under the words that a reader knows them by; the rest count as "details".
 _ASPECTS = {
@@ -80,14 +80,9 @@ def _aspects(before: Entry, after: Entry) -> tuple[str, ...]:
 def _narrowed(before: Entry, after: Entry) -> Iterator[str]:
     for name in dict.fromkeys(name for profile in before.profiles for name in profile):
         old, new = ([each[name] for each in entry.profiles if name in each] for entry in (before, after))
-        if new and not all(any(_holds(wide, narrow) for wide in new) for narrow in old):
+        if new and not all(any(now.holds(was.min) and now.holds(was.max) for now in new) for was in old):
             spans = (" or ".join(f"{list(r.min)} to {list(r.max)}" for r in side) for side in (old, new))
             yield '"{}" took {}, and now takes {}'.format(name, *spans)
-
-
-def _holds(outer: Range, inner: Range) -> bool:
-    bounds = zip(outer.min, inner.min, inner.max, outer.max, strict=False)
-    return len(outer.min) == len(inner.min) and all(a <= b and c <= d for a, b, c, d in bounds)
 
 
 def _side(entry: Entry) -> Side:

@@ -7,15 +7,13 @@ from collections.abc import Callable
 from textwrap import indent
 from typing import Any
 
-from farm.api.building.outcome import BuildReport, SubmitResult
+from farm.api.building.outcome import FINISHED, BuildReport, SubmitResult
 from farm.cli.building import interruptible
 from farm.cli.common import Outcome, levels, plain, print_table, say
 from farm.cli.display import showing_progress
 from farm.compat.versions import runtime_title
 from farm.store.store import store_url
 from farm.util.text import format_size
-
-_FINISHED = ("built", "cached")
 
 
 def run_and_show(
@@ -71,7 +69,7 @@ def show_builds(result: SubmitResult, store: str | None = None, planned: bool = 
         f"{number} {status}" for status, number in Counter(b.status for b in result.builds).items()
     )
     say(f"\n{counts or 'Nothing to build'}.{'' if planned else f' {_channel(result, store)}'}")
-    if waiting := {b.model: None for b in result.builds if b.model in result.held and b.status in _FINISHED}:
+    if waiting := {b.model: None for b in result.builds if b.model in result.held and b.status in FINISHED}:
         say(
             f"Left as they were: {', '.join(waiting)}. Finished builds are cached; "
             "--allow-partial publishes them."

@@ -150,9 +150,7 @@ def _misfit(info: GraphInfo, profile: Profile, given: Arrays) -> str | None:
     for tensor in info.inputs:
         array, allowed = given[tensor.name], profile[tensor.name]
         sizes = array.reshape(-1).tolist() if tensor.shape_tensor else list(array.shape)
-        if len(sizes) != len(allowed.min) or not all(
-            low <= size <= high for low, size, high in zip(allowed.min, sizes, allowed.max, strict=True)
-        ):
+        if not allowed.holds(sizes):
             what = "values" if tensor.shape_tensor else "shape"
             return f'"{tensor.name}" has {what} {sizes}, outside {list(allowed.min)} to {list(allowed.max)}'
     return None

@@ -60,7 +60,7 @@ class Signature:
         misses = []
         for index, profile in enumerate(self.profiles or ({},)):
             ranges = {t.name: profile.get(t.name) or _fixed(t.shape) for t in self.inputs}
-            if tensor := next((t for t in self.inputs if not _holds(ranges[t.name], given[t.name])), None):
+            if tensor := next((t for t in self.inputs if not ranges[t.name].holds(given[t.name])), None):
                 misses.append(_miss(tensor, given[tensor.name], ranges[tensor.name]))
             else:
                 distances[index] = sum(_distance(ranges[name].opt, sizes) for name, sizes in given.items())
@@ -132,12 +132,6 @@ class Signature:
 
 def _fixed(shape: Shape) -> Range:
     return Range(min=shape, opt=shape, max=shape)
-
-
-def _holds(allowed: Range, sizes: Shape) -> bool:
-    return len(sizes) == len(allowed.min) and all(
-        low <= size <= high for low, size, high in zip(allowed.min, sizes, allowed.max, strict=True)
-    )
 
 
 def _distance(tuned: Shape, sizes: Shape) -> float:

@@ -117,7 +117,6 @@ def _serve():
     import ray.cluster_utils
 
     cluster, nodes, plain = ray.cluster_utils.Cluster(), {}, dict(os.environ)
-    lean = False
     for request in map(json.loads, sys.stdin):
         answer = None
         if "add" in request:
@@ -127,10 +126,9 @@ def _serve():
                 "include_log_monitor": False,
                 "object_store_memory": 80 << 20,
             }
-            if len(nodes) == 1 and not lean:  # only the head needs the dashboard's agent, for jobs
-                take_shortcuts()
-                lean = True
             nodes[request["add"]] = cluster.add_node(**options | request["options"])
+            if len(nodes) == 1:  # only the head needs the dashboard's agent, for jobs
+                take_shortcuts()
             for name in request["environment"]:
                 os.environ.pop(name)
             os.environ.update(plain)

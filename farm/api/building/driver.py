@@ -10,7 +10,7 @@ from farm.api.building.cache import BuildCache, Found
 from farm.api.building.durations import Durations
 from farm.api.building.merge import held_models, merged
 from farm.api.building.order import Order
-from farm.api.building.outcome import SubmitResult, Work
+from farm.api.building.outcome import FINISHED, SubmitResult, Work
 from farm.api.building.reasons import Reasons
 from farm.api.building.site import Site
 from farm.compat.gpus import JETSON_CCS
@@ -259,7 +259,7 @@ class Driver:
 
     def _short_of_check(self, work: Work) -> list[str]:
         level = self._order.require_check
-        if level is None or work.status not in ("built", "cached"):
+        if level is None or work.status not in FINISHED:
             return []
         entry = self._verdicts.applied(work.entries[0])
         return [cc for cc in work.ccs or entry.built_for.cc if not entry.reaches(level, cc)]

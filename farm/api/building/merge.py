@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from farm.api.building.outcome import FAILURES, Work
+from farm.api.building.outcome import FAILURES, FINISHED, Work
 from farm.planner.plan import Job
 from farm.records import Entry, Manifest, Slot
 from farm.worker.verdicts import with_checks
@@ -26,7 +26,7 @@ def merged(
     for work in works:
         job = work.build.job
         jobs[job.model.name].append(job)
-        if work.status in ("built", "cached"):
+        if work.status in FINISHED:
             for entry in work.entries:
                 fresh[entry.slot].append(entry)
         elif work.status != "skipped":

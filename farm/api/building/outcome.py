@@ -9,6 +9,7 @@ from farm.planner.plan import Build
 from farm.records import Entry, SourceRef
 
 Status = Literal["to-build", "built", "cached", "failed", "unschedulable", "external", "skipped"]
+FINISHED = ("built", "cached")
 FAILURES = ("failed", "unschedulable")
 
 
