@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 from farm.builder.toolchain import find_gpus
-from farm.compat.host import host_cpus
+from farm.system.host import host_cpus
 
 NEEDS = {
     "builds": None,

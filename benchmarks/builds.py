@@ -11,8 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import farm
-from farm.compat.host import host_cpus
-from farm.graph.sources import materialise
+from farm.graph.sources.resolve import materialise
+from farm.system.host import host_cpus
 from tests.support.cli import FARM
 from tests.support.cluster import ray_cluster
 from tests.support.jobs import write_jobs

@@ -34,8 +34,8 @@ def feed() -> dict[str, np.ndarray]:
 
 
 def build(folder: Path) -> Path:
-    from farm.graph.facts import Rewrites
-    from farm.graph.rewrite import rewritten
+    from farm.graph.info import Rewrites
+    from farm.graph.passes.pipeline import rewritten
     from farm.util.hashing import hash_file
     from tests.support.networks import bert_like
 
@@ -136,8 +136,8 @@ def run(folder: Path) -> list[dict]:
 
 
 def main() -> None:
-    from farm.compat.cuda import visible_gpus
-    from farm.compat.libraries import loaded_version
+    from farm.system.cuda import visible_gpus
+    from farm.system.tensorrt_version import loaded_version
 
     if not (gpus := visible_gpus()):
         sys.exit("This benchmark needs an NVIDIA GPU.")

@@ -1,4 +1,4 @@
-"""A simulation: the real runner and dispatcher on a made-up fleet, and the real planner on made-up models."""
+"""A simulation: the real scheduler and queue on a made-up fleet, and the real planner on made-up models."""
 
 import heapq
 import random
@@ -8,22 +8,22 @@ from collections import Counter
 from pathlib import Path
 
 from farm.builder.toolchain import Toolchain
-from farm.compat.cuda import Gpu
 from farm.compat.gpus import MODELS
-from farm.graph.facts import GraphInfo, GraphTensor, Source, SourceFile
-from farm.planner.demand import Demand, Node
-from farm.planner.dispatch import Ticket
-from farm.planner.pins import Pins
-from farm.planner.plan import Job, plan_builds
+from farm.config.models import ModelConfig, ShapeOptions, TargetConfig
+from farm.graph.info import GraphInfo, GraphTensor, Source, SourceFile
+from farm.planner.plan import ResolvedModel, plan_builds
 from farm.planner.profiles import resolve_profiles
-from farm.planner.targets import Defaults, wants_of
-from farm.spec.config import ModelConfig, ShapeOptions, TargetConfig
+from farm.planner.requirements import Node, Requirements
+from farm.planner.targets import Defaults, resolve_target
+from farm.planner.version_resolver import VersionResolver
+from farm.scheduler.pool import Pool
+from farm.scheduler.queue import Ticket
+from farm.scheduler.scheduler import Scheduler
+from farm.system.cuda import Gpu
 from farm.util.hashing import hash_value
 from farm.util.progress import silent
-from farm.worker.pool import Pool
-from farm.worker.runner import Runner
-from farm.worker.seat import Done, Ready
-from farm.worker.tasks import BuildTask, Context, Result
+from farm.worker.tasks import BuildTask, Result, RunSettings
+from farm.worker.worker import Done, Ready
 
 KINDS = ("T4", "A10G", "L4", "L40S", "A100", "H100")
 TOOLCHAIN = Toolchain("tensorrt", "10.16.1.11", 13)
@@ -34,24 +34,24 @@ class SimulatedPool(Pool):
     """Time passes only from one message to the next."""
 
     def __init__(self, nodes: list[Node], seconds: dict[str, float]) -> None:
-        super().__init__(Context(store=""))
+        super().__init__(RunSettings(store=""))
         self._nodes, self._seconds, self._due, self.now = nodes, seconds, [], 0.0
 
     def nodes(self):
         return self._nodes
 
-    def open(self, seat, node, with_gpu):
-        heapq.heappush(self._due, (self.now + OPENING_SECONDS, seat, Ready(node.gpus[0])))
+    def open(self, worker, node, with_gpu):
+        heapq.heappush(self._due, (self.now + OPENING_SECONDS, worker, Ready(node.gpus[0])))
 
-    def start(self, seat, task, toolchain, memory):
-        heapq.heappush(self._due, (self.now + self._seconds[task.id], seat, Done(task.id, Result())))
+    def start(self, worker, task, toolchain, memory):
+        heapq.heappush(self._due, (self.now + self._seconds[task.id], worker, Done(task.id, Result())))
 
     def messages(self, timeout):
-        self.now, seat, message = heapq.heappop(self._due)
-        return [(seat, message)]
+        self.now, worker, message = heapq.heappop(self._due)
+        return [(worker, message)]
 
-    def release(self, seat):
-        self._due = sorted(item for item in self._due if item[1] != seat)
+    def release(self, worker):
+        self._due = sorted(item for item in self._due if item[1] != worker)
 
     def close(self):
         self._due = []
@@ -60,7 +60,7 @@ class SimulatedPool(Pool):
 def simulate(gpus: int, builds: int, seed: int = 0) -> tuple[float, float]:
     """When the last build ends, and a time before which no schedule could end.
 
-    Lengths are log-normal around four minutes, and the dispatcher's estimates are up to 30% off. Most
+    Lengths are log-normal around four minutes, and the queue's estimates are up to 30% off. Most
     builds need one model, some any GPU of CC 8.9, and some any GPU from Ampere on.
     """
     chance = random.Random(seed)
@@ -69,17 +69,22 @@ def simulate(gpus: int, builds: int, seed: int = 0) -> tuple[float, float]:
         Node(str(number), kind, gpus=(Gpu(kind, MODELS[kind], "", 0),), toolchains=(TOOLCHAIN,))
         for number, kind in enumerate(kinds)
     ]
-    exact = [Demand("tensorrt", ccs=(MODELS[kind],), gpu=kind) for kind in KINDS]
-    loose = [Demand("tensorrt", ccs=("8.9",)), Demand("tensorrt", ccs=("8.0", "8.6", "8.9", "9.0"))]
+    exact = [Requirements("tensorrt", ccs=(MODELS[kind],), gpu=kind) for kind in KINDS]
+    loose = [
+        Requirements("tensorrt", ccs=("8.9",)),
+        Requirements("tensorrt", ccs=("8.0", "8.6", "8.9", "9.0")),
+    ]
     seconds, work, finished = {}, Counter(), []
     pool = SimulatedPool(nodes, seconds)
-    runner = Runner(pool, lambda task, result: finished.append(result), wait=0, most=None, progress=silent)
-    for number, demand in enumerate(chance.choices(exact + loose, [10] * 6 + [8, 12], k=builds)):
+    scheduler = Scheduler(
+        pool, lambda task, result: finished.append(result), wait=0, most=None, progress=silent
+    )
+    for number, requirements in enumerate(chance.choices(exact + loose, [10] * 6 + [8, 12], k=builds)):
         length = seconds[str(number)] = min(3600, chance.lognormvariate(5.5, 1))
-        work[frozenset(node.name for node in nodes if demand.takes_hardware(node))] += length
+        work[frozenset(node.name for node in nodes if requirements.takes_hardware(node))] += length
         task = BuildTask(str(number), "", None, None, ())
-        runner.add(Ticket(task, demand, length * chance.uniform(0.7, 1.3), graph=str(number // 6)))
-    runner.run()
+        scheduler.add(Ticket(task, requirements, length * chance.uniform(0.7, 1.3), graph=str(number // 6)))
+    scheduler.run()
     assert finished == [Result()] * builds
     # Work that only some kinds of GPU can do cannot end sooner than those GPUs can share it out.
     groups = [
@@ -95,16 +100,18 @@ def planning_seconds(builds: int) -> float:
     targets = [
         TargetConfig(name=kind, runtime="tensorrt", gpu=kind, version=TOOLCHAIN.version) for kind in KINDS[:5]
     ]
-    wants = tuple(want for target in targets for want in wants_of(target, Defaults()))
+    wants = tuple(want for target in targets for want in resolve_target(target, Defaults()))
     started, jobs = time.perf_counter(), []
     for number in range(builds // len(targets)):
         digest = hash_value(number)
         model = ModelConfig(name=f"m{number}", onnx="m.onnx", dims={"n": [1, 2, 4]})
         source = Source("/m.onnx", None, digest, (SourceFile("m.onnx", digest, 1),), info)
         jobs.append(
-            Job(model, "fp16", 0, "", source, resolve_profiles(model, info.inputs, ShapeOptions()), wants)
+            ResolvedModel(
+                model, "fp16", 0, "", source, resolve_profiles(model, info.inputs, ShapeOptions()), wants
+            )
         )
-    assert len({build.key for build in plan_builds(jobs, Pins((), (), Defaults()))}) == builds
+    assert len({build.key for build in plan_builds(jobs, VersionResolver((), (), Defaults()))}) == builds
     return time.perf_counter() - started
 
 

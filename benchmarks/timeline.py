@@ -14,7 +14,7 @@ import psutil
 
 KINDS = {
     "builders": r"__main__\.py serve",
-    "actors": r"ray::(Seat|IDLE)|default_worker|setup_worker",
+    "actors": r"ray::(Worker|IDLE)|default_worker|setup_worker",
     "Ray's own": r"gcs_server|raylet|Agent|agent|farm\.cluster\.head",
     "the survey": r"__main__\.py (gpus|describe)",
 }

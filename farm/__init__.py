@@ -7,29 +7,29 @@ builder process can load this package with nothing else installed.
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "farm.api.channel": ("ls", "logs", "rm"),
     "farm.api.device": ("device", "coverage"),
     "farm.api.doctor": ("doctor",),
-    "farm.api.imports": ("import_engine",),
+    "farm.api.import_engine": ("import_engine",),
     "farm.api.load": ("load",),
     "farm.api.pull": ("pull",),
-    "farm.api.registry": ("init", "inspect", "models", "schema", "get_config"),
+    "farm.api.jobs": ("init", "inspect", "models", "schema", "get_config"),
     "farm.api.release": ("promote", "rollback", "history", "diff", "keygen"),
     "farm.api.report": ("report",),
     "farm.api.submit": ("plan", "submit", "build"),
     "farm.api.verify": ("verify",),
     "farm.api.detached": ("status",),
-    "farm.api.upkeep": ("fsck", "gc", "pin", "mirror"),
+    "farm.api.maintenance": ("fsck", "gc", "pin", "mirror"),
     "farm.compat.device": ("Device",),
     "farm.errors": ("FarmError", "BadInput", "NoEngineFits", "IntegrityError", "StoreUnavailable"),
     "farm.records": ("Entry",),
     "farm.runtime.engine": ("Engine",),
     "farm.runtime.scratch": ("Scratch",),
-    "farm.spec.config": ("ModelConfig", "TargetConfig", "BuilderConfig", "VerifyConfig", "ShapeOptions"),
-    "farm.spec.registry": ("register",),
+    "farm.config.models": ("ModelConfig", "TargetConfig", "BuilderConfig", "VerifyConfig", "ShapeOptions"),
+    "farm.config.registry": ("register",),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -145,7 +145,7 @@ class Slot(NamedTuple):
     version: str
 
 
-class Built(Blob):
+class EngineArtifact(Blob):
     """An engine and all that is true of it under any name."""
 
     command: tuple[str, ...] | None = None
@@ -155,7 +155,7 @@ class Built(Blob):
     built_for: BuiltFor
 
 
-class Entry(Built):
+class Entry(EngineArtifact):
     """An engine in a slot of a manifest.
 
     `target_version` is the version as the job file wrote it. `request` has a short hash for each
@@ -240,7 +240,7 @@ class BuildRecord(Signed):
     """Which engine a request gave."""
 
     key: Digest
-    engine: Built
+    engine: EngineArtifact
 
 
 class CheckRecord(Signed):

@@ -28,8 +28,8 @@ for name in (
 # A shell's background job ignores Ctrl-C, and so would the drivers that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-from farm.compat.cuda import visible_gpus  # noqa: E402
 from farm.store.store import open_store  # noqa: E402
+from farm.system.cuda import visible_gpus  # noqa: E402
 from tests.support.s3 import s3_server  # noqa: E402
 
 

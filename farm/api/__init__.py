@@ -1,1 +1,1 @@
-"""What `import farm` exports."""
+"""The functions that `farm` exports, and the types of their results."""

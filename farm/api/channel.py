@@ -1,12 +1,12 @@
 """What a channel holds: list it, read the logs of its builds, drop models from it."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from farm.errors import BadInput
 from farm.records import FORMAT, Entry, Manifest, Value
+from farm.releases.selection import select_models
 from farm.store import layout
-from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_believed
+from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_trusted
 from farm.store.leases import writing
 from farm.store.logs import BuildLog, find_logs, log_text, named
 from farm.store.references import manifest_at, no_such_channel
@@ -18,7 +18,7 @@ from farm.util.text import split_list, suggest
 _SHORTEST_KEY = 4
 
 
-class Listing(Value):
+class LsResult(Value):
     """A channel with no release has no manifest and sequence 0; a manifest by itself has no sequence."""
 
     format: int
@@ -27,7 +27,7 @@ class Listing(Value):
     engines: tuple[Entry, ...]
 
 
-class Logs(Value):
+class LogsResult(Value):
     """The full log of one build, and the other builds that the name also fits."""
 
     model: str
@@ -38,27 +38,10 @@ class Logs(Value):
     others: tuple[BuildLog, ...]
 
 
-class Removed(Value):
+class RmResult(Value):
     manifest: str
     sequence: int
     removed: tuple[Entry, ...]
-
-
-def matches(name: str, pattern: str) -> bool:
-    return pattern in (name, "all") or fnmatchcase(name, pattern)
-
-
-def select_models(patterns: str | Iterable[str], known: Iterable[str], where: str) -> set[str]:
-    """The names that `a,b`, `glob*` or `all` choose. Each pattern has to choose one."""
-    names, chosen = set(known), set[str]()
-    if not (listed := split_list(patterns)):
-        raise BadInput(f"No model was named. {suggest('', names)}")
-    for pattern in listed:
-        found = {name for name in names if matches(name, pattern)}
-        if not found:
-            raise BadInput(f'{where} has no model "{pattern}". {suggest(pattern, names)}')
-        chosen |= found
-    return chosen
 
 
 def ls(
@@ -67,19 +50,19 @@ def ls(
     channel: str = DEFAULT_CHANNEL,
     manifest: str | None = None,
     trust: Trusted = None,
-) -> Listing:
+) -> LsResult:
     """The engines of a channel's newest release, or of the manifest with that digest."""
     opened = open_store(store)
     if manifest is not None:
         found = manifest_at(opened, manifest)
         content = found.manifest
-        return Listing(format=content.format, manifest=found.digest, sequence=None, engines=content.engines)
+        return LsResult(format=content.format, manifest=found.digest, sequence=None, engines=content.engines)
     keys = load_keys(trust=trust)
     release = read_channel(opened, channel)
     if release is None:
-        return Listing(format=FORMAT, manifest=None, sequence=0, engines=())
-    require_believed(release.step, channel, keys)
-    return Listing(
+        return LsResult(format=FORMAT, manifest=None, sequence=0, engines=())
+    require_trusted(release.step, channel, keys)
+    return LsResult(
         format=release.manifest.format,
         manifest=release.step.manifest,
         sequence=release.step.sequence,
@@ -87,7 +70,7 @@ def ls(
     )
 
 
-def logs(name: str, *, store: StoreLike = None) -> Logs:
+def logs(name: str, *, store: StoreLike = None) -> LogsResult:
     """The log of a model's newest build, a failed one first, or of the build whose key starts with `name`."""
     opened, start = open_store(store), name.lower()
     found = find_logs(opened, lambda model, key: model == name)
@@ -99,7 +82,7 @@ def logs(name: str, *, store: StoreLike = None) -> Logs:
         models = {named(info)[0] for info in opened.records(layout.LOGS)}
         raise BadInput(f'{opened.url} has no log of a model or build "{name}". {suggest(name, models)}')
     first, *others = found
-    return Logs(
+    return LogsResult(
         model=first.model,
         key=first.key,
         status=first.status,
@@ -118,7 +101,7 @@ def rm(
     trust: Trusted = None,
     single_writer: bool = False,
     progress: Progress = silent,
-) -> Removed:
+) -> RmResult:
     """Drop models from a channel. This is a step like any other, so a rollback brings them back."""
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
     patterns, removed = split_list(models), list[Entry]()
@@ -134,4 +117,4 @@ def rm(
     with writing(opened, progress) as lease:
         release = move_channel(lease, channel, change, action="rm", keys=keys, known=known)
     assert release is not None
-    return Removed(manifest=release.step.manifest, sequence=release.step.sequence, removed=tuple(removed))
+    return RmResult(manifest=release.step.manifest, sequence=release.step.sequence, removed=tuple(removed))

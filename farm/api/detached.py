@@ -15,14 +15,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 import farm
-from farm.api.building.driver import Driver, upload_files
-from farm.api.building.order import Order, prepare
-from farm.api.building.outcome import SubmitResult
-from farm.api.building.request import Request
-from farm.api.building.site import Site, store_settings
 from farm.cluster.jobs import JobServer
+from farm.driver.driver import Driver, upload_files
+from farm.driver.options import SubmitOptions
+from farm.driver.pools import Pools, store_settings
+from farm.driver.resolve import ResolvedSubmit, resolve_submit
+from farm.driver.results import SubmitResult
 from farm.errors import BadInput
-from farm.graph.sources import share
+from farm.graph.sources.resolve import share
 from farm.store import layout
 from farm.store.channels import read_channel, require_writable
 from farm.store.leases import writing
@@ -30,7 +30,7 @@ from farm.store.signing import Keys
 from farm.store.store import open_store
 from farm.util.files import cache_root, write_atomic
 from farm.util.progress import Event, Progress, silent
-from farm.worker.tasks import Context
+from farm.worker.tasks import RunSettings
 
 RESULT_MARK = "farm-result: "
 _STAY_HERE = {
@@ -56,19 +56,19 @@ class JobStatus:
         return {**(self.result or SubmitResult()).to_json(), "job": self.job, "status": self.status}
 
 
-def hand_over(request: Request) -> SubmitResult:
+def hand_over(request: SubmitOptions) -> SubmitResult:
     for option, cause in _STAY_HERE.items():
         if getattr(request, option):
             raise BadInput(f"--detach cannot take --{option.replace('_', '-')}: {cause}.")
     server = JobServer(request.address)
     store = open_store(request.store, single_writer=request.single_writer)
-    order = prepare(request, request.progress)
+    order = resolve_submit(request, request.progress)
     require_writable(read_channel(store, order.channel), order.channel, Keys())
     with writing(store, request.progress):
         upload_files(order, store)
         for source in {job.source.sha256: job.source for job in order.jobs}.values():
             share(source, store, request.progress)
-        blob = store.put_bytes(TypeAdapter(Order).dump_json(order, exclude_defaults=True))
+        blob = store.put_bytes(TypeAdapter(ResolvedSubmit).dump_json(order, exclude_defaults=True))
     name = f"farm-{uuid.uuid4().hex[:10]}"
     parcel = {
         "store": store.url,
@@ -87,23 +87,26 @@ def carry_out(parcel: dict[str, Any], progress: Progress) -> SubmitResult:
     """The job itself, on the cluster's head node."""
     if parcel["farm"] != farm.__version__:
         raise BadInput(f"The cluster has trt-farm {farm.__version__}, and the submitter {parcel['farm']}.")
-    context = Context(parcel["store"], store_settings=parcel["settings"])
-    context.adopt_store_settings()
-    store = open_store(context.store)
+    settings = RunSettings(parcel["store"], store_settings=parcel["settings"])
+    settings.adopt_store_settings()
+    store = open_store(settings.store)
     if store.backend.stat(layout.blob_key(parcel["order"])) is None:
         raise BadInput(
             f"The cluster does not share the store {store.url}. Use a bucket: --store s3://bucket/prefix"
         )
-    order = TypeAdapter(Order).validate_json(store.get_bytes(parcel["order"]))
+    order = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(parcel["order"]))
     store.single_writer = order.single_writer
-    context = replace(
-        context,
+    settings = replace(
+        settings,
         mode=order.mode,
         use_local_images=order.use_local_images,
         timeout=order.timeout,
         wait=order.wait,
     )
-    with writing(store, progress) as lease, closing(Site(context, "auto", progress, on_device=False)) as site:
+    with (
+        writing(store, progress) as lease,
+        closing(Pools(settings, "auto", progress, on_device=False)) as site,
+    ):
         site.witness(lease.key)
         return Driver(order, store, Keys(), site, progress).submit(lease)
 

@@ -8,9 +8,9 @@ from typing import Any
 from farm.compat.device import Device, DeviceLike, Runtimes, read_device
 from farm.deploy.choose import Rejection, choose
 from farm.deploy.explain import describe_device, explain
-from farm.deploy.options import find_device, read_wanted
-from farm.deploy.origin import Origin
+from farm.deploy.options import find_device, read_query
 from farm.deploy.puller import named_models
+from farm.deploy.release_source import ReleaseSource
 from farm.errors import BadInput
 from farm.records import Entry
 from farm.store.channels import DEFAULT_CHANNEL
@@ -21,7 +21,7 @@ from farm.util.text import split_list
 
 
 @dataclass(frozen=True)
-class Covered:
+class DeviceCoverage:
     """What one device gets of one model. With no engine, `problem` says why."""
 
     device: str
@@ -41,10 +41,10 @@ class Covered:
 
 
 @dataclass(frozen=True)
-class Coverage:
+class CoverageResult:
     manifest: str
     sequence: int | None
-    coverage: tuple[Covered, ...]
+    coverage: tuple[DeviceCoverage, ...]
 
     @property
     def complete(self) -> bool:
@@ -78,26 +78,28 @@ def coverage(
     allow_host_code: bool = False,
     require_check: str | None = None,
     trust: Trusted = None,
-) -> Coverage:
+) -> CoverageResult:
     """The engine that a pull would give each device, for each model. No engine is downloaded."""
     given = [devices] if isinstance(devices, Device | Mapping | str | os.PathLike) else list(devices)
     if not given:
         raise BadInput("Give at least one device. On each kind of machine, run:  farm device --json")
     described = [(each, read_device(each)) for each in given]
-    wanted = read_wanted(
+    query = read_query(
         precision=precision,
         variant=variant,
         batch_size=batch_size,
         allow_host_code=allow_host_code,
         require_check=require_check,
     )
-    snapshot = Origin(store, channel, manifest, load_keys(trust=trust)).newest()
+    snapshot = ReleaseSource(store, channel, manifest, load_keys(trust=trust)).newest()
     names, rows = named_models(snapshot, split_list(models) or ("all",)), []
-    for source, found in described:
-        label = os.fspath(source) if isinstance(source, str | os.PathLike) else describe_device(found)
-        here = replace(wanted, device=found)
+    for origin, found in described:
+        label = os.fspath(origin) if isinstance(origin, str | os.PathLike) else describe_device(found)
+        here = replace(query, device=found)
         for model in names:
             choice = choose(snapshot.manifest.engines, model, here)
             best = choice.ranked[0] if choice.ranked else None
-            rows.append(Covered(label, model, best, choice.rejected, None if best else explain(choice, here)))
-    return Coverage(snapshot.digest, snapshot.sequence, tuple(rows))
+            rows.append(
+                DeviceCoverage(label, model, best, choice.rejected, None if best else explain(choice, here))
+            )
+    return CoverageResult(snapshot.digest, snapshot.sequence, tuple(rows))

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from farm.api.building.request import PathLike
 from farm.builder.containers import container_engine
 from farm.builder.toolchain import find_gpus, find_toolchains
+from farm.driver.options import PathLike
 from farm.errors import BadInput, FarmError
 from farm.store import layout
-from farm.store.backend import Backend
-from farm.store.folder import FolderBackend
+from farm.store.backends.base import Backend
+from farm.store.backends.folder import FolderBackend
 from farm.store.store import open_store
 from farm.util.progress import silent
 
@@ -31,7 +31,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class DoctorResult:
     findings: tuple[Finding, ...]
 
     @property
@@ -44,7 +44,7 @@ class Diagnosis:
 
 def doctor(
     *, store: PathLike | None = None, address: str | None = None, api_key: str | None = None
-) -> Diagnosis:
+) -> DoctorResult:
     examinations: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
         "packages": (_packages, ""),
         "toolchains": (_toolchains, ""),
@@ -64,7 +64,7 @@ def doctor(
             findings.append(
                 Finding(topic, "problem", cause, remedy if "farm doctor" in advice else advice or remedy)
             )
-    return Diagnosis(tuple(findings))
+    return DoctorResult(tuple(findings))
 
 
 def _packages() -> Iterator[Finding]:
@@ -108,9 +108,9 @@ def _cluster(address: str | None) -> Iterator[Finding]:
         yield Finding("cluster", "ok", "none given: a submit starts its own Ray on loopback")
         return
     from farm.cluster.pool import RayPool
-    from farm.worker.tasks import Context
+    from farm.worker.tasks import RunSettings
 
-    with closing(RayPool(Context(store=""), address, silent)) as pool:
+    with closing(RayPool(RunSettings(store=""), address, silent)) as pool:
         for node in pool.nodes():
             yield Finding("cluster", "ok", f"{node.name}: {node.describe()}")
             for name, problem in node.problems:

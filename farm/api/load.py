@@ -6,15 +6,15 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from farm.api.pull import Pulled, candidates
+from farm.api.pull import PulledEngine, candidates
 from farm.compat.device import DeviceLike, Runtimes
-from farm.compat.probe import probe_device
 from farm.errors import BadInput, FarmError, GpuError, NoEngineFits
 from farm.runtime.engine import Engine
 from farm.runtime.scratch import Scratch
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.signing import KeyPath
 from farm.store.store import StoreLike
+from farm.system.probe import probe_device
 from farm.util.extras import require
 from farm.util.progress import Event, Progress, silent
 
@@ -131,7 +131,7 @@ def _lasting(value: Any) -> Any:
     return tuple(value) if isinstance(value, Iterator) else value
 
 
-def _load_first(model: str, found: Iterable[Pulled], progress: Progress, **options: Any) -> Engine:
+def _load_first(model: str, found: Iterable[PulledEngine], progress: Progress, **options: Any) -> Engine:
     failures = []
     for pulled in found:
         entry = pulled.engine

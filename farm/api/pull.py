@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm.compat.device import DeviceLike, Runtimes, read_runtimes
-from farm.deploy.choose import Wanted
-from farm.deploy.options import find_device, read_wanted
-from farm.deploy.origin import Origin
+from farm.deploy.choose import EngineQuery
+from farm.deploy.options import find_device, read_query
 from farm.deploy.puller import Puller
-from farm.deploy.results import Pulled, PullResult
+from farm.deploy.release_source import ReleaseSource
+from farm.deploy.results import PulledEngine, PullResult
 from farm.errors import BadInput, FarmError
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.signing import Trusted, load_keys
@@ -22,7 +22,7 @@ from farm.util.text import split_list
 if TYPE_CHECKING:
     from farm.deploy.export import Export
 
-__all__ = ["PullResult", "Pulled", "candidates", "pull"]
+__all__ = ["PullResult", "PulledEngine", "candidates", "pull"]
 
 Folder = str | os.PathLike[str]
 _ATTEMPTS = 3
@@ -60,16 +60,16 @@ def pull(
     if not patterns:
         raise BadInput("Name a model to pull. To see what there is:  farm ls")
     export = _export(out, triton)
-    origin = _origin(store, channel, manifest, trust, offline, allow_stale)
-    wanted = read_wanted(
+    source = _source(store, channel, manifest, trust, offline, allow_stale)
+    query = read_query(
         precision=precision,
         variant=variant,
         batch_size=batch_size,
         allow_host_code=allow_host_code,
         require_check=require_check,
     )
-    wanted = replace(_placed(wanted, device, target, runtime, gpu, progress), classic_only=triton is not None)
-    puller = Puller(origin, wanted, offline, allow_stale, recheck, progress)
+    query = replace(_placed(query, device, target, runtime, gpu, progress), classic_only=triton is not None)
+    puller = Puller(source, query, offline, allow_stale, recheck, progress)
     # A trim of the cache may take one model while the next is being fetched.
     for _ in range(_ATTEMPTS):
         result = puller.pull(patterns, export.approve if export else lambda entry: None)
@@ -102,47 +102,47 @@ def candidates(
     allow_stale: bool = True,
     recheck: bool = False,
     progress: Progress = silent,
-) -> Iterator[Pulled]:
+) -> Iterator[PulledEngine]:
     """Every engine of a model that fits, best first. Each is fetched only when it is asked for.
 
     The first `next` raises `NoEngineFits` if there is none, or no such model, or no release.
     """
-    origin = _origin(store, channel, manifest, trust, offline, allow_stale)
-    wanted = read_wanted(
+    source = _source(store, channel, manifest, trust, offline, allow_stale)
+    query = read_query(
         precision=precision,
         variant=variant,
         batch_size=batch_size,
         allow_host_code=allow_host_code,
         require_check=require_check,
     )
-    wanted = _placed(wanted, device, target, runtime, gpu, progress)
-    return Puller(origin, wanted, offline, allow_stale, recheck, progress).candidates(model)
+    query = _placed(query, device, target, runtime, gpu, progress)
+    return Puller(source, query, offline, allow_stale, recheck, progress).candidates(model)
 
 
-def _origin(
+def _source(
     store: StoreLike,
     channel: str,
     manifest: str | None,
     trust: Trusted,
     offline: bool,
     allow_stale: bool,
-) -> Origin:
+) -> ReleaseSource:
     if offline and not allow_stale and manifest is None:
         raise BadInput("--offline cannot tell whether a pull is stale. Drop --no-stale, or add --manifest.")
-    return Origin(store, channel, manifest, load_keys(trust=trust))
+    return ReleaseSource(store, channel, manifest, load_keys(trust=trust))
 
 
 def _placed(
-    wanted: Wanted,
+    query: EngineQuery,
     device: DeviceLike | None,
     target: str | None,
     runtime: Runtimes | None,
     gpu: int,
     progress: Progress,
-) -> Wanted:
+) -> EngineQuery:
     if target is not None and device is None:
-        return replace(wanted, target=target, runtimes=read_runtimes(runtime))
-    return replace(wanted, target=target, device=find_device(device, runtime, gpu, progress))
+        return replace(query, target=target, runtimes=read_runtimes(runtime))
+    return replace(query, target=target, device=find_device(device, runtime, gpu, progress))
 
 
 def _export(out: Folder | None, triton: Folder | None) -> "Export | None":

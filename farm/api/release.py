@@ -4,26 +4,26 @@ from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
-from farm.api.changes import Change, changes_between
-from farm.api.channel import select_models
-from farm.api.gates import check_level, require_checked, require_safe
-from farm.api.rewind import Rewinder
 from farm.errors import BadInput
 from farm.records import Manifest, Step, Value
+from farm.releases.diff import Change, changes_between
+from farm.releases.promotion import check_level, require_checked, require_safe
+from farm.releases.rollback import RollbackSearch
+from farm.releases.selection import select_models
 from farm.store import layout
-from farm.store.channels import DEFAULT_CHANNEL, Release, is_believed, move_channel, read_step, steps_from
-from farm.store.failures import failed_entries
+from farm.store.channels import DEFAULT_CHANNEL, Release, is_trusted, move_channel, read_step, steps_from
+from farm.store.failed_checks import failed_entries
+from farm.store.history import grafted
 from farm.store.leases import writing
-from farm.store.reach import require_whole
+from farm.store.reachability import require_whole
 from farm.store.references import no_such_channel, resolve
 from farm.store.signing import KeyPath, Keys, Trusted, load_keys, write_key_pair
 from farm.store.store import StoreLike, open_store
-from farm.store.undo import grafted
 from farm.util.progress import Progress, silent
 from farm.util.text import split_list
 
 
-class Moved(Value):
+class MoveResult(Value):
     """Where a channel stands now. `moved` is false if it held this already, and no step was made."""
 
     channel: str
@@ -34,19 +34,19 @@ class Moved(Value):
     changes: tuple[Change, ...]
 
 
-class PastStep(Step):
+class HistoryStep(Step):
     """A step with its own digest. `trusted` is None where no key was given to judge by."""
 
     digest: str
     trusted: bool | None
 
 
-class History(Value):
+class HistoryResult(Value):
     channel: str
-    steps: tuple[PastStep, ...]
+    steps: tuple[HistoryStep, ...]
 
 
-class Difference(Value):
+class DiffResult(Value):
     """`before` and `after` are the digests of the two manifests."""
 
     before: str
@@ -69,8 +69,8 @@ def _patterns(models: str | Iterable[str] | None) -> tuple[str, ...] | None:
     return None if "all" in patterns else patterns
 
 
-def _moved(channel: str, old: Release | None, new: Release, restores: int | None = None) -> Moved:
-    return Moved(
+def _moved(channel: str, old: Release | None, new: Release, restores: int | None = None) -> MoveResult:
+    return MoveResult(
         channel=channel,
         manifest=new.step.manifest,
         sequence=new.step.sequence,
@@ -92,7 +92,7 @@ def promote(
     trust: Trusted = None,
     single_writer: bool = False,
     progress: Progress = silent,
-) -> Moved:
+) -> MoveResult:
     """Give `channel` the engines of `source`: a channel, `channel@sequence` or a manifest's digest."""
     layout.channel_key(channel)
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
@@ -147,7 +147,7 @@ def rollback(
     trust: Trusted = None,
     single_writer: bool = False,
     progress: Progress = silent,
-) -> Moved:
+) -> MoveResult:
     """Undo a channel's last release, or go back to step `to`, as a new step."""
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
     patterns = _patterns(models)
@@ -161,7 +161,7 @@ def rollback(
         nonlocal replaced, restores
         if current is None:
             raise no_such_channel(opened, channel)
-        rewinder = Rewinder(opened, channel, current, patterns, keys)
+        rewinder = RollbackSearch(opened, channel, current, patterns, keys)
         found = rewinder.previous() if to is None else rewinder.to(to)
         if restores is not None and found.step.sequence != restores:
             raise BadInput(
@@ -197,7 +197,7 @@ def history(
     channel: str = DEFAULT_CHANNEL,
     limit: int | None = None,
     trust: Trusted = None,
-) -> History:
+) -> HistoryResult:
     """A channel's steps, newest first, as far as the store still has them."""
     if limit is not None and limit < 1:
         raise BadInput(f"--limit {limit} would show nothing. Give 1 or more.")
@@ -206,16 +206,16 @@ def history(
         raise no_such_channel(opened, channel)
     steps = []
     for step, digest in islice(steps_from(opened, head.step, head.digest), limit):
-        trusted = is_believed(step, channel, keys) if keys.trusted else None
-        steps.append(PastStep.model_validate(step.to_json() | {"digest": digest, "trusted": trusted}))
-    return History(channel=channel, steps=tuple(steps))
+        trusted = is_trusted(step, channel, keys) if keys.trusted else None
+        steps.append(HistoryStep.model_validate(step.to_json() | {"digest": digest, "trusted": trusted}))
+    return HistoryResult(channel=channel, steps=tuple(steps))
 
 
-def diff(before: str, after: str, *, store: StoreLike = None) -> Difference:
+def diff(before: str, after: str, *, store: StoreLike = None) -> DiffResult:
     """What changes from one release to another. Each is a channel, `channel@sequence` or a digest."""
     opened = open_store(store)
     old, new = resolve(opened, before, Keys()), resolve(opened, after, Keys())
-    return Difference(
+    return DiffResult(
         before=old.digest, after=new.digest, changes=changes_between(old.manifest, new.manifest)
     )
 

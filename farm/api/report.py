@@ -4,15 +4,15 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-from farm.api.report_page import Failure, Gap, Overview, render
 from farm.compat.versions import numbers
+from farm.config.models import LOCAL
+from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.errors import BadInput, IntegrityError
 from farm.records import Entry, Value
-from farm.spec.config import LOCAL
-from farm.spec.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
+from farm.releases.report_html import FailedBuild, Gap, Overview, render
 from farm.store.channels import DEFAULT_CHANNEL, read_step
 from farm.store.logs import BuildLog, find_logs, log_text
-from farm.store.references import Resolved, manifest_at, resolve
+from farm.store.references import ResolvedManifest, manifest_at, resolve
 from farm.store.signing import Trusted, load_keys
 from farm.store.store import Store, StoreLike, open_store
 from farm.util.files import write_atomic
@@ -23,7 +23,7 @@ _MOST_LOGS = 50
 _LOG_TAIL = 50_000
 
 
-class Report(Value):
+class ReportResult(Value):
     """The page that was written, and what it found amiss."""
 
     path: str
@@ -42,10 +42,10 @@ def report(
     jobs: JobPaths = None,
     trust: Trusted = None,
     progress: Progress = silent,
-) -> Report:
+) -> ReportResult:
     """Write one self-contained HTML page. Job files, if there are any, say which engines there should be."""
     opened, path, keys = open_store(store), Path(out).expanduser(), load_keys(trust=trust)
-    found: Resolved | None
+    found: ResolvedManifest | None
     if manifest is not None:
         found = manifest_at(opened, manifest)
     else:
@@ -65,14 +65,14 @@ def report(
         targets=targets,
         engines=engines,
         gaps=_gaps(models, targets, engines, registry, failed),
-        failures=[Failure(log, _tail(opened, log)) for log in failed[:_MOST_LOGS]],
+        failures=[FailedBuild(log, _tail(opened, log)) for log in failed[:_MOST_LOGS]],
         failed=len(failed),
     )
     try:
         write_atomic(path, render(overview).encode(errors="replace"))
     except OSError as error:
         raise BadInput(f"{path}: cannot be written: {error.strerror}. Name a file with --out.") from error
-    return Report(
+    return ReportResult(
         path=str(path),
         manifest=overview.manifest,
         engines=len(engines),

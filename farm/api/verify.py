@@ -6,30 +6,30 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from farm.api.building.request import Names, PathLike
+from farm.config.addresses import graph_address
+from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.deploy.choose import matching_models
+from farm.driver.check_cache import CheckCache, fitting, with_checks
+from farm.driver.options import Names, PathLike
 from farm.errors import BadInput, FarmError, NoEngineFits
-from farm.graph.facts import Source
-from farm.graph.sources import resolve
+from farm.graph.info import Source
+from farm.graph.sources.resolve import resolve
 from farm.records import Entry, Manifest
-from farm.spec.addresses import graph_address
-from farm.spec.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
+from farm.scheduler.pool import LocalPool
+from farm.scheduler.scheduler import Scheduler
 from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
-from farm.store.failures import stands
+from farm.store.failed_checks import stands
 from farm.store.leases import writing
 from farm.store.signing import KeyPath, load_keys
 from farm.store.store import open_store
 from farm.util.extras import require
 from farm.util.progress import Event, Progress, silent
 from farm.util.text import split_list, suggest
-from farm.worker.pool import ThisMachine
-from farm.worker.runner import Runner
-from farm.worker.tasks import CheckTask, Context, Result, Task
-from farm.worker.verdicts import Verdicts, fitting, with_checks
+from farm.worker.tasks import CheckTask, Result, RunSettings, Task
 
 
 @dataclass(frozen=True)
-class Verified:
+class VerifyReport:
     """`checked` has the level that each compute capability has reached."""
 
     model: str
@@ -45,7 +45,7 @@ class Verified:
 class VerifyResult:
     manifest: str
     sequence: int
-    engines: tuple[Verified, ...]
+    engines: tuple[VerifyReport, ...]
 
     @property
     def ok(self) -> bool:
@@ -72,7 +72,10 @@ def verify(
     """Add this machine's checks to the engines that fit it, and withdraw those that turn out wrong."""
     require("build", "onnx", "onnxruntime", "psutil")
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
-    with writing(opened, progress) as lease, closing(ThisMachine(Context(opened.url, token=api_key))) as pool:
+    with (
+        writing(opened, progress) as lease,
+        closing(LocalPool(RunSettings(opened.url, token=api_key))) as pool,
+    ):
         release = read_channel(opened, channel)
         if release is None:
             raise BadInput(f'Channel "{channel}" of {opened.url} has no release.')
@@ -82,25 +85,25 @@ def verify(
             raise NoEngineFits(
                 f"No selected engine runs on this machine, which has {pool.nodes()[0].describe()}."
             )
-        verdicts = Verdicts(opened, keys, again=recheck, insist=True)
-        verdicts.load({entry.sha256 for entry in entries}, entries)
+        check_cache = CheckCache(opened, keys, again=recheck, insist=True)
+        check_cache.load({entry.sha256 for entry in entries}, entries)
 
         def finished(task: Task, result: Result) -> None:
             assert isinstance(task, CheckTask)
-            verdicts.record(task, result)
+            check_cache.record(task, result)
             progress(Event("check", task.name, finished=True, detail=result.summary))
 
-        runner = Runner(pool, finished, wait=0, most=None, progress=progress)
-        graphs = _Graphs(onnx, jobs, api_key, progress)
+        scheduler = Scheduler(pool, finished, wait=0, most=None, progress=progress)
+        graphs = _SourceFinder(onnx, jobs, api_key, progress)
         for entry in entries:
-            for ticket in verdicts.tickets(entry, graphs.of(entry), pool.nodes()):
-                runner.add(ticket)
-        runner.run()
-        results = {_identity(entry): _verified(entry, verdicts) for entry in entries}
+            for ticket in check_cache.tickets(entry, graphs.of(entry), pool.nodes()):
+                scheduler.add(ticket)
+        scheduler.run()
+        results = {_identity(entry): _verified(entry, check_cache) for entry in entries}
 
         def change(current: Release | None) -> Manifest:
             manifest = current.manifest if current else Manifest()
-            return manifest.with_engines(_updated(manifest, results, verdicts))
+            return manifest.with_engines(_updated(manifest, results, check_cache))
 
         release = move_channel(lease, channel, change, action="verify", keys=keys, known=release) or release
     return VerifyResult(release.step.manifest, release.step.sequence, tuple(results.values()))
@@ -121,20 +124,24 @@ def _named(models: Names, manifest: Manifest) -> list[Entry]:
     return [entry for entry in manifest.engines if entry.model in names]
 
 
-def _verified(entry: Entry, verdicts: Verdicts) -> Verified:
-    failure = verdicts.failure(entry)
+def _verified(entry: Entry, check_cache: CheckCache) -> VerifyReport:
+    failure = check_cache.failure(entry)
     checks = [
-        check for check in verdicts.applied(entry).checks if not failure or check.cc != failure.check.cc
+        check for check in check_cache.applied(entry).checks if not failure or check.cc != failure.check.cc
     ]
-    error = verdicts.explain(entry, failure) if failure else verdicts.unfinished(entry)
+    error = check_cache.explain(entry, failure) if failure else check_cache.unfinished(entry)
     checked: dict[str, str] = {check.cc: check.level for check in checks}
-    return Verified(entry.model, entry.precision, entry.variant, entry.target, checked, error, bool(failure))
+    return VerifyReport(
+        entry.model, entry.precision, entry.variant, entry.target, checked, error, bool(failure)
+    )
 
 
-def _updated(manifest: Manifest, results: dict[object, Verified], verdicts: Verdicts) -> Iterator[Entry]:
+def _updated(
+    manifest: Manifest, results: dict[object, VerifyReport], check_cache: CheckCache
+) -> Iterator[Entry]:
     """An engine that failed also leaves the slots that were not selected."""
     failed = {
-        e.sha256: verdicts.failure(e)
+        e.sha256: check_cache.failure(e)
         for e in manifest.engines
         if _identity(e) in results and results[_identity(e)].withdrawn
     }
@@ -144,10 +151,10 @@ def _updated(manifest: Manifest, results: dict[object, Verified], verdicts: Verd
             if not (failure and stands(failure.check, entry)):
                 yield entry
         elif not result.withdrawn:
-            yield with_checks(entry, (*entry.checks, *verdicts.applied(entry).checks))
+            yield with_checks(entry, (*entry.checks, *check_cache.applied(entry).checks))
 
 
-class _Graphs:
+class _SourceFinder:
     """An entry's graph is whichever has its hash: `--onnx`, the job file's, or the one at its address."""
 
     def __init__(self, onnx: PathLike | None, jobs: JobPaths, token: str | None, progress: Progress) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from farm.compat.host import host_arch
+from farm.system.host import host_arch
 
 # Either keeps its heap between builds, and cuts small blocks from large free ones, so that it stays level.
 _GLIBC = {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000"}

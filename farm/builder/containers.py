@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 
 from farm.builder.toolchain import CHILD, RUNTIMES, Toolchain, ask
-from farm.compat.cuda import Gpu
 from farm.compat.gpus import JETSON_CCS
 from farm.errors import FarmError
+from farm.system.cuda import Gpu
 
 _PULL_SECONDS = 3600
 _PACKAGE = Path(CHILD).parents[2]

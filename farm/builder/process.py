@@ -13,12 +13,12 @@ from typing import Any
 
 from farm.builder import containers
 from farm.builder.allocator import allocator_settings
-from farm.builder.causes import cause_in, may_pass
-from farm.builder.janitor import Janitor
+from farm.builder.cleanup import CleanupProcess
+from farm.builder.log_parser import cause_in, may_pass
 from farm.builder.toolchain import CHILD, Toolchain, environment_for
-from farm.compat.cuda import Gpu
 from farm.errors import EngineFault, FarmError, Transient
 from farm.records import RTX
+from farm.system.cuda import Gpu
 
 GRAPH_FILE = "model.onnx"
 ENGINE_FILE = "model.engine"
@@ -31,7 +31,7 @@ class TimedOut(FarmError):
 
 
 class Builder:
-    """Runs requests one at a time. `environment` is the user's; `visible` is the seat's GPU setting."""
+    """Runs requests one at a time. `environment` is the user's; `visible` is the worker's GPU setting."""
 
     def __init__(
         self, folder: Path, gpu: Gpu | None, environment: Mapping[str, str], visible: Mapping[str, str]
@@ -39,7 +39,7 @@ class Builder:
         self._folder, self._gpu, self._environment, self._visible = folder, gpu, environment, visible
         self._process: subprocess.Popen[str] | None = None
         self._toolchain: Toolchain | None = None
-        self._container: tuple[list[str], Janitor] | None = None
+        self._container: tuple[list[str], CleanupProcess] | None = None
         self._lock = threading.RLock()
         self._closed = False
 
@@ -126,7 +126,7 @@ class Builder:
 
     def _start(self, toolchain: Toolchain, log: Path, reads: Iterable[Path], keep_warm: bool) -> None:
         if self._closed:
-            raise Transient("The seat was closed.")
+            raise Transient("The worker was closed.")
         settings = {
             **(allocator_settings(self._gpu is not None, self._environment) if keep_warm else {}),
             "OPENBLAS_NUM_THREADS": "1",
@@ -160,7 +160,7 @@ class Builder:
         kept = {key: value for key, value in settings.items() if key != "CUDA_VISIBLE_DEVICES"}
         file.write_text("".join(f"{key}={value}\n" for key, value in kept.items()), encoding="utf-8")
         removal = containers.removal_command(name)
-        self._container = removal, Janitor(removal)
+        self._container = removal, CleanupProcess(removal)
         return containers.run_command(
             image_id,
             ["serve"],

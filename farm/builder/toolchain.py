@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from farm.compat.cuda import Gpu
 from farm.compat.versions import runtime_title
 from farm.errors import FarmError
 from farm.records import CLASSIC, RTX
+from farm.system.cuda import Gpu
 
 CHILD = str(Path(__file__).absolute().parent / "child" / "__main__.py")
 RUNTIMES = (CLASSIC, RTX)

@@ -1,1 +1,1 @@
-"""The `farm` command: one thin file per subcommand."""
+"""The `farm` command: options and printing, on top of `farm.api`."""

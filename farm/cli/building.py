@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from farm.api.building.request import Request
 from farm.cli import common
 from farm.cli.common import Outcome
+from farm.driver.options import SubmitOptions
 
 
 def _option(kind: Any, text: str, *names: str, **more: Any) -> Any:
@@ -72,8 +72,10 @@ CLUSTER = {
 
 
 def with_options(*groups: dict[str, Any]) -> Callable[[Callable[..., Outcome]], Callable[..., Outcome]]:
-    """Give a command that takes `**options` these options, with the defaults of `Request`."""
-    defaults = {field.name: field.default for field in dataclasses.fields(Request)} | {"models": ["all"]}
+    """Give a command that takes `**options` these options, with the defaults of `SubmitOptions`."""
+    defaults = {field.name: field.default for field in dataclasses.fields(SubmitOptions)} | {
+        "models": ["all"]
+    }
 
     def decorate(command: Callable[..., Outcome]) -> Callable[..., Outcome]:
         keyword = inspect.Parameter.KEYWORD_ONLY

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from textwrap import indent
 from typing import Any
 
-from farm.api.building.outcome import FINISHED, BuildReport, SubmitResult
 from farm.cli.building import interruptible
 from farm.cli.common import Outcome, levels, plain, print_table, say
 from farm.cli.display import showing_progress
 from farm.compat.versions import runtime_title
+from farm.driver.results import FINISHED, BuildReport, SubmitResult
 from farm.store.store import store_url
 from farm.util.text import format_size
 

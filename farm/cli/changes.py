@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from farm.api.changes import Change
-from farm.api.release import Moved
+from farm.api.release import MoveResult
 from farm.cli.common import print_table, say
+from farm.releases.diff import Change
 from farm.util.text import format_size
 
 Models = Annotated[
@@ -16,7 +16,7 @@ Models = Annotated[
 ]
 
 
-def show_move(result: Moved) -> None:
+def show_move(result: MoveResult) -> None:
     where = f"step {result.sequence}, manifest {result.manifest}"
     if not result.moved:
         say(f'Channel "{result.channel}" holds this already: {where}')

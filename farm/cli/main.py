@@ -48,7 +48,7 @@ def make_app(only: str | None = None) -> typer.Typer:
     )
     app.callback()(_root)
     for name in [only] if only in panels else panels:
-        module = import_module(f"farm.cli.{'import_' if name == 'import' else name}")
+        module = import_module(f"farm.cli.commands.{'import_' if name == 'import' else name}")
         app.command(name, cls=Command, rich_help_panel=panels[str(name)])(guarded(module.command))
     return app
 

@@ -1,1 +1,1 @@
-"""The Ray driver and its actors."""
+"""Workers as Ray actors, the nodes of a cluster, and Ray jobs. The only package that imports Ray."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from farm.cluster.head import LOCAL_ONLY, auth_mode
+from farm.cluster.local_head import LOCAL_ONLY, auth_mode
 from farm.errors import BadInput, FarmError
 from farm.util.extras import require
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from farm.compat.cuda import Gpu
 from farm.compat.gpus import cc_of, gpu_model
-from farm.planner.demand import Demand
+from farm.planner.requirements import Requirements
+from farm.system.cuda import Gpu
 from farm.util.text import split_list
 
 CC, GPU, ARCH = "trt-farm/cc", "trt-farm/gpu", "trt-farm/arch"
@@ -30,22 +30,26 @@ def node_labels(gpus: Sequence[Gpu], arch: str) -> Labels:
     return labels
 
 
-def _allowed(demand: Demand) -> dict[str, tuple[str, ...]]:
-    wanted = {ARCH: (demand.arch,), CC: demand.ccs, GPU: (_model_label(demand.gpu),) if demand.gpu else ()}
+def _allowed(requirements: Requirements) -> dict[str, tuple[str, ...]]:
+    wanted = {
+        ARCH: (requirements.arch,),
+        CC: requirements.ccs,
+        GPU: (_model_label(requirements.gpu),) if requirements.gpu else (),
+    }
     return {key: values for key, values in wanted.items() if values}
 
 
-def selector(demand: Demand) -> Labels:
+def selector(requirements: Requirements) -> Labels:
     return {
         key: values[0] if len(values) == 1 else f"in({','.join(values)})"
-        for key, values in _allowed(demand).items()
+        for key, values in _allowed(requirements).items()
     }
 
 
-def satisfies(labels: Mapping[str, str], demand: Demand) -> bool:
+def satisfies(labels: Mapping[str, str], requirements: Requirements) -> bool:
     """RTX builds need no GPU, so a GPU node is not worth waking for them."""
-    fitting = all(labels.get(key) in values for key, values in _allowed(demand).items())
-    return fitting and demand.os in (None, "linux") and (CC in labels) == bool(demand.ccs)
+    fitting = all(labels.get(key) in values for key, values in _allowed(requirements).items())
+    return fitting and requirements.os in (None, "linux") and (CC in labels) == bool(requirements.ccs)
 
 
 def scalable_kinds() -> list[Labels]:

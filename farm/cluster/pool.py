@@ -1,4 +1,4 @@
-"""Seats as Ray actors, on a running cluster or on a Ray of our own."""
+"""Workers as Ray actors, on a running cluster or on a Ray of our own."""
 
 import os
 import time
@@ -10,18 +10,18 @@ from typing import Any
 
 from farm.builder.toolchain import Toolchain
 from farm.cluster import labels
-from farm.cluster.actors import SeatActor
-from farm.cluster.census import NODE_ID, Census
+from farm.cluster.actors import WorkerActor
 from farm.cluster.connection import connected, on_loopback
-from farm.cluster.head import LocalHead
-from farm.planner.demand import Demand, Node
+from farm.cluster.local_head import LocalHead
+from farm.cluster.nodes import NODE_ID, NodeRegistry
+from farm.planner.requirements import Node, Requirements
+from farm.scheduler.pool import LEAST_WAIT, LocalPool, Pool
 from farm.util.progress import Event, Progress
 from farm.util.text import format_size
-from farm.worker.pool import LEAST_WAIT, Pool, ThisMachine
-from farm.worker.seat import Done, Freed, Lost, Message
-from farm.worker.tasks import Context, Result, Task
+from farm.worker.tasks import Result, RunSettings, Task
+from farm.worker.worker import Done, Freed, Lost, Message
 
-# Smaller builds are not worth a placement group; the dispatcher still counts their memory.
+# Smaller builds are not worth a placement group; the queue still counts their memory.
 _RESERVE_FROM = 2 << 30
 _MOST_ASKED = 64
 _CLOSE_SECONDS = 10
@@ -44,13 +44,13 @@ class RayPool(Pool):
     title = "the cluster"
     _home: str | None = None
 
-    def __init__(self, context: Context, address: str, progress: Progress) -> None:
-        super().__init__(context)
+    def __init__(self, settings: RunSettings, address: str, progress: Progress) -> None:
+        super().__init__(settings)
         self._address, self._progress = address, progress
         self._stack = ExitStack()
         self._actors: dict[int, _Actor] = {}
         self._closing: dict[Any, Any] = {}
-        self._asked: dict[Demand, list[Any]] = {}
+        self._asked: dict[Requirements, list[Any]] = {}
         self._granted = 0.0
 
     @cached_property
@@ -58,41 +58,46 @@ class RayPool(Pool):
         return self._stack.enter_context(connected(self._address))
 
     @cached_property
-    def _census(self) -> Census:
-        return Census(self._ray, self.context, self.demands, self._progress)
+    def _registry(self) -> NodeRegistry:
+        return NodeRegistry(self._ray, self.settings, self.needs, self._progress)
 
     @cached_property
-    def _seat_class(self) -> Any:
-        return self._ray.remote(max_concurrency=3)(SeatActor)
+    def _worker_class(self) -> Any:
+        return self._ray.remote(max_concurrency=3)(WorkerActor)
 
     def nodes(self) -> list[Node]:
-        return self._census.nodes()
+        return self._registry.nodes()
 
-    def seats_on(self, node: Node, with_gpu: bool) -> int:
-        return min(len(node.gpus), self._census.gpus_of(node)) if with_gpu else node.cpus
+    def workers_on(self, node: Node, with_gpu: bool) -> int:
+        return min(len(node.gpus), self._registry.gpus_of(node)) if with_gpu else node.cpus
 
     def _place(self, node: Node) -> dict[str, str]:
         return {NODE_ID: node.id}
 
-    def can_supply(self, demand: Demand) -> bool:
-        return any(labels.satisfies(kind, demand) for kind in self._census.scalable)
+    def can_supply(self, requirements: Requirements) -> bool:
+        return any(labels.satisfies(kind, requirements) for kind in self._registry.scalable)
 
-    def ask_for(self, wanted: Mapping[Demand, int]) -> None:
+    def ask_for(self, wanted: Mapping[Requirements, int]) -> None:
         """The autoscaler sees pending placement groups, which end with this driver however it ends.
 
-        One that gets its place has done its work, and makes way for a real seat.
+        One that gets its place has done its work, and makes way for a real worker.
         """
-        for demand in self._asked.keys() | set(filter(self.can_supply, wanted)):
-            groups, number = self._asked.setdefault(demand, []), min(wanted.get(demand, 0), _MOST_ASKED)
+        for requirements in self._asked.keys() | set(filter(self.can_supply, wanted)):
+            groups, number = (
+                self._asked.setdefault(requirements, []),
+                min(wanted.get(requirements, 0), _MOST_ASKED),
+            )
             for group in list(groups):
                 if (granted := self._is_granted(group)) or len(groups) > number:
                     self._granted = time.monotonic() if granted else self._granted
                     groups.remove(group)
                     self._ray.util.remove_placement_group(group)
             while (
-                len(groups) < number and time.monotonic() - self._granted > 5 and not self._census.surveying
+                len(groups) < number and time.monotonic() - self._granted > 5 and not self._registry.probing
             ):
-                groups.append(self._group({"GPU" if demand.ccs else "CPU": 1}, labels.selector(demand)))
+                groups.append(
+                    self._group({"GPU" if requirements.ccs else "CPU": 1}, labels.selector(requirements))
+                )
 
     def _group(self, bundle: dict[str, int], selector: dict[str, str]) -> Any:
         return self._ray.util.placement_group(
@@ -102,16 +107,16 @@ class RayPool(Pool):
     def _is_granted(self, group: Any) -> bool:
         return bool(self._ray.util.placement_group_table(group)["state"] == "CREATED")
 
-    def open(self, seat: int, node: Node, with_gpu: bool) -> None:
+    def open(self, worker: int, node: Node, with_gpu: bool) -> None:
         place = self._place(node)
-        options = self._seat_class.options(
+        options = self._worker_class.options(
             num_cpus=int(not with_gpu), num_gpus=int(with_gpu), label_selector=place
         )
-        handle = options.remote(self.context, with_gpu, self._home)
-        self._actors[seat] = _Actor(handle, place, handle.poll.remote())
+        handle = options.remote(self.settings, with_gpu, self._home)
+        self._actors[worker] = _Actor(handle, place, handle.poll.remote())
 
-    def start(self, seat: int, task: Task, toolchain: Toolchain, memory: int) -> None:
-        actor = self._actors[seat]
+    def start(self, worker: int, task: Task, toolchain: Toolchain, memory: int) -> None:
+        actor = self._actors[worker]
         if memory < _RESERVE_FROM:
             actor.handle.start.remote(task, toolchain)
         else:
@@ -129,24 +134,24 @@ class RayPool(Pool):
 
     def _start_held(self) -> Iterator[tuple[int, Message]]:
         """Start the tasks that have got their memory, and give up on those that have waited too long."""
-        for seat, actor in self._actors.items():
+        for worker, actor in self._actors.items():
             if not (actor.held and actor.reservation):
                 continue
             task, group = actor.reservation
             if self._is_granted(group):
                 actor.handle.start.remote(*actor.held)
                 actor.held = None
-            elif time.monotonic() - actor.held_since > max(self.context.wait, LEAST_WAIT):
+            elif time.monotonic() - actor.held_since > max(self.settings.wait, LEAST_WAIT):
                 self._unreserve(actor)
                 actor.held = None
                 cause = "Other jobs held the memory that it needs. To wait longer:  --wait"
-                yield seat, Done(task, Result(error=cause, unschedulable=True))
+                yield worker, Done(task, Result(error=cause, unschedulable=True))
 
     def messages(self, timeout: float) -> list[tuple[int, Message]]:
         self._reap(0)
         if late := list(self._start_held()):
             return late
-        polls = {actor.poll: seat for seat, actor in self._actors.items()}
+        polls = {actor.poll: worker for worker, actor in self._actors.items()}
         if not polls:
             time.sleep(timeout)
             return []
@@ -172,8 +177,8 @@ class RayPool(Pool):
                 self._unreserve(actor)
         return messages
 
-    def release(self, seat: int) -> None:
-        actor = self._actors.pop(seat)
+    def release(self, worker: int) -> None:
+        actor = self._actors.pop(worker)
         self._unreserve(actor)
         if actor.ready:
             self._closing[actor.handle.close.remote()] = actor.handle
@@ -190,19 +195,19 @@ class RayPool(Pool):
     def close(self) -> None:
         # The cluster may be gone, and whatever ended the run is the error to show.
         with self._stack, suppress(Exception):
-            for seat in list(self._actors):
-                self.release(seat)
+            for worker in list(self._actors):
+                self.release(worker)
             self._reap(_CLOSE_SECONDS)
             self.ask_for({})
 
 
 class LocalRay(RayPool):
-    """This machine, with each seat in an actor. Ray starts only when a seat is first needed."""
+    """This machine, with each worker in an actor. Ray starts only when a worker is first needed."""
 
-    title = ThisMachine.title
+    title = LocalPool.title
 
-    def __init__(self, machine: ThisMachine, progress: Progress) -> None:
-        super().__init__(machine.context, "", progress)
+    def __init__(self, machine: LocalPool, progress: Progress) -> None:
+        super().__init__(machine.settings, "", progress)
         self._machine, self._home = machine, os.path.expanduser("~")
 
     @cached_property
@@ -224,13 +229,13 @@ class LocalRay(RayPool):
     def nodes(self) -> list[Node]:
         return self._machine.nodes()
 
-    def seats_on(self, node: Node, with_gpu: bool) -> int:
-        return self._machine.seats_on(node, with_gpu)
+    def workers_on(self, node: Node, with_gpu: bool) -> int:
+        return self._machine.workers_on(node, with_gpu)
 
     def _place(self, node: Node) -> dict[str, str]:
         return {}
 
-    def can_supply(self, demand: Demand) -> bool:
+    def can_supply(self, requirements: Requirements) -> bool:
         return False
 
     def _reservable(self, memory: int) -> int:

@@ -1,1 +1,1 @@
-"""Devices, versions and the GPU table."""
+"""Pure tables and rules: GPUs, versions, precisions, and where an engine loads."""

@@ -6,13 +6,21 @@ from fnmatch import fnmatchcase
 
 from farm.compat.device import Device
 from farm.compat.gpus import same_gpu
+from farm.compat.rules import incompatibility, version_incompatibility
 from farm.compat.versions import is_exact, numbers, starts_with
-from farm.deploy.fit import misfit, version_misfit
 from farm.errors import BadInput
 from farm.records import RTX, Blob, Entry, Level
 from farm.util.hashing import canonical
 
-__all__ = ["Choice", "Rejection", "Wanted", "choose", "kernel_cache", "matching_models", "misfit"]
+__all__ = [
+    "Choice",
+    "EngineQuery",
+    "Rejection",
+    "choose",
+    "incompatibility",
+    "kernel_cache",
+    "matching_models",
+]
 
 # What --variant calls the job file's own shapes.
 DEFAULT_VARIANT = "default"
@@ -21,7 +29,7 @@ _USUAL_ORDER = {name: place for place, name in enumerate(("fp16", "bf16", "fp32"
 
 
 @dataclass(frozen=True)
-class Wanted:
+class EngineQuery:
     """What the caller can use. With no device, `target` and perhaps `runtimes` stand for one."""
 
     device: Device | None = None
@@ -69,16 +77,14 @@ def matching_models(pattern: str, entries: Iterable[Entry]) -> list[str]:
     return sorted(name for name in names if pattern == "all" or fnmatchcase(name, pattern))
 
 
-def choose(entries: Iterable[Entry], model: str, wanted: Wanted) -> Choice:
+def choose(entries: Iterable[Entry], model: str, query: EngineQuery) -> Choice:
     own = sorted((entry for entry in entries if entry.model == model), key=_identity)
-    judged = [(entry, _objection(entry, wanted)) for entry in own]
+    judged = [(entry, _objection(entry, query)) for entry in own]
     fitting = [entry for entry, reason in judged if reason is None]
-    order = wanted.precisions or _precision_order(fitting)
-    fitting.sort(
-        key=lambda e: (wanted.variants.index(e.variant), order.index(e.precision), _merit(e, wanted))
-    )
-    if wanted.device is None and fitting:
-        _require_one_kind(fitting, wanted)
+    order = query.precisions or _precision_order(fitting)
+    fitting.sort(key=lambda e: (query.variants.index(e.variant), order.index(e.precision), _merit(e, query)))
+    if query.device is None and fitting:
+        _require_one_kind(fitting, query)
     return Choice(model, tuple(fitting), tuple(Rejection(entry, why) for entry, why in judged if why))
 
 
@@ -99,39 +105,43 @@ def _runs_host_code(entry: Entry) -> bool:
     return entry.built_for.host_code or any(file.plugin for file in entry.files)
 
 
-def _objection(entry: Entry, wanted: Wanted) -> str | None:
+def _objection(entry: Entry, query: EngineQuery) -> str | None:
     """The first reason against an entry. Those that an option would lift come last."""
-    if wanted.target is not None and entry.target != wanted.target:
-        return f'is not for target "{wanted.target}"'
-    if reason := misfit(entry, wanted.device) if wanted.device else _runtime_misfit(entry, wanted.runtimes):
+    if query.target is not None and entry.target != query.target:
+        return f'is not for target "{query.target}"'
+    if (
+        reason := incompatibility(entry, query.device)
+        if query.device
+        else _runtime_incompatibility(entry, query.runtimes)
+    ):
         return reason
-    if wanted.classic_only and entry.built_for.runtime == RTX:
+    if query.classic_only and entry.built_for.runtime == RTX:
         return "is a TensorRT-RTX engine, which Triton's TensorRT back end does not load"
-    if wanted.precisions and entry.precision not in wanted.precisions:
-        return f"is not {' or '.join(wanted.precisions)}"
-    if entry.variant not in wanted.variants:
-        asked = ",".join(wanted.variants)
+    if query.precisions and entry.precision not in query.precisions:
+        return f"is not {' or '.join(query.precisions)}"
+    if entry.variant not in query.variants:
+        asked = ",".join(query.variants)
         if entry.variant:
             return f"needs --variant {entry.variant}"
         return f"has the job file's shapes: needs --variant {asked},{DEFAULT_VARIANT}"
-    if wanted.batch_size is not None and (reason := _batch_misfit(entry, wanted.batch_size)):
+    if query.batch_size is not None and (reason := _batch_incompatibility(entry, query.batch_size)):
         return reason
-    if wanted.require_check and (reason := _check_misfit(entry, wanted.require_check, wanted.device)):
+    if query.require_check and (reason := _check_incompatibility(entry, query.require_check, query.device)):
         return reason
-    if _runs_host_code(entry) and not wanted.allow_host_code:
+    if _runs_host_code(entry) and not query.allow_host_code:
         return "carries native code: needs --allow-host-code"
     return None
 
 
-def _runtime_misfit(entry: Entry, runtimes: Mapping[str, str]) -> str | None:
+def _runtime_incompatibility(entry: Entry, runtimes: Mapping[str, str]) -> str | None:
     """With a target, part of a version is enough to say which of its versions is meant."""
     present = runtimes.get(entry.built_for.runtime)
     if not runtimes or (present and starts_with(entry.built_for.version, present)):
         return None
-    return version_misfit(entry.built_for, present)
+    return version_incompatibility(entry.built_for, present)
 
 
-def _batch_misfit(entry: Entry, size: int) -> str | None:
+def _batch_incompatibility(entry: Entry, size: int) -> str | None:
     """The batch is the first axis of the first input that has one."""
     first = next((tensor for tensor in entry.inputs if tensor.shape and not tensor.shape_tensor), None)
     if first is None:
@@ -144,7 +154,7 @@ def _batch_misfit(entry: Entry, size: int) -> str | None:
     return f"takes batch size {taken}, not {size}"
 
 
-def _check_misfit(entry: Entry, level: Level, device: Device | None) -> str | None:
+def _check_incompatibility(entry: Entry, level: Level, device: Device | None) -> str | None:
     if device is None:
         return None if entry.reaches(level) else f'has not reached "{level}" on every GPU of its target'
     if not entry.reaches(level, device.cc):
@@ -161,10 +171,10 @@ def _precision_order(entries: Sequence[Entry]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(precision for *_, precision in ranked))
 
 
-def _merit(entry: Entry, wanted: Wanted) -> tuple[object, ...]:
+def _merit(entry: Entry, query: EngineQuery) -> tuple[object, ...]:
     """The order within a precision; lower is better."""
-    built, device = entry.built_for, wanted.device
-    present = (device.runtimes if device else wanted.runtimes).get(built.runtime, built.version)
+    built, device = entry.built_for, query.device
+    present = (device.runtimes if device else query.runtimes).get(built.runtime, built.version)
     return (
         entry.stale,
         2 if built.ampere_plus else 1 if built.same_cc_compatible or built.runtime == RTX else 0,
@@ -180,19 +190,19 @@ def _merit(entry: Entry, wanted: Wanted) -> tuple[object, ...]:
     )
 
 
-def _require_one_kind(ranked: Sequence[Entry], wanted: Wanted) -> None:
+def _require_one_kind(ranked: Sequence[Entry], query: EngineQuery) -> None:
     """With no device to decide, refuse a target whose engines are for different machines."""
     best = ranked[0]
     ranked = [entry for entry in ranked if entry.variant == best.variant]
-    about = f'Target "{wanted.target}" has engines of "{best.model}"'
-    present = wanted.runtimes.get(best.built_for.runtime)
+    about = f'Target "{query.target}" has engines of "{best.model}"'
+    present = query.runtimes.get(best.built_for.runtime)
     if not (present and is_exact(present)):
         rivals = [e for e in ranked if present is None or starts_with(e.built_for.version, present)]
         versions = sorted({f"{e.built_for.runtime}={e.built_for.version}" for e in rivals})
         if len(versions) > 1:
             options = " or ".join(f"--runtime {version}" for version in versions)
             raise BadInput(f"{about} for several versions.\nSay which will load it:  {options}")
-    rivals = [entry for entry in ranked if not wanted.precisions or entry.precision == best.precision]
+    rivals = [entry for entry in ranked if not query.precisions or entry.precision == best.precision]
     if not best.built_for.ampere_plus and any({*e.built_for.cc} - {*best.built_for.cc} for e in rivals):
         kinds = dict.fromkeys(f"{e.precision} for CC {', '.join(e.built_for.cc)}" for e in rivals)
         way = "--device FILE" + (" or --precision" if len({e.precision for e in rivals}) > 1 else "")

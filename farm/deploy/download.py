@@ -10,7 +10,7 @@ from typing import BinaryIO
 from farm.errors import IntegrityError, StoreUnavailable
 from farm.records import Blob, Part
 from farm.store import layout
-from farm.store.backend import Sent
+from farm.store.backends.base import Sent
 from farm.store.store import Store
 from farm.util.hashing import CHUNK
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from farm.compat.device import Device
 from farm.compat.gpus import RTX_CCS, cc_of, gpu_model
+from farm.compat.rules import incompatibility, is_jetson
 from farm.compat.versions import runtime_title
-from farm.deploy.choose import Choice, Rejection, Wanted
-from farm.deploy.fit import is_jetson, misfit
+from farm.deploy.choose import Choice, EngineQuery, Rejection
 from farm.errors import NoEngineFits
 from farm.records import CLASSIC, RTX, Entry
 from farm.util.text import suggest
@@ -58,31 +58,31 @@ def target_line(device: Device, runtime: str) -> str:
     return f"{name}: {{runtime: {runtime}, {', '.join(fields)}}}"
 
 
-def explain(choice: Choice, wanted: Wanted) -> str:
+def explain(choice: Choice, query: EngineQuery) -> str:
     """Why a model has no engine for the caller."""
-    who = describe_device(wanted.device) if wanted.device else f'target "{wanted.target}"'
+    who = describe_device(query.device) if query.device else f'target "{query.target}"'
     labels = [describe_entry(rejection.engine) for rejection in choice.rejected]
     width = max(map(len, labels), default=0)
     rows = [f"  {label:<{width}}   {r.reason}" for label, r in zip(labels, choice.rejected, strict=True)]
-    return "\n".join([f'No engine of "{choice.model}" fits {who}:', *rows, *_advice(choice, wanted)])
+    return "\n".join([f'No engine of "{choice.model}" fits {who}:', *rows, *_advice(choice, query)])
 
 
-def _advice(choice: Choice, wanted: Wanted) -> list[str]:
-    entries, device = [rejection.engine for rejection in choice.rejected], wanted.device
+def _advice(choice: Choice, query: EngineQuery) -> list[str]:
+    entries, device = [rejection.engine for rejection in choice.rejected], query.device
     targets = {entry.target for entry in entries}
-    if wanted.target is not None and wanted.target not in targets:
-        return [f'It has no target "{wanted.target}". {suggest(wanted.target, targets)}']
-    usable = [entry for entry in entries if not (wanted.classic_only and entry.built_for.runtime == RTX)]
-    if device is None or any(misfit(entry, device) is None for entry in usable):
+    if query.target is not None and query.target not in targets:
+        return [f'It has no target "{query.target}". {suggest(query.target, targets)}']
+    usable = [entry for entry in entries if not (query.classic_only and entry.built_for.runtime == RTX)]
+    if device is None or any(incompatibility(entry, device) is None for entry in usable):
         return []
     if not device.runtimes:
         built = entries[0].built_for
         return [f"Install TensorRT, or name the one that will load it:  --runtime {built.runtime}=VERSION"]
     used = {entry.built_for.runtime for entry in entries}
     for runtime in sorted(device.runtimes, key=lambda name: (name not in used, name)):
-        if runtime == CLASSIC or (device.cc in RTX_CCS and not wanted.classic_only):
+        if runtime == CLASSIC or (device.cc in RTX_CCS and not query.classic_only):
             return [f"Add to your job file:  {target_line(device, runtime)}"]
-    cause = "Triton" if wanted.classic_only else f"CC {device.cc}"
+    cause = "Triton" if query.classic_only else f"CC {device.cc}"
     return [f"TensorRT-RTX does not serve {cause}. Install TensorRT there, or add --runtime tensorrt=VERSION"]
 
 

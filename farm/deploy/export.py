@@ -15,7 +15,7 @@ from typing import ClassVar, NamedTuple
 
 from farm.deploy.cache import lock
 from farm.deploy.names import ENGINE, ENTRY, KERNEL_CACHE
-from farm.deploy.results import Pulled
+from farm.deploy.results import PulledEngine
 from farm.errors import BadInput
 from farm.records import Entry
 from farm.util.files import write_atomic
@@ -59,7 +59,7 @@ class Export:
                 "the whole folder.\nMove that away, or pull into another folder."
             )
 
-    def write(self, models: Sequence[Pulled], recheck: bool) -> tuple[Pulled, ...]:
+    def write(self, models: Sequence[PulledEngine], recheck: bool) -> tuple[PulledEngine, ...]:
         """Copy every model first and then put them in place, so that a full disk changes none."""
         self.root.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -76,14 +76,14 @@ class Export:
                 _put_in_place(new, folder)
         return tuple(self._moved(pulled) for pulled in models)
 
-    def _contents(self, pulled: Pulled) -> dict[str, _Copy | bytes]:
+    def _contents(self, pulled: PulledEngine) -> dict[str, _Copy | bytes]:
         contents: dict[str, _Copy | bytes] = {self.engine_name: _Copy(pulled.path, pulled.engine.sha256)}
         contents |= {file.name: _Copy(pulled.files[file.name], file.sha256) for file in pulled.engine.files}
         if pulled.kernel_cache and pulled.kernels:
             contents[KERNEL_CACHE] = _Copy(pulled.kernel_cache, pulled.kernels.sha256)
         return contents | self.documents(pulled.engine)
 
-    def _moved(self, pulled: Pulled) -> Pulled:
+    def _moved(self, pulled: PulledEngine) -> PulledEngine:
         folder = self.root / pulled.engine.model
         return replace(
             pulled,

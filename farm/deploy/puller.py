@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from farm.deploy.cache import CachedFile
-from farm.deploy.choose import Choice, Wanted, choose, kernel_cache, matching_models
+from farm.deploy.choose import Choice, EngineQuery, choose, kernel_cache, matching_models
 from farm.deploy.explain import NothingFits, cautions, explain
 from farm.deploy.names import ENGINE, KERNEL_CACHE, require_plain_names
-from farm.deploy.origin import Origin, Snapshot, absent_or_refused
-from farm.deploy.results import Pulled, PullResult
+from farm.deploy.release_source import ReleaseSource, Snapshot, absent_or_refused
+from farm.deploy.results import PulledEngine, PullResult
 from farm.errors import BadInput, FarmError, StoreUnavailable
 from farm.records import Entry
 from farm.util.progress import Event, Progress
@@ -25,10 +25,10 @@ def named_models(snapshot: Snapshot, patterns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(models))
 
 
-def choices(snapshot: Snapshot, patterns: Sequence[str], wanted: Wanted) -> list[Choice]:
+def choices(snapshot: Snapshot, patterns: Sequence[str], query: EngineQuery) -> list[Choice]:
     """A choice for each model that the patterns name. One model with no engine fails them all."""
-    made = [choose(snapshot.manifest.engines, model, wanted) for model in named_models(snapshot, patterns)]
-    if problems := [explain(choice, wanted) for choice in made if not choice.ranked]:
+    made = [choose(snapshot.manifest.engines, model, query) for model in named_models(snapshot, patterns)]
+    if problems := [explain(choice, query) for choice in made if not choice.ranked]:
         error = NothingFits("\n".join(problems), [r for choice in made for r in choice.rejected])
         error.document |= {"manifest": snapshot.digest, "sequence": snapshot.sequence}
         raise error
@@ -39,14 +39,14 @@ def choices(snapshot: Snapshot, patterns: Sequence[str], wanted: Wanted) -> list
 class _Served:
     snapshot: Snapshot
     choices: list[Choice]
-    pulled: tuple[Pulled, ...]
+    pulled: tuple[PulledEngine, ...]
     from_cache: bool
 
 
 @dataclass(frozen=True)
 class Puller:
-    origin: Origin
-    wanted: Wanted
+    source: ReleaseSource
+    query: EngineQuery
     offline: bool
     allow_stale: bool
     recheck: bool
@@ -56,10 +56,10 @@ class Puller:
         """The best engine of each model. `approve` may refuse one before anything is downloaded."""
         served = self._serve(patterns, approve)
         rejected = tuple(rejection for choice in served.choices for rejection in choice.rejected)
-        stale = served.from_cache and not self.origin.pinned
+        stale = served.from_cache and not self.source.pinned
         return PullResult(served.snapshot.digest, served.snapshot.sequence, stale, served.pulled, rejected)
 
-    def candidates(self, model: str) -> Iterator[Pulled]:
+    def candidates(self, model: str) -> Iterator[PulledEngine]:
         """Every engine of one model that fits, best first, each fetched when it is asked for."""
         names: list[str] = []
 
@@ -92,25 +92,25 @@ class Puller:
         return served
 
     def _newest(self, patterns: Sequence[str], approve: Callable[[Entry], object]) -> _Served:
-        snapshot = self.origin.newest()
-        with self.origin.pulling(snapshot):
-            made = choices(snapshot, patterns, self.wanted)
+        snapshot = self.source.newest()
+        with self.source.pulling(snapshot):
+            made = choices(snapshot, patterns, self.query)
             for choice in made:
                 require_plain_names(choice.ranked[0])
                 approve(choice.ranked[0])
             return _Served(snapshot, made, tuple(self._fetch(choice.ranked[0]) for choice in made), False)
 
     def _last_good(self, patterns: Sequence[str], outage: StoreUnavailable | None) -> _Served:
-        for age, snapshot in enumerate(self.origin.remembered()):
+        for age, snapshot in enumerate(self.source.remembered()):
             try:
-                made = choices(snapshot, patterns, self.wanted)
+                made = choices(snapshot, patterns, self.query)
             except NothingFits:
                 if age == 0 and outage is None:
                     raise
                 break
             found = [next(filter(None, map(self._cached, choice.ranked)), None) for choice in made]
             if all(found):
-                self.origin.require_servable(snapshot)
+                self.source.require_servable(snapshot)
                 if outage:
                     which = f"step {snapshot.sequence}" if snapshot.step else "the pinned manifest"
                     self._warn(f"{outage}\nServing the last good pull, from {which}.")
@@ -118,15 +118,15 @@ class Puller:
         names = ", ".join(f'"{pattern}"' for pattern in patterns)
         raise StoreUnavailable(
             f"{outage or '--offline keeps to the cache.'}\nThe cache holds no pull of {names} from "
-            f"{self.origin.url} that fits. Pull once while the store can be reached."
+            f"{self.source.url} that fits. Pull once while the store can be reached."
         ) from outage
 
-    def _fetch(self, entry: Entry) -> Pulled:
+    def _fetch(self, entry: Entry) -> PulledEngine:
         engine, files, kernels = self._files(entry)
 
         def fetch(file: CachedFile, title: str) -> int:
             with absent_or_refused("the file is missing"):
-                return file.fetch(self.origin.store, title, self.progress, self.recheck)
+                return file.fetch(self.source.store, title, self.progress, self.recheck)
 
         size = fetch(engine, f"{entry.model} {entry.precision}")
         size += sum(fetch(file, f"{entry.model} {name}") for name, file in files.items())
@@ -137,7 +137,7 @@ class Puller:
             kernels = None
         return self._pulled(entry, size, engine, files, kernels)
 
-    def _cached(self, entry: Entry) -> Pulled | None:
+    def _cached(self, entry: Entry) -> PulledEngine | None:
         engine, files, kernels = self._files(entry)
         if not all(file.is_intact(self.recheck) for file in (engine, *files.values())):
             return None
@@ -147,7 +147,7 @@ class Puller:
 
     def _files(self, entry: Entry) -> tuple[CachedFile, dict[str, CachedFile], CachedFile | None]:
         require_plain_names(entry)
-        kernels = kernel_cache(entry, self.wanted.device)
+        kernels = kernel_cache(entry, self.query.device)
         files = {file.name: CachedFile(file, file.name) for file in entry.files}
         return CachedFile(entry, ENGINE), files, CachedFile(kernels, KERNEL_CACHE) if kernels else None
 
@@ -158,13 +158,13 @@ class Puller:
         engine: CachedFile,
         files: dict[str, CachedFile],
         kernels: CachedFile | None,
-    ) -> Pulled:
-        for caution in cautions(entry, self.wanted.device):
+    ) -> PulledEngine:
+        for caution in cautions(entry, self.query.device):
             self._warn(caution)
         paths = {name: file.path for name, file in files.items()}
         if kernels is None:
-            return Pulled(engine.path, entry, size, paths)
-        return Pulled(engine.path, entry, size, paths, kernels.path, kernels.blob)
+            return PulledEngine(engine.path, entry, size, paths)
+        return PulledEngine(engine.path, entry, size, paths, kernels.path, kernels.blob)
 
     def _warn(self, message: str) -> None:
         self.progress(Event("warning", message))

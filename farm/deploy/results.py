@@ -10,7 +10,7 @@ from farm.records import Blob, Entry
 
 
 @dataclass(frozen=True)
-class Pulled:
+class PulledEngine:
     """A checked engine on this machine, with its side files by name. `kernels` describes `kernel_cache`."""
 
     path: Path
@@ -40,7 +40,7 @@ class PullResult:
     manifest: str
     sequence: int | None
     stale: bool
-    pulled: tuple[Pulled, ...]
+    pulled: tuple[PulledEngine, ...]
     rejected: tuple[Rejection, ...]
 
     def to_json(self) -> dict[str, Any]:

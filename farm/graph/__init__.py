@@ -1,1 +1,1 @@
-"""ONNX graphs: fetch, inspect, rewrite, and run for reference."""
+"""Reading ONNX graphs without loading their weights."""

@@ -7,10 +7,10 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 from farm.errors import BadInput
-from farm.graph.facts import Dimension, GraphInfo, GraphTensor
-from farm.graph.lookalikes import lookalike, read_head
-from farm.graph.outline import Outline, reading_graph
-from farm.graph.sidecars import check_data_files, data_file_name
+from farm.graph.external_data import check_data_files, data_file_name
+from farm.graph.file_type import lookalike, read_head
+from farm.graph.info import Dimension, GraphInfo, GraphTensor
+from farm.graph.summary import GraphSummary, reading_graph
 from farm.util.extras import require
 
 if TYPE_CHECKING:
@@ -22,12 +22,12 @@ _PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4
 def inspect_graph(path: Path, *, shown: str | None = None) -> GraphInfo:
     """Describe a graph, and check its external data. Messages call it `shown`."""
     shown = shown or str(path)
-    outline = read_outline(path, shown)
+    outline = read_summary(path, shown)
     check_data_files(path.parent, outline.data_lengths, shown)
     return outline.info
 
 
-def read_outline(path: Path, shown: str) -> Outline:
+def read_summary(path: Path, shown: str) -> GraphSummary:
     """Describe a graph from its own file alone."""
     require("build", "onnx")
     from farm.graph.contents import Contents
@@ -54,11 +54,11 @@ def read_outline(path: Path, shown: str) -> Outline:
         data_files=tuple(lengths),
         opset=max((used.version for used in model.opset_import if used.domain in ("", "ai.onnx")), default=0),
     )
-    return Outline(info, lengths)
+    return GraphSummary(info, lengths)
 
 
 def _read_model(path: Path, shown: str) -> onnx.ModelProto:
-    from farm.graph.weightless import Malformed, Truncated, read_weightless
+    from farm.graph.read_structure import MalformedGraph, TruncatedGraph, read_structure
 
     cause = "is not an ONNX graph, or is damaged.\nName a file that an ONNX exporter wrote."
     with reading_graph(path, shown):
@@ -66,11 +66,11 @@ def _read_model(path: Path, shown: str) -> onnx.ModelProto:
         if other := lookalike(head, PurePath(shown).name):
             raise BadInput(f"{shown}: {other}")
         try:
-            model = read_weightless(path)
-        except Truncated:
+            model = read_structure(path)
+        except TruncatedGraph:
             if head.startswith(b"\x08"):  # the tag of ir_version, with which exporters start
                 cause = "is truncated: the file ends in the middle of the graph.\nCopy or download it again."
-        except Malformed:
+        except MalformedGraph:
             pass
         else:
             if model.graph.output and (model.opset_import or model.ir_version in (1, 2)):

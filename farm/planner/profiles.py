@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from farm.config.fields import Span
+from farm.config.models import ModelConfig, ProfileConfig, ShapeOptions
+from farm.config.shapes import asked_profiles
 from farm.errors import BadInput
-from farm.graph.facts import Dimension, GraphTensor
+from farm.graph.info import Dimension, GraphTensor
 from farm.records import Profile, Range
-from farm.spec.config import ModelConfig, ProfileConfig, ShapeOptions
-from farm.spec.fields import Span
-from farm.spec.shapes import asked_profiles
 from farm.util.text import nearest
 
 Sizes = tuple[int, int, int]
@@ -20,7 +20,7 @@ _PLACEHOLDER = re.compile(r"\W*|-?\d+|none|null|unk|unknown|dyn|dynamic|any|_+",
 
 
 @dataclass(frozen=True)
-class Shaped:
+class ResolvedProfiles:
     """`valued` are the inputs whose ranges hold values, and `fixed` those whose shapes the graph fixes.
 
     `unname_dims` are names that TensorRT must not take as a promise of equal sizes.
@@ -86,7 +86,9 @@ def _value_count(tensor: GraphTensor) -> int | None:
     return count if isinstance(count, int) else None
 
 
-def resolve_profiles(model: ModelConfig, inputs: Sequence[GraphTensor], options: ShapeOptions) -> Shaped:
+def resolve_profiles(
+    model: ModelConfig, inputs: Sequence[GraphTensor], options: ShapeOptions
+) -> ResolvedProfiles:
     asked = asked_profiles(model, options)
     valued = tuple(t.name for t in inputs if t.shape_tensor or any(t.name in each.values for each in asked))
     resolvers = [_Resolver(model, inputs, valued, each, options) for each in asked]
@@ -102,7 +104,9 @@ def resolve_profiles(model: ModelConfig, inputs: Sequence[GraphTensor], options:
     )
     if len(profiles) > 1 and len(fixed) == len(inputs):
         raise BadInput(f"{model.subject} has several profiles, but its graph fixes every shape. Remove them.")
-    return Shaped(profiles, valued, fixed, tuple(sorted(loose.union(*(each.loose for each in resolvers)))))
+    return ResolvedProfiles(
+        profiles, valued, fixed, tuple(sorted(loose.union(*(each.loose for each in resolvers))))
+    )
 
 
 class _Resolver:

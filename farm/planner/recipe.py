@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from farm.builder.process import ENGINE_FILE, GRAPH_FILE
-from farm.graph.facts import REWRITE_VERSION, Rewrites
+from farm.graph.info import REWRITE_VERSION, Rewrites
 from farm.records import RTX, Profile, SideFile
 from farm.util.hashing import hash_value
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from farm.compat import gpus
 from farm.compat.precisions import LEAST_CC, has_precision
 from farm.compat.versions import numbers, surely_before
+from farm.config.models import TargetConfig
 from farm.errors import BadInput
-from farm.planner.demand import Demand
+from farm.planner.requirements import Requirements
 from farm.records import CLASSIC, RTX
-from farm.spec.config import TargetConfig
 from farm.util.text import suggest
 
 _ARM_GPUS = ("GH200", "GB200", "GB10")
@@ -25,7 +25,7 @@ class Defaults:
 
 
 @dataclass(frozen=True)
-class Pin:
+class ToolchainVersion:
     """The toolchain that a partial version stands for."""
 
     version: str
@@ -34,14 +34,14 @@ class Pin:
 
 
 @dataclass(frozen=True)
-class Want:
+class ResolvedTarget:
     """One compute capability of one target at one of its versions.
 
-    `version` starts as `written`, the job file's prefix, and is made exact by a pin. `cc` is None for
+    `version` starts as `written`, the job file's prefix, and is made exact by a toolchain. `cc` is None for
     an Ampere-plus target that names no GPU. `exempt` has the submit's defaults that it cannot follow.
     """
 
-    target: TargetConfig
+    config: TargetConfig
     runtime: str
     written: str
     version: str
@@ -62,30 +62,30 @@ class Want:
     @property
     def cross(self) -> bool:
         """Built on Linux for Windows."""
-        return self.runtime == CLASSIC and self.target.os == "windows" and not self.target.external
+        return self.runtime == CLASSIC and self.config.os == "windows" and not self.config.external
 
     @property
     def exact_gpu(self) -> str | None:
-        tied = self.runtime == CLASSIC and not self.same_cc_compatible and not self.target.ampere_plus
+        tied = self.runtime == CLASSIC and not self.same_cc_compatible and not self.config.ampere_plus
         return self.gpu if tied else None
 
     @property
-    def demand(self) -> Demand:
-        return Demand(
+    def requirements(self) -> Requirements:
+        return Requirements(
             runtime=self.runtime,
             version=self.version,
             cuda=self.cuda,
             ccs=() if self.on_cpu else (self.cc,) if self.cc else _AMPERE_PLUS_CCS,
             gpu=self.exact_gpu,
-            os=None if self.runtime == RTX else "linux" if self.cross else self.target.os,
+            os=None if self.runtime == RTX else "linux" if self.cross else self.config.os,
             arch=self.arch,
             l4t=self.l4t,
             image=self.image,
         )
 
     def lacks(self, precision: str) -> str | None:
-        """Why this want cannot have an engine of that precision."""
-        if self.target.ampere_plus and precision in ("fp8", "fp4"):
+        """Why this target cannot have an engine of that precision."""
+        if self.config.ampere_plus and precision in ("fp8", "fp4"):
             return f"an Ampere-plus engine cannot use {precision}"
         if self.cc and not has_precision(self.cc, precision):
             return f"{precision} needs CC {LEAST_CC[precision]} or newer, not {self.cc}"
@@ -95,78 +95,80 @@ class Want:
         return None
 
 
-def wants_of(target: TargetConfig, defaults: Defaults) -> list[Want]:
+def resolve_target(config: TargetConfig, defaults: Defaults) -> list[ResolvedTarget]:
     """Refuses a target that could never be built, or has a key that its runtime would ignore."""
-    if target.runtime is None:
-        raise BadInput(f"{target.subject} has no runtime.\nAdd:  runtime: tensorrt  (or tensorrt-rtx)")
-    gpu, ccs = _hardware(target)
+    if config.runtime is None:
+        raise BadInput(f"{config.subject} has no runtime.\nAdd:  runtime: tensorrt  (or tensorrt-rtx)")
+    gpu, ccs = _hardware(config)
     return [
-        _want(target, defaults, version, version, cc, gpu)
-        for version in target.version or ("",)
+        _target(config, defaults, version, version, cc, gpu)
+        for version in config.version or ("",)
         for cc in ccs
     ]
 
 
-def pinned(want: Want, pin: Pin, defaults: Defaults) -> Want:
-    """A want at its exact version, where the rules that depend on the version can be settled."""
-    exact = _want(want.target, defaults, want.written, pin.version, want.cc, want.gpu)
-    return replace(exact, cuda=exact.cuda or pin.cuda, l4t=pin.l4t if want.cc in gpus.JETSON_CCS else None)
+def at_version(target: ResolvedTarget, toolchain: ToolchainVersion, defaults: Defaults) -> ResolvedTarget:
+    """A target at its exact version, where the rules that depend on the version can be settled."""
+    exact = _target(target.config, defaults, target.written, toolchain.version, target.cc, target.gpu)
+    return replace(
+        exact, cuda=exact.cuda or toolchain.cuda, l4t=toolchain.l4t if target.cc in gpus.JETSON_CCS else None
+    )
 
 
-def _hardware(target: TargetConfig) -> tuple[str | None, tuple[str | None, ...]]:
-    if target.gpu is None:
-        if not target.cc and not target.ampere_plus:
-            raise BadInput(f"{target.subject} names no GPU.\nAdd:  gpu: L4  or  cc: 8.9")
-        for cc in target.cc:
+def _hardware(config: TargetConfig) -> tuple[str | None, tuple[str | None, ...]]:
+    if config.gpu is None:
+        if not config.cc and not config.ampere_plus:
+            raise BadInput(f"{config.subject} names no GPU.\nAdd:  gpu: L4  or  cc: 8.9")
+        for cc in config.cc:
             if cc not in gpus.KNOWN_CCS and numbers(cc) < numbers(gpus.KNOWN_CCS[-1]):
                 raise BadInput(
-                    f"{target.subject}: no usable GPU has CC {cc}. Known: {', '.join(gpus.KNOWN_CCS)}."
+                    f"{config.subject}: no usable GPU has CC {cc}. Known: {', '.join(gpus.KNOWN_CCS)}."
                 )
-        return None, target.cc or (None,)
-    known = gpus.cc_of(target.gpu)
-    if known is None and len(target.cc) != 1:
+        return None, config.cc or (None,)
+    known = gpus.cc_of(config.gpu)
+    if known is None and len(config.cc) != 1:
         raise BadInput(
-            f'{target.subject}: unknown GPU "{target.gpu}". '
-            f"{suggest(gpus.gpu_model(target.gpu), gpus.MODELS)}\n"
+            f'{config.subject}: unknown GPU "{config.gpu}". '
+            f"{suggest(gpus.gpu_model(config.gpu), gpus.MODELS)}\n"
             "For a GPU that is not in the table, also give its cc."
         )
-    if known and target.cc not in ((), (known,)):
-        raise BadInput(f"{target.subject}: {target.gpu} has CC {known}, not {', '.join(target.cc)}. Drop cc.")
-    return gpus.gpu_model(target.gpu), (known or target.cc[0],)
+    if known and config.cc not in ((), (known,)):
+        raise BadInput(f"{config.subject}: {config.gpu} has CC {known}, not {', '.join(config.cc)}. Drop cc.")
+    return gpus.gpu_model(config.gpu), (known or config.cc[0],)
 
 
-def _want(
-    target: TargetConfig, defaults: Defaults, written: str, version: str, cc: str | None, gpu: str | None
-) -> Want:
+def _target(
+    config: TargetConfig, defaults: Defaults, written: str, version: str, cc: str | None, gpu: str | None
+) -> ResolvedTarget:
     flags, exempt = {}, []
-    for key, obstacle in _obstacles(target, version, cc).items():
-        own = getattr(target, key)
+    for key, obstacle in _obstacles(config, version, cc).items():
+        own = getattr(config, key)
         if own and obstacle:
-            raise BadInput(f"{target.subject} cannot have {key}: {obstacle}.\nRemove that key.")
+            raise BadInput(f"{config.subject} cannot have {key}: {obstacle}.\nRemove that key.")
         asked = getattr(defaults, key) if own is None else own
         flags[key] = asked and not obstacle
         if asked and obstacle:
             exempt.append(f"{key}: {obstacle}")
-    want = Want(
-        target=target,
-        runtime=str(target.runtime),
+    target = ResolvedTarget(
+        config=config,
+        runtime=str(config.runtime),
         written=written,
         version=version,
         cc=cc,
         gpu=gpu,
-        arch=target.arch or ("aarch64" if cc in gpus.JETSON_CCS or gpu in _ARM_GPUS else "x86_64"),
+        arch=config.arch or ("aarch64" if cc in gpus.JETSON_CCS or gpu in _ARM_GPUS else "x86_64"),
         forward_compatible=flags["forward_compatible"],
         same_cc_compatible=flags["same_cc_compatible"],
-        image=target.image or defaults.image,
+        image=config.image or defaults.image,
         exempt=tuple(exempt),
-        cuda=target.cuda,
+        cuda=config.cuda,
     )
-    if problem := _rtx_problem(want) if target.runtime == RTX else _classic_problem(want):
-        raise BadInput(f"{target.subject}: {problem}")
-    return want
+    if problem := _rtx_problem(target) if config.runtime == RTX else _classic_problem(target):
+        raise BadInput(f"{config.subject}: {problem}")
+    return target
 
 
-def _obstacles(target: TargetConfig, version: str, cc: str | None) -> dict[str, str | None]:
+def _obstacles(config: TargetConfig, version: str, cc: str | None) -> dict[str, str | None]:
     """For each compatibility key, why this target cannot have it."""
 
     def older(release: str) -> str | None:
@@ -175,7 +177,7 @@ def _obstacles(target: TargetConfig, version: str, cc: str | None) -> dict[str, 
     def below(least: str) -> str | None:
         return f"it needs CC {least} or newer" if cc and numbers(cc) < numbers(least) else None
 
-    if target.runtime == RTX:
+    if config.runtime == RTX:
         by_cc = "TensorRT-RTX ignores it, and serves the compute capabilities in cc"
         return {
             "forward_compatible": "TensorRT-RTX engines never move between releases",
@@ -183,7 +185,7 @@ def _obstacles(target: TargetConfig, version: str, cc: str | None) -> dict[str, 
             "ampere_plus": by_cc,
         }
     jetson = "a Jetson has no hardware compatibility" if cc in gpus.JETSON_CCS else None
-    wider = "ampere_plus already covers more" if target.ampere_plus else None
+    wider = "ampere_plus already covers more" if config.ampere_plus else None
     return {
         "forward_compatible": older("8.6"),
         "same_cc_compatible": jetson or wider or below("7.5") or older("10.9"),
@@ -191,39 +193,40 @@ def _obstacles(target: TargetConfig, version: str, cc: str | None) -> dict[str, 
     }
 
 
-def _rtx_problem(want: Want) -> str | None:
-    if want.version and numbers(want.version)[0] >= 8:
+def _rtx_problem(target: ResolvedTarget) -> str | None:
+    if target.version and numbers(target.version)[0] >= 8:
         return (
-            f"{want.version} is a version of classic TensorRT. Use runtime: tensorrt, or a version like 1.7."
+            f"{target.version} is a version of classic TensorRT. "
+            "Use runtime: tensorrt, or a version like 1.7."
         )
-    if not want.on_cpu and not want.target.allow_unsupported_gpu:
+    if not target.on_cpu and not target.config.allow_unsupported_gpu:
         return (
-            f"NVIDIA does not support TensorRT-RTX on CC {want.cc}.\n"
+            f"NVIDIA does not support TensorRT-RTX on CC {target.cc}.\n"
             "Use classic TensorRT:  runtime: tensorrt\n"
             "To try it anyway, on such a GPU:  allow_unsupported_gpu: true"
         )
-    if want.cc == "12.1" and surely_before(want.version, "1.5"):
-        return f"TensorRT-RTX {want.version} lacks CC 12.1. Use 1.5 or newer."
+    if target.cc == "12.1" and surely_before(target.version, "1.5"):
+        return f"TensorRT-RTX {target.version} lacks CC 12.1. Use 1.5 or newer."
     return None
 
 
-def _classic_problem(want: Want) -> str | None:
-    version, cc = want.version, want.cc or "8.0"
+def _classic_problem(target: ResolvedTarget) -> str | None:
+    version, cc = target.version, target.cc or "8.0"
     first, dropped = gpus.KNOWN_SINCE.get(cc, "8"), gpus.DROPPED_IN.get(cc)
-    if want.target.allow_unsupported_gpu:
+    if target.config.allow_unsupported_gpu:
         return "allow_unsupported_gpu is only for tensorrt-rtx. Remove that key."
     if surely_before(version, first):
         return f"CC {cc} needs TensorRT {first} or newer, not {version}."
     if dropped and numbers(version) >= numbers(dropped):
         return f"TensorRT {dropped} dropped CC {cc}. Give an older version."
-    if cc in gpus.JETSON_CCS and (want.target.os, want.arch) != ("linux", "aarch64"):
+    if cc in gpus.JETSON_CCS and (target.config.os, target.arch) != ("linux", "aarch64"):
         return "a Jetson runs linux on aarch64."
-    if want.cross and (want.arch != "x86_64" or surely_before(version, "10.2")):
+    if target.cross and (target.arch != "x86_64" or surely_before(version, "10.2")):
         return (
             "only TensorRT 10.2 or newer builds for Windows on Linux, and only on x86_64.\n"
             "Add:  external: true"
         )
-    if want.gpu is None and not want.same_cc_compatible and not want.target.ampere_plus:
+    if target.gpu is None and not target.same_cc_compatible and not target.config.ampere_plus:
         return (
             "a classic engine is tied to one GPU model, and cc names none.\n"
             "Add:  gpu: MODEL  or, from TensorRT 10.9,  same_cc_compatible: true"

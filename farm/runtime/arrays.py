@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import ml_dtypes
 import numpy as np
 
-from farm.runtime.driver import ALIGNMENT
+from farm.runtime.cuda import ALIGNMENT
 
 
 @cache

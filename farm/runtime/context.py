@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from farm.errors import BadInput, GpuError
-from farm.runtime.driver import Memory, aligned
+from farm.runtime.cuda import Memory, aligned
 from farm.runtime.program import Program, last_errors
 from farm.runtime.signature import Shape
 
@@ -40,7 +40,7 @@ class LateOutput:
         return Allocator()
 
 
-class Context:
+class ExecutionContext:
     """Runs one profile of an engine on one stream."""
 
     def __init__(self, program: Program, profile: int, stream: int, scratch: tuple[int, int]) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from farm.errors import BadInput
 from farm.records import CLASSIC, RTX, Entry, Profile, Tensor
-from farm.runtime.driver import current, stream_handle
+from farm.runtime.cuda import current, stream_handle
 from farm.runtime.scratch import Scratch
 from farm.util.extras import require
 

@@ -11,9 +11,9 @@ import numpy as np
 from farm.errors import BadInput
 from farm.records import Tensor
 from farm.runtime.arrays import Library, numpy_dtype
-from farm.runtime.context import Context, Sizes
-from farm.runtime.driver import Event, api, call, create_stream
-from farm.runtime.graphs import Graphs
+from farm.runtime.context import ExecutionContext, Sizes
+from farm.runtime.cuda import CudaEvent, api, call, create_stream
+from farm.runtime.cuda_graphs import CudaGraphs
 from farm.runtime.program import Program
 from farm.runtime.scratch import Scratch
 from farm.runtime.signature import Call, Shape, Signature
@@ -49,18 +49,18 @@ class Executor:
         self._signature = signature
         self._scratch = scratch
         self._scratch_block = (0, 0)
-        self._contexts: dict[int, Context] = {}
+        self._contexts: dict[int, ExecutionContext] = {}
         self._plans: dict[Hashable, _Plan] = {}
         with ExitStack() as resources:
             self._stream = create_stream()
             resources.callback(api().cuStreamDestroy, self._stream)
             resources.callback(scratch._detach, self._stream)
             scratch._attach(self._stream, gpu, program.engine.device_memory_size_v2)
-            self._event = Event()
+            self._event = CudaEvent()
             resources.callback(self._event.close)
             self._staging = Staging(self._stream)
             resources.callback(self._staging.close)
-            self._graphs = Graphs(self._stream, enabled=cuda_graphs)
+            self._graphs = CudaGraphs(self._stream, enabled=cuda_graphs)
             resources.callback(self._drop_contexts)
             self._resources = resources.pop_all()
 
@@ -113,9 +113,11 @@ class Executor:
                 self._event.record(self._stream)
                 self._event.hold(peer)
 
-    def _context(self, profile: int) -> Context:
+    def _context(self, profile: int) -> ExecutionContext:
         if profile not in self._contexts:
-            self._contexts[profile] = Context(self._program, profile, self._stream, self._scratch_block)
+            self._contexts[profile] = ExecutionContext(
+                self._program, profile, self._stream, self._scratch_block
+            )
         return self._contexts[profile]
 
     def _drop_contexts(self) -> None:

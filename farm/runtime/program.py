@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from farm.compat.libraries import MODULES
-from farm.compat.loading import Errors, LoadedEngine
-from farm.compat.tensors import describe_engine
 from farm.errors import GpuError
 from farm.records import RTX, Entry, Range, Tensor
 from farm.runtime.signature import Signature
+from farm.system.engine_loader import Errors, LoadedEngine
+from farm.system.tensorrt_version import MODULES
+from farm.system.tensors import describe_engine
 from farm.util.extras import require
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from farm.errors import BadInput
-from farm.runtime.driver import Event, Memory, aligned
+from farm.runtime.cuda import CudaEvent, Memory, aligned
 
 
 class Scratch:
@@ -21,7 +21,7 @@ class Scratch:
         self._memory = Memory()
         self._needs: dict[int, int] = {}
         self._gpu: int | None = None
-        self._released: Event | None = None
+        self._released: CudaEvent | None = None
 
     @property
     def size(self) -> int:
@@ -56,8 +56,8 @@ class Scratch:
             finally:
                 released.record(stream)
 
-    def _fit(self) -> Event:
-        self._released = self._released or Event()
+    def _fit(self) -> CudaEvent:
+        self._released = self._released or CudaEvent()
         if (size := max(self._needs.values())) > self._memory.size:
             self._released.wait()
             self._memory.reserve(size)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from farm.runtime.arrays import numpy_dtype
-from farm.runtime.driver import Event, Memory, aligned, call
-from farm.runtime.results import ResultBlocks
+from farm.runtime.cuda import CudaEvent, Memory, aligned, call
+from farm.runtime.pinned_pool import PinnedPool
 from farm.runtime.signature import Shape
 
 
@@ -33,8 +33,8 @@ class Staging:
         self._host = Memory(pinned=True)
         self._device = Memory()
         self._bytes: Any = None
-        self._uploaded = Event()
-        self._results = ResultBlocks()
+        self._uploaded = CudaEvent()
+        self._results = PinnedPool()
 
     def reserve(self, size: int) -> None:
         """Make room for a call, and wait until the last one has no more use for the pinned inputs."""

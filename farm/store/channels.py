@@ -43,19 +43,19 @@ def channel_names(store: Store) -> list[str]:
     return sorted(filter(layout.is_channel_name, names))
 
 
-def is_believed(step: Step, channel: str, keys: Keys) -> bool:
-    return keys.believes(step) and (not keys.trusted or step.channel == channel)
+def is_trusted(step: Step, channel: str, keys: Keys) -> bool:
+    return keys.is_trusted(step) and (not keys.trusted or step.channel == channel)
 
 
-def require_believed(step: Step, channel: str, keys: Keys) -> None:
+def require_trusted(step: Step, channel: str, keys: Keys) -> None:
     """With trusted keys, refuse a step that none of them signed for this channel."""
-    if not keys.believes(step):
-        raise IntegrityError(f'Step {step.sequence} of channel "{channel}" {_why_not_believed(step, keys)}.')
+    if not keys.is_trusted(step):
+        raise IntegrityError(f'Step {step.sequence} of channel "{channel}" {_why_not_trusted(step, keys)}.')
     if keys.trusted and step.channel != channel:
         raise IntegrityError(f'Channel "{channel}" holds a step that was signed for "{step.channel}".')
 
 
-def _why_not_believed(step: Step, keys: Keys) -> str:
+def _why_not_trusted(step: Step, keys: Keys) -> str:
     signers, trusted = {each.key for each in step.signatures}, set(map(key_id, keys.trusted))
     if not signers:
         return "is not signed, as its writer gave no --sign-key"
@@ -68,7 +68,7 @@ def _why_not_believed(step: Step, keys: Keys) -> str:
 def require_trusted_source(step: Step, channel: str, keys: Keys) -> None:
     """`require_believed` for someone who may write, and so has ways out that a device has not."""
     try:
-        require_believed(step, channel, keys)
+        require_trusted(step, channel, keys)
     except IntegrityError as error:
         colleague = "If a colleague signed it, add:  --trust THEIR.pub\n" if step.signatures else ""
         raise IntegrityError(
@@ -119,7 +119,7 @@ def search_newest_step(store: Store, channel: str, keys: Keys) -> tuple[Step, by
             step = decode(Step, stored.data, key)
         except (IntegrityError, BadInput):
             return None
-        return (step, stored.data) if step.channel == channel and keys.believes(step) else None
+        return (step, stored.data) if step.channel == channel and keys.is_trusted(step) else None
 
     small = [info.key for info in store.backend.list(layout.BLOBS) if info.size <= _LARGEST_STEP]
     with ThreadPoolExecutor(16) as pool:
@@ -166,7 +166,7 @@ def move_channel(
         manifest = change(current)
         if current is None and not manifest.engines:
             return None
-        believed = current is not None and is_believed(current.step, channel, keys)
+        believed = current is not None and is_trusted(current.step, channel, keys)
         content = _encoded(manifest)
         sequence = current.step.sequence if current else 0
         if current and believed and intact and sequence >= floor and content == current.manifest.encode():

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from farm.errors import IntegrityError
 from farm.records import Blob, LogRecord, Value
 from farm.store import layout
-from farm.store.backend import Info
+from farm.store.backends.base import ObjectInfo
 from farm.store.store import Store
 
 
@@ -23,7 +23,7 @@ class BuildLog(Value):
     targets: tuple[str, ...]
 
 
-def named(info: Info) -> tuple[str, str]:
+def named(info: ObjectInfo) -> tuple[str, str]:
     """The model and the build's key in the name of a log record."""
     model, _, key = info.key.removeprefix(layout.LOGS).removesuffix(".json").rpartition("/")
     return model, key
@@ -32,7 +32,7 @@ def named(info: Info) -> tuple[str, str]:
 def find_logs(store: Store, wanted: Callable[[str, str], bool] = lambda model, key: True) -> list[BuildLog]:
     """The logs whose model and key are `wanted`: failed builds first, then the newest first."""
 
-    def read(info: Info) -> BuildLog | None:
+    def read(info: ObjectInfo) -> BuildLog | None:
         record = store.get_record(LogRecord, info.key)
         if record is None:
             return None

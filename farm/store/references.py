@@ -14,7 +14,7 @@ from farm.util.text import suggest
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ResolvedManifest:
     """A manifest and its digest. `step` is None where the digest itself was given."""
 
     digest: str
@@ -28,7 +28,7 @@ def as_digest(text: str) -> str | None:
     return match[1] if match else None
 
 
-def manifest_at(store: Store, text: str) -> Resolved:
+def manifest_at(store: Store, text: str) -> ResolvedManifest:
     """The manifest whose digest a user gave."""
     digest = as_digest(text)
     if digest is None:
@@ -43,7 +43,7 @@ def manifest_at(store: Store, text: str) -> Resolved:
     if b"".join(store.backend.stream(key, 0, 2)) == b'{"':
         manifest = store.get_manifest(digest)
         if "engines" in manifest.model_fields_set:
-            return Resolved(digest, manifest)
+            return ResolvedManifest(digest, manifest)
     raise BadInput(f"{digest} is in {store.url}, but is not a manifest. See those there are:  farm history")
 
 
@@ -63,7 +63,7 @@ def no_such_channel(store: Store, channel: str) -> BadInput:
     return BadInput(absent_channel(store, channel))
 
 
-def resolve(store: Store, reference: str, keys: Keys) -> Resolved:
+def resolve(store: Store, reference: str, keys: Keys) -> ResolvedManifest:
     """Find a manifest. With trusted keys, the step that names it has to be signed by one."""
     if as_digest(reference) or reference.startswith("sha256:"):
         return manifest_at(store, reference)
@@ -85,4 +85,4 @@ def resolve(store: Store, reference: str, keys: Keys) -> Resolved:
                 f"See those that it has:  farm history --channel {channel}"
             )
         require_trusted_source(step, channel, keys)
-    return Resolved(step.manifest, store.get_manifest(step.manifest), step)
+    return ResolvedManifest(step.manifest, store.get_manifest(step.manifest), step)

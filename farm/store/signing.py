@@ -49,7 +49,7 @@ class Keys:
         signature = Signature(key=key_id(self.signer.public_key()), signature=signed)
         return complete.model_copy(update={"signatures": (signature,)})
 
-    def believes(self, record: Signed) -> bool:
+    def is_trusted(self, record: Signed) -> bool:
         if not self.trusted:
             return True
         from cryptography.exceptions import InvalidSignature

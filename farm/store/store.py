@@ -11,7 +11,7 @@ from typing import TypeAlias
 from farm.errors import BadInput, IntegrityError
 from farm.records import MAX_RECORD_BYTES, Blob, Manifest, Part, R, decode
 from farm.store import layout
-from farm.store.backend import Backend, Info, Sent
+from farm.store.backends.base import Backend, ObjectInfo, Sent
 from farm.util.files import replacing
 from farm.util.hashing import CHUNK, hash_bytes
 from farm.util.text import format_size, require_two_slashes
@@ -27,17 +27,17 @@ _FEW = 48
 def open_backend(url: str) -> Backend:
     scheme, separator, _ = url.partition("://")
     if not separator:
-        from farm.store.folder import FolderBackend
+        from farm.store.backends.folder import FolderBackend
 
         return FolderBackend(Path(url))
     if scheme == "s3":
-        from farm.store.s3 import S3Backend
+        from farm.store.backends.s3 import S3Backend
 
         return S3Backend(url)
     if scheme in ("https", "http"):
-        from farm.store.web import WebBackend
+        from farm.store.backends.http import HttpBackend
 
-        return WebBackend(url)
+        return HttpBackend(url)
     raise BadInput(f'"{url}" is not a store. Give a folder, s3://bucket/prefix or, to read only, https://.')
 
 
@@ -102,7 +102,7 @@ class Store:
         self.backend.write(key, data)
         return True
 
-    def records(self, prefix: str) -> list[Info]:
+    def records(self, prefix: str) -> list[ObjectInfo]:
         """The records below `prefix`, without what file managers and editors leave beside them."""
         listed = self.backend.list(prefix)
         return [info for info in listed if info.key.endswith(".json") and "/._" not in info.key]

@@ -1,1 +1,1 @@
-"""One build or one check, start to finish, with no Ray."""
+"""What runs on a node: one task, from start to finish, with no Ray."""

@@ -6,21 +6,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from farm.builder.causes import is_parse_error
+from farm.builder.log_parser import is_parse_error
 from farm.builder.process import ENGINE_FILE, GRAPH_FILE, LOG_FILE, TimedOut
 from farm.builder.toolchain import Toolchain
-from farm.compat.cuda import Gpu
 from farm.compat.gpus import gpu_model
-from farm.compat.host import host_l4t, host_os
 from farm.errors import FarmError, Transient
-from farm.graph.facts import GraphTensor
-from farm.graph.rewrite import rewritten
+from farm.graph.info import GraphTensor
+from farm.graph.passes.pipeline import rewritten
 from farm.planner.recipe import Recipe
-from farm.records import RTX, Built, BuiltFor, Tensor
+from farm.records import RTX, BuiltFor, EngineArtifact, Tensor
 from farm.store import layout
+from farm.system.cuda import Gpu
+from farm.system.host import host_l4t, host_os
 from farm.util.hashing import hash_value
 from farm.util.progress import Event
-from farm.worker.bench import Bench
+from farm.worker.task_context import TaskContext
 from farm.worker.tasks import BuildTask, Result
 
 # A builder that held a larger graph would sit on memory that is promised to other builds.
@@ -28,35 +28,37 @@ _WARM_UP_TO = 512 << 20
 _TIMING_FILE = "timing.cache"
 
 
-def run_build(task: BuildTask, bench: Bench) -> Result:
+def run_build(task: BuildTask, context: TaskContext) -> Result:
     recipe, started = task.recipe, time.monotonic()
-    (bench.folder / LOG_FILE).write_text(
-        f"# {bench.toolchain.title}\n$ {shlex.join(recipe.command())}\n", "utf-8"
+    (context.folder / LOG_FILE).write_text(
+        f"# {context.toolchain.title}\n$ {shlex.join(recipe.command())}\n", "utf-8"
     )
-    original = bench.graph(task.source)
-    bench.progress(Event("build", task.name))
+    original = context.graph(task.source)
+    context.progress(Event("build", task.name))
     graph = rewritten(original, task.source.sha256, recipe.rewrites)
     for plugin in recipe.plugins:
-        bench.fetch(plugin, plugin.name)
+        context.fetch(plugin, plugin.name)
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]
-    network = _convert_with_timings(task, bench, graph, reads if graph == original else [graph.parent])
+    network = _convert_with_timings(task, context, graph, reads if graph == original else [graph.parent])
     seconds = time.monotonic() - started
-    bench.free()
-    if task.source.is_local and bench.graph(task.source) != original:
+    context.free()
+    if task.source.is_local and context.graph(task.source) != original:
         raise Transient(f"{task.source.address} changed while it was being built.")
-    blob = bench.upload(bench.folder / ENGINE_FILE, task.name)
-    engine = Built(
+    blob = context.upload(context.folder / ENGINE_FILE, task.name)
+    engine = EngineArtifact(
         **dict(blob),
         command=recipe.command(),
         inputs=_tensors(network["inputs"], task.source.info.inputs),
         outputs=_tensors(network["outputs"], task.source.info.outputs),
         profiles=recipe.profiles,
-        built_for=built_for(recipe, bench.toolchain, bench.gpu),
+        built_for=built_for(recipe, context.toolchain, context.gpu),
     )
     return Result(engine=engine, seconds=seconds)
 
 
-def _convert(task: BuildTask, bench: Bench, graph: Path, reads: list[Path], *extra: str) -> dict[str, Any]:
+def _convert(
+    task: BuildTask, context: TaskContext, graph: Path, reads: list[Path], *extra: str
+) -> dict[str, Any]:
     recipe = task.recipe
     arguments = [str(graph) if word == GRAPH_FILE else word for word in recipe.command()[1:]]
     # RTX gives the same bytes from a network that it has built before, so that is parsed only once.
@@ -64,42 +66,44 @@ def _convert(task: BuildTask, bench: Bench, graph: Path, reads: list[Path], *ext
     request = {
         "op": "convert",
         "arguments": [*arguments, *extra],
-        "folder": str(bench.folder),
+        "folder": str(context.folder),
         "valued": task.valued,
         "network": hash_value(alike) if recipe.platform.runtime == RTX else None,
     }
-    return bench.builder.call(
-        bench.toolchain,
+    return context.builder.call(
+        context.toolchain,
         request,
-        bench.folder,
-        timeout=bench.context.timeout,
+        context.folder,
+        timeout=context.settings.timeout,
         reads=reads,
         keep_warm=task.source.size <= _WARM_UP_TO and not recipe.plugins,
     )
 
 
-def _convert_with_timings(task: BuildTask, bench: Bench, graph: Path, reads: list[Path]) -> dict[str, Any]:
+def _convert_with_timings(
+    task: BuildTask, context: TaskContext, graph: Path, reads: list[Path]
+) -> dict[str, Any]:
     """A timing cache only saves time, so nothing about it may fail a build."""
-    if task.recipe.platform.runtime == RTX or bench.gpu is None or not bench.context.timing_caches:
-        return _convert(task, bench, graph, reads)
-    owner = [gpu_model(bench.gpu.name), bench.toolchain.version, bench.toolchain.cuda]
+    if task.recipe.platform.runtime == RTX or context.gpu is None or not context.settings.timing_caches:
+        return _convert(task, context, graph, reads)
+    owner = [gpu_model(context.gpu.name), context.toolchain.version, context.toolchain.cuda]
     key = f"{layout.HINTS}timing/{hash_value([owner, task.recipe.parts['compatibility flags']])}.cache"
-    file, save, network = bench.folder / _TIMING_FILE, ("--save-timing-cache", _TIMING_FILE), None
+    file, save, network = context.folder / _TIMING_FILE, ("--save-timing-cache", _TIMING_FILE), None
     with suppress(FarmError):
-        if shared := bench.store.backend.read(key):
+        if shared := context.store.backend.read(key):
             file.write_bytes(shared.data)
     if file.exists():
         try:
-            network = _convert(task, bench, graph, reads, "--load-timing-cache", _TIMING_FILE, *save)
+            network = _convert(task, context, graph, reads, "--load-timing-cache", _TIMING_FILE, *save)
         except FarmError as error:
-            log = (bench.folder / LOG_FILE).read_text(errors="replace")
+            log = (context.folder / LOG_FILE).read_text(errors="replace")
             if isinstance(error, Transient | TimedOut) or is_parse_error(log):
                 raise
-            bench.progress(Event("note", f"{task.name}: trying again without the shared timing cache."))
+            context.progress(Event("note", f"{task.name}: trying again without the shared timing cache."))
             file.unlink()
-    network = network or _convert(task, bench, graph, reads, *save)
+    network = network or _convert(task, context, graph, reads, *save)
     with suppress(FarmError, FileNotFoundError):
-        bench.store.backend.upload(key, file)
+        context.store.backend.upload(key, file)
     return network
 
 

@@ -1,4 +1,4 @@
-"""One check: run an engine on the seat's GPU and compare its outputs with the graph's."""
+"""One check: run an engine on the worker's GPU and compare its outputs with the graph's."""
 
 import math
 from collections.abc import Sequence
@@ -10,50 +10,53 @@ from numpy.typing import NDArray
 
 from farm.builder.process import ENGINE_FILE
 from farm.errors import EngineFault
-from farm.graph.compare import compare
-from farm.graph.facts import Source
-from farm.graph.reference import NoReference, reference_outputs
-from farm.graph.samples import Case, make_cases
+from farm.graph.accuracy.cases import Case, make_cases
+from farm.graph.accuracy.compare import compare
+from farm.graph.accuracy.reference import NoReference, reference_outputs
+from farm.graph.info import Source
 from farm.records import RTX, Check, Deviation, Entry, Latency, Verification
 from farm.util.progress import Event
-from farm.worker.bench import Bench
-from farm.worker.tasks import CheckTask, Result
-from farm.worker.verdicts import check_key
+from farm.worker.task_context import TaskContext
+from farm.worker.tasks import CheckTask, Result, check_key
 
 Arrays = dict[str, NDArray[Any]]
 _KERNELS_FILE = "kernel.cache"
 
 
-def run_check(task: CheckTask, bench: Bench) -> Result:
-    assert bench.gpu is not None
-    entry, verify, version = task.entry, task.entry.verify or Verification(), bench.toolchain.version
+def run_check(task: CheckTask, context: TaskContext) -> Result:
+    assert context.gpu is not None
+    entry, verify, version = task.entry, task.entry.verify or Verification(), context.toolchain.version
     check = Check(
-        key=check_key(task.basis, bench.gpu.name, version),
-        cc=bench.gpu.cc,
-        gpu=bench.gpu.name,
+        key=check_key(task.basis, context.gpu.name, version),
+        cc=context.gpu.cc,
+        gpu=context.gpu.name,
         version=version,
         level="loaded",
     )
-    bench.progress(Event("check", task.name))
-    bench.fetch(entry, ENGINE_FILE)
+    context.progress(Event("check", task.name))
+    context.fetch(entry, ENGINE_FILE)
     try:
-        entry = entry if entry.profiles else _with_signature(entry, _run(entry, bench, []))
-        cases, expected, note = _cases(entry, task.source, bench)
-        ran = _run(entry, bench, cases)
+        entry = entry if entry.profiles else _with_signature(entry, _run(entry, context, []))
+        cases, expected, note = _cases(entry, task.source, context)
+        ran = _run(entry, context, cases)
     except EngineFault as error:
-        return Result(check=check, error=f"It does not run on {bench.gpu.name}: {error}")
+        return Result(check=check, error=f"It does not run on {context.gpu.name}: {error}")
     errors: dict[str, Deviation] = {}
     failure = None
     # Without the graph the inputs are made up, and their outputs say nothing of the engine.
     for case, outputs, reference in zip(cases if task.source else (), ran["cases"], expected, strict=False):
         found = compare(_read(outputs), reference, entry.precision, atol=verify.atol, rtol=verify.rtol)
         if found.failure and not failure:
-            failure = f"It gives wrong results on {bench.gpu.name}, for the {case.name} case: {found.failure}"
+            failure = (
+                f"It gives wrong results on {context.gpu.name}, for the {case.name} case: {found.failure}"
+            )
         for name, deviation in found.errors.items():
             errors[name] = max(deviation, errors.get(name, deviation), key=lambda each: each.max_abs)
-    bench.free()
+    context.free()
     kernels = (
-        bench.upload(bench.folder / _KERNELS_FILE, task.name) if ran["kernel_cache"] and not failure else None
+        context.upload(context.folder / _KERNELS_FILE, task.name)
+        if ran["kernel_cache"] and not failure
+        else None
     )
     findings = {
         "level": "compared" if any(expected) else "loaded",
@@ -66,9 +69,9 @@ def run_check(task: CheckTask, bench: Bench) -> Result:
     return Result(check=check.model_copy(update=findings), error=failure)
 
 
-def _run(entry: Entry, bench: Bench, cases: list[Case]) -> dict[str, Any]:
-    request, timeout = _request(entry, bench, cases), bench.context.timeout
-    return bench.builder.call(bench.toolchain, request, bench.folder, timeout=timeout, keep_warm=False)
+def _run(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str, Any]:
+    request, timeout = _request(entry, context, cases), context.settings.timeout
+    return context.builder.call(context.toolchain, request, context.folder, timeout=timeout, keep_warm=False)
 
 
 def _with_signature(entry: Entry, ran: dict[str, Any]) -> Entry:
@@ -80,15 +83,15 @@ def _with_signature(entry: Entry, ran: dict[str, Any]) -> Entry:
 
 
 def _cases(
-    entry: Entry, source: Source | None, bench: Bench
+    entry: Entry, source: Source | None, context: TaskContext
 ) -> tuple[list[Case], Sequence[Arrays | None], str]:
     """The inputs to run, their right outputs where those can be had, and why not otherwise."""
     verify = entry.verify or Verification()
     if source is None:
         return _ones(entry), [], "Not compared: the graph was not at hand."
-    graph = bench.graph(source)
-    inputs = bench.fetch(verify.inputs, "inputs.npz") if verify.inputs else None
-    outputs = bench.fetch(verify.outputs, "outputs.npz") if verify.outputs else None
+    graph = context.graph(source)
+    inputs = context.fetch(verify.inputs, "inputs.npz") if verify.inputs else None
+    outputs = context.fetch(verify.outputs, "outputs.npz") if verify.outputs else None
     cases = make_cases(graph, source.info, entry.profiles, inputs=inputs, outputs=outputs)
     try:
         return cases, reference_outputs(graph, source.info, source.size, cases), ""
@@ -106,27 +109,27 @@ def _ones(entry: Entry) -> list[Case]:
     return [Case("opt", 0, inputs, None)]
 
 
-def _request(entry: Entry, bench: Bench, cases: list[Case]) -> dict[str, Any]:
+def _request(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str, Any]:
     dtypes = {tensor.name: tensor.dtype for tensor in entry.inputs}
     described = []
     for number, case in enumerate(cases):
         inputs = {}
         for index, (name, array) in enumerate(case.inputs.items()):
-            path = bench.folder / f"input-{number}-{index}"
+            path = context.folder / f"input-{number}-{index}"
             path.write_bytes(array.astype(dtypes.get(name, array.dtype)).tobytes())
             inputs[name] = {"path": str(path), "shape": array.shape}
         described.append({"profile": case.profile, "inputs": inputs})
     return {
         "op": "check",
-        "engine": str(bench.folder / ENGINE_FILE),
+        "engine": str(context.folder / ENGINE_FILE),
         "host_code": entry.built_for.host_code,
         "plugins": [
-            str(bench.fetch(file, f"plugin-{file.sha256}.so")) for file in entry.files if file.plugin
+            str(context.fetch(file, f"plugin-{file.sha256}.so")) for file in entry.files if file.plugin
         ],
         "cases": described,
         "timed_case": _at_opt(cases),
-        "out": str(bench.folder),
-        "kernel_cache": str(bench.folder / _KERNELS_FILE)
+        "out": str(context.folder),
+        "kernel_cache": str(context.folder / _KERNELS_FILE)
         if entry.built_for.runtime == RTX and cases
         else None,
     }

@@ -1,20 +1,22 @@
-"""What the driver sends to a seat and what comes back: small values, never a graph or an engine."""
+"""What the driver sends to a worker and what comes back: small values, never a graph or an engine."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from farm.builder.env_file import redact
-from farm.graph.facts import Source
+from farm.compat.gpus import gpu_model
+from farm.graph.info import Source
 from farm.planner.recipe import Recipe
-from farm.records import Blob, Built, Check, Entry
+from farm.records import Blob, Check, EngineArtifact, Entry
+from farm.util.hashing import hash_value
 
 MODES = ("auto", "container", "python")
 _SECRET_WORDS = ("TOKEN", "SECRET", "PASSWORD")
 
 
 @dataclass(frozen=True)
-class Context:
+class RunSettings:
     """What holds for a whole run.
 
     `witness` is an object that the driver wrote, by which a node can tell that it sees the same
@@ -50,6 +52,10 @@ class BuildTask:
     valued: tuple[str, ...]
 
 
+def check_key(basis: str, gpu: str, version: str) -> str:
+    return hash_value([basis, gpu_model(gpu), version])
+
+
 @dataclass(frozen=True)
 class CheckTask:
     """Without a `source` the engine can only be loaded and run. `basis` goes into the check's key."""
@@ -71,7 +77,7 @@ class Result:
     `retry` marks a fault that may pass; `unschedulable`, a task that no node could take.
     """
 
-    engine: Built | None = None
+    engine: EngineArtifact | None = None
     check: Check | None = None
     error: str | None = None
     retry: bool = False

@@ -15,8 +15,8 @@ import typer.main
 
 import farm
 from farm import records
-from farm.api.building.request import Request
 from farm.cli.main import make_app
+from farm.driver.options import SubmitOptions
 from tests.support.cli import farm_cli
 from tests.support.toolchains import ROOT
 
@@ -70,7 +70,7 @@ def keywords(function, parameter):
     """What `**options` takes."""
     hint = parameter.annotation
     if hint is typing.Any and function.__name__ in ("plan", "submit", "build", "models"):
-        return [field.name for field in dataclasses.fields(Request)][1:]
+        return [field.name for field in dataclasses.fields(SubmitOptions)][1:]
     return []
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from farm.cluster.head import LOCAL_ONLY, private_home
+from farm.cluster.local_head import LOCAL_ONLY, private_home
 from farm.cluster.shortcuts import take_shortcuts
 from tests.support.s3 import free_port
 
@@ -71,7 +71,7 @@ class Cluster:
         )
 
     def actors(self):
-        return processes("ray::SeatActor", under=self.process.pid)
+        return processes("ray::WorkerActor", under=self.process.pid)
 
     def leftovers(self):
         return [*self.builders(), *self.actors(), *self.folder.glob("cache/*/work/*")]

@@ -2,7 +2,7 @@
 
 import threading
 
-from farm.store.backend import Backend
+from farm.store.backends.base import Backend
 from farm.store.store import Store
 
 WRITES = ("write", "swap", "upload", "delete", "move", "sweep")

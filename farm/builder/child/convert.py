@@ -8,8 +8,8 @@ from polygraphy.backend.trt import NetworkFromOnnxPath, get_trt_logger
 from polygraphy.tools import main as polygraphy
 from polygraphy.tools.registry import TOOL_REGISTRY
 
-from farm.compat.libraries import import_runtime
-from farm.compat.tensors import numpy_name
+from farm.system.tensorrt_version import import_runtime
+from farm.system.tensors import numpy_name
 
 _parse = NetworkFromOnnxPath.call_impl
 # The last graph's builder, network and parser, which are only valid together.

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from farm.compat.cuda import load_driver
+from farm.system.cuda import load_driver
 
 _NON_BLOCKING_STREAM, _RELAXED_CAPTURE = 1, 2
 
 
-class Gpu:
+class CudaDevice:
     """Device 0 and a stream on it. Whatever it hands out is freed when `resources` closes."""
 
     def __init__(self, resources: ExitStack) -> None:

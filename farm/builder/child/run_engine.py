@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from farm.builder.child.gpu import Gpu
-from farm.compat.loading import Errors, LoadedEngine
-from farm.compat.tensors import describe_engine, numpy_name
+from farm.builder.child.gpu import CudaDevice
 from farm.errors import EngineFault
+from farm.system.engine_loader import Errors, LoadedEngine
+from farm.system.tensors import describe_engine, numpy_name
 
 _WARM_UP_SECONDS, _WARM_UP_RUNS = 0.2, 20
 _TIMED_SECONDS, _TIMED_RUNS = 1.8, 1000
@@ -32,10 +32,10 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
     out = Path(request["out"])
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as resources:
-        gpu = Gpu(resources)
+        gpu = CudaDevice(resources)
         path, plugins = Path(request["engine"]), map(Path, request["plugins"])
         loaded = LoadedEngine(path, request["runtime"], plugins, request["host_code"], _errors, "WARNING")
-        runner = _Runner(loaded, gpu)
+        runner = _EngineRunner(loaded, gpu)
         resources.callback(runner.close)
         runner.prepare(path, resources)
         cases = []
@@ -61,7 +61,7 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
         }
 
 
-def _latency(gpu: Gpu, work: Callable[[], None]) -> dict[str, float]:
+def _latency(gpu: CudaDevice, work: Callable[[], None]) -> dict[str, float]:
     def sample(seconds: float, runs: int) -> list[float]:
         deadline = time.monotonic() + seconds
         times = [gpu.milliseconds(work)]
@@ -75,10 +75,10 @@ def _latency(gpu: Gpu, work: Callable[[], None]) -> dict[str, float]:
     return {"median": float(np.median(times)), "p99": float(np.percentile(times, 99))}
 
 
-class _Runner:
+class _EngineRunner:
     """The only holder of the context, so that `close` frees it even while a traceback lives."""
 
-    def __init__(self, loaded: LoadedEngine, gpu: Gpu) -> None:
+    def __init__(self, loaded: LoadedEngine, gpu: CudaDevice) -> None:
         self._loaded, self._trt, self._gpu = loaded, loaded.trt, gpu
         self._context: Any = None
         self._on_host: dict[str, Any] = {}
@@ -207,7 +207,7 @@ class _Runner:
             raise EngineFault(f"TensorRT cannot {action}: {_errors.take()}")
 
 
-def _output(trt: Any, gpu: Gpu, buffers: ExitStack, known: tuple[int, ...]) -> Any:
+def _output(trt: Any, gpu: CudaDevice, buffers: ExitStack, known: tuple[int, ...]) -> Any:
     """An output's address and shape. If these depend on the data, TensorRT settles them as it runs."""
 
     class Output(trt.IOutputAllocator):  # type: ignore[misc]

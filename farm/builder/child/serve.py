@@ -10,9 +10,9 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
-from farm.compat.cuda import visible_gpus
-from farm.compat.libraries import MODULES, cuda_major, loaded_version
 from farm.errors import EngineFault, GpuError
+from farm.system.cuda import visible_gpus
+from farm.system.tensorrt_version import MODULES, cuda_major, loaded_version
 
 
 def main(arguments: list[str]) -> None:

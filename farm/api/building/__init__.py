@@ -1,1 +1,0 @@
-"""The driver's side of a submit, from the request to the new step."""

@@ -1,0 +1,143 @@
+"""Adopting an engine that was built elsewhere."""
+
+import os
+import threading
+from pathlib import Path
+
+from farm.compat.device import Device, DeviceLike
+from farm.compat.precisions import clean_precision
+from farm.compat.versions import clean_runtime, numbers
+from farm.config.fields import clean_name
+from farm.deploy.options import find_device
+from farm.errors import BadInput, FarmError
+from farm.records import CLASSIC, RTX, Blob, Entry, Manifest, SourceRef
+from farm.releases.imported import ImportFlags, built_for, slot_name
+from farm.store import layout
+from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
+from farm.store.leases import writing
+from farm.store.signing import KeyPath, Trusted, load_keys
+from farm.store.store import Store, StoreLike, describe_file, open_store
+from farm.util.extras import require
+from farm.util.hashing import fingerprint
+from farm.util.progress import Event, Progress, silent
+
+
+def import_engine(
+    file: str | os.PathLike[str],
+    *,
+    model: str,
+    precision: str,
+    device: DeviceLike | None = None,
+    runtime: str | None = None,
+    gpu: int = 0,
+    target: str | None = None,
+    variant: str | None = None,
+    onnx: str | os.PathLike[str] | None = None,
+    forward_compatible: bool = False,
+    same_cc_compatible: bool = False,
+    ampere_plus: bool = False,
+    store: StoreLike = None,
+    channel: str = DEFAULT_CHANNEL,
+    sign_key: KeyPath | None = None,
+    trust: Trusted = None,
+    single_writer: bool = False,
+    progress: Progress = silent,
+) -> Entry:
+    """Publish an engine file as unchecked. `device` is where it was built; by default, this machine.
+
+    `runtime` is `tensorrt` or `tensorrt-rtx`, with `=VERSION` if the device has another or none.
+    """
+    path, keys = Path(file).expanduser(), load_keys(sign_key, trust)
+    versioned = runtime if runtime and "=" in runtime else None
+    builder = find_device(device, versioned, gpu, progress)
+    name = clean_runtime(runtime) if runtime and not versioned else _only_runtime(builder)
+    place = built_for(path, builder, name, ImportFlags(forward_compatible, same_cc_compatible, ampere_plus))
+    before = fingerprint(path)
+    entry = Entry(
+        model=clean_name(model),
+        precision=clean_precision(precision),
+        variant=clean_name(variant) if variant else "",
+        target=slot_name(place) if target is None else clean_name(target),
+        target_version=place.version,
+        built_for=place,
+        source=None if onnx is None else _source(os.fspath(onnx), progress),
+        unchecked=place.cc,
+        imported=True,
+        **describe_file(path).to_json(),
+    )
+    opened, published = open_store(store, single_writer=single_writer), [entry]
+    lost: set[str] = set()
+    known = read_channel(opened, channel)
+    require_writable(known, channel, keys)
+
+    def change(current: Release | None) -> Manifest:
+        manifest = current.manifest if current else Manifest()
+        published[0] = _among(entry, manifest)
+        others = [other for other in manifest.engines if not _replaces(entry, other)]
+        lost.clear()
+        lost.update(cc for other in manifest.engines if _replaces(entry, other) for cc in other.built_for.cc)
+        return manifest.with_engines([*others, published[0]])
+
+    with writing(opened, progress) as lease:
+        _upload(opened, path, entry, before, progress)
+        move_channel(lease, channel, change, action="import", keys=keys, known=known)
+    if not place.ampere_plus and (ccs := sorted(lost - {*place.cc}, key=numbers)):
+        message = (
+            f'The engine that this one replaces in target "{entry.target}" also served CC {", ".join(ccs)}. '
+            "To keep both, run `farm rollback` and import without --target."
+        )
+        progress(Event("warning", message))
+    return published[0]
+
+
+def _only_runtime(device: Device) -> str:
+    if len(device.runtimes) != 1:
+        raise BadInput(f"Say what built the engine:  --runtime {CLASSIC}  or  --runtime {RTX}")
+    return next(iter(device.runtimes))
+
+
+def _source(address: str, progress: Progress) -> SourceRef:
+    require("build", "onnx")
+    from farm.graph.sources.resolve import resolve
+
+    source = resolve(address, progress=progress)
+    return SourceRef(address=source.address, revision=source.revision, sha256=source.sha256)
+
+
+def _replaces(entry: Entry, other: Entry) -> bool:
+    """A target keeps engines of other versions, and of other CCs, beside the import."""
+    new, old = entry.built_for, other.built_for
+    same_version = other.target_version == entry.target_version or old.version == new.version
+    return other.slot[:-1] == entry.slot[:-1] and same_version and not {*old.cc}.isdisjoint(new.cc)
+
+
+def _among(entry: Entry, manifest: Manifest) -> Entry:
+    """The entry with the job file's rank for its precision, or else ranked after the job file's."""
+    built = [other for other in manifest.engines if other.model == entry.model and not other.imported]
+    last = max((other.rank + 1 for other in built), default=0)
+    rank = min((other.rank for other in built if other.precision == entry.precision), default=last)
+    for other in manifest.engines:
+        same = (other.slot, other.sha256, other.built_for) == (entry.slot, entry.sha256, entry.built_for)
+        if same and entry.source in (None, other.source):
+            return other
+    return entry.model_copy(update={"rank": rank})
+
+
+def _upload(store: Store, path: Path, blob: Blob, hashed_as: list[int], progress: Progress) -> None:
+    done, counting = 0, threading.Lock()
+
+    def sent(size: int) -> None:
+        nonlocal done
+        with counting:
+            done += size
+            progress(Event("upload", path.name, done, blob.size))
+
+    changed = FarmError(f"{path} changed during the import. Import it when its build has ended.")
+    if fingerprint(path) != hashed_as:
+        raise changed
+    if store.missing([blob]):
+        store.put_file(path, sent, blob=blob)
+        if fingerprint(path) != hashed_as:
+            store.backend.delete(layout.blob_key(blob.sha256))
+            raise changed
+        progress(Event("upload", path.name, blob.size, blob.size, finished=True))

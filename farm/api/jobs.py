@@ -1,0 +1,144 @@
+"""Writing a first job file, listing the registry, and looking into a graph."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from farm.compat.precisions import clean_precision
+from farm.config.addresses import graph_address, name_for
+from farm.config.fields import clean_name
+from farm.config.models import JobFile, ModelConfig, ProfileConfig, ShapeOptions
+from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, being_read, load_registry
+from farm.config.shapes import asked_profiles, require_known_settings
+from farm.driver.options import Names, PathLike, SubmitOptions
+from farm.driver.resolve import options_of
+from farm.driver.selection import asked_precisions, precisions_of, select_models
+from farm.errors import BadInput
+from farm.graph.info import GraphTensor, Source
+from farm.graph.sources.resolve import resolve
+from farm.planner import job_template
+from farm.planner.profiles import as_key, names_batch, resolve_profiles, under_options
+from farm.util.progress import Progress, silent
+from farm.util.text import suggest
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A model at one precision, as far as its job file tells. `precision` is None if the graph decides.
+
+    `shapes`, `dims` and `values` are those of its first profile.
+    """
+
+    model: str
+    precision: str | None
+    onnx: str
+    shapes: dict[str, dict[str, list[int]]]
+    dims: dict[str, list[int]]
+    values: dict[str, dict[str, list[int]]]
+    profiles: int
+    targets: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def models(models: Names = "all", **options: Any) -> list[ModelInfo]:
+    """The registry, with no download. It takes `jobs`, `precision` and the shape options of `submit`."""
+    request = SubmitOptions(models, **options)
+    registry, configs = select_models(request)
+    asked, shape_options = asked_precisions(request), options_of(request)
+    require_known_settings(configs, shape_options)
+    listed = []
+    for model in configs:
+        profiles = asked_profiles(model, shape_options)
+        bounds = ("min", "opt", "max")
+        values = {
+            n: dict(zip(bounds, map(list, span), strict=True)) for n, span in profiles[0].values.items()
+        }
+        dims, shapes = _dims(profiles[0], shape_options), _shapes(model, shape_options)
+        targets = list(model.targets or registry.targets)
+        for precision in precisions_of(model, asked):
+            graph = model.graph(precision)
+            listed.append(
+                ModelInfo(model.name, precision, graph, shapes, dims, values, len(profiles), targets)
+            )
+    return listed
+
+
+def _dims(profile: ProfileConfig, options: ShapeOptions) -> dict[str, list[int]]:
+    """Only the graph tells which is the batch if no name does, and then the options for it are left out."""
+    dims = {name: options.dims.get(name, sizes) for name, sizes in profile.dims.items()}
+    if any(map(names_batch, dims)):
+        dims = {name: under_options(sizes, options, batch=names_batch(name)) for name, sizes in dims.items()}
+    return {name: list(sizes) for name, sizes in dims.items()}
+
+
+def _shapes(model: ModelConfig, options: ShapeOptions) -> dict[str, dict[str, list[int]]]:
+    """The shapes given by input name, under the options, as if the graph fixed none of their sizes."""
+    given = asked_profiles(model, options)[0].shapes
+    if not given:
+        return {}
+    alone = ModelConfig(name=model.name, place=model.place, onnx=model.onnx, shapes=given)
+    inputs = [GraphTensor(name, "float32", None) for name in given]
+    profile = resolve_profiles(alone, inputs, ShapeOptions() if model.compute else options).profiles[0]
+    return {name: sizes.to_json() for name, sizes in profile.items()}
+
+
+def get_config(model: str, precision: str | None = None, *, jobs: JobPaths = None) -> ModelConfig:
+    """A model's config; with `precision`, narrowed to that one and its graph."""
+    registry = (None if jobs else being_read()) or load_registry(jobs)
+    if model not in registry.models:
+        raise BadInput(f'No model is called "{model}". {suggest(model, registry.models)}')
+    config = registry.models[model]
+    if precision is None:
+        return config
+    precision = clean_precision(precision)
+    if config.precisions and precision not in config.precisions:
+        raise BadInput(
+            f"{config.subject} has no precision {precision}. It has: {', '.join(config.precisions)}."
+        )
+    return config.model_copy(update={"precision": (precision,), "onnx": config.graph(precision)})
+
+
+def inspect(onnx: PathLike, *, api_key: str | None = None, progress: Progress = silent) -> Source:
+    """A graph's inputs, outputs, precision, files and hash. Its weights are not loaded."""
+    return resolve(graph_address(os.fspath(onnx), Path()), token=api_key, progress=progress)
+
+
+def init(
+    onnx: PathLike | None = None,
+    *,
+    jobs: PathLike = DEFAULT_JOBS,
+    name: str | None = None,
+    api_key: str | None = None,
+    progress: Progress = silent,
+) -> Path:
+    """Write a job file for a graph, or for MiniLM, into the folder `jobs`. Nothing is overwritten."""
+    folder = Path(jobs)
+    if folder.exists() and not folder.is_dir():
+        raise BadInput(f"{folder}: is a file, and init writes into a folder.")
+    if onnx is None:
+        name = clean_name(name or "minilm")
+        text = job_template.MINILM.replace("minilm:", f"{as_key(name)}:")
+    else:
+        source = inspect(onnx, api_key=api_key, progress=progress)
+        name = clean_name(name or name_for(source.address))
+        relative = source.is_local and Path(source.address).is_relative_to(Path.cwd())
+        address = (
+            Path(os.path.relpath(source.address, folder.resolve())).as_posix() if relative else source.address
+        )
+        text = job_template.model_text(name, address, source.info)
+    registry, path = load_registry(folder) if folder.exists() else Registry(), folder / f"{name}.yaml"
+    if name in registry.models or path.exists():
+        taken = f"{registry.models[name].subject} is" if name in registry.models else f"{path} is"
+        raise BadInput(f"{taken} there already. Edit it, or choose another name:  --name NAME")
+    folder.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:
+        file.write(job_template.job_text(text, with_targets=not registry.targets))
+    return path
+
+
+def schema() -> dict[str, Any]:
+    """A JSON Schema of YAML job files, for editors."""
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **JobFile.model_json_schema()}

@@ -1,0 +1,183 @@
+"""Looking after a store: check it, collect its garbage, pin manifests, mirror a channel."""
+
+from datetime import datetime, timezone
+
+from farm.errors import BadInput
+from farm.records import Value
+from farm.store import layout
+from farm.store.channels import DEFAULT_CHANNEL
+from farm.store.leases import collecting, writing
+from farm.store.maintenance.fsck import Problem, scan
+from farm.store.maintenance.gc import delete_garbage, find_garbage
+from farm.store.maintenance.mirror import MirrorResult, mirror_channel
+from farm.store.maintenance.repair import repair as repair_problems
+from farm.store.pins import Pin, read_pins
+from farm.store.reachability import require_whole
+from farm.store.references import as_digest, resolve
+from farm.store.signing import KeyPath, Keys, Trusted, load_keys
+from farm.store.store import Store, StoreLike, open_store
+from farm.util.progress import Event, Progress, silent
+from farm.util.text import parse_duration
+
+DEFAULT_KEEP = 10
+DEFAULT_GRACE = "24h"
+
+
+class FsckResult(Value):
+    """`ok` is true if nothing was damaged, or if all of it was repaired or set aside."""
+
+    ok: bool
+    records: int
+    blobs: int
+    bytes: int
+    problems: tuple[Problem, ...]
+    notes: tuple[str, ...]
+
+
+class GarbageObject(Value):
+    key: str
+    size: int
+
+
+class GcResult(Value):
+    """`deleted` is false for a dry run. `swept` counts the half-written uploads that were removed."""
+
+    deleted: bool
+    garbage: tuple[GarbageObject, ...]
+    bytes: int
+    kept_bytes: int
+    swept: int
+
+
+class PinResult(Value):
+    """All pins, and the manifest that this call pinned or unpinned."""
+
+    manifest: str | None
+    pins: tuple[Pin, ...]
+
+
+def _existing(store: StoreLike, single_writer: bool) -> Store:
+    """A mistyped address must not pass for a healthy store."""
+    opened = open_store(store, single_writer=single_writer)
+    if not any(next(opened.backend.list(prefix), None) for prefix in layout.FOLDERS):
+        raise BadInput(f"There is no store at {opened.url}. Give one with --store or FARM_STORE.")
+    return opened
+
+
+def _require_count(keep: int) -> None:
+    if keep < 1:
+        raise BadInput(f"--keep {keep} would drop a channel's newest step. Give 1 or more.")
+
+
+def fsck(
+    *,
+    store: StoreLike = None,
+    repair: bool = False,
+    sign_key: KeyPath | None = None,
+    trust: Trusted = None,
+    single_writer: bool = False,
+    progress: Progress = silent,
+) -> FsckResult:
+    """Check every record and blob. `repair` sets the damaged aside, for the next submit to rebuild."""
+    opened, keys = _existing(store, single_writer), load_keys(sign_key, trust)
+    if repair:
+        with collecting(opened) as lock:
+            found = scan(opened, keys, progress)
+            problems = repair_problems(lock, found.problems, keys)
+    else:
+        found = scan(opened, keys, progress)
+        problems = found.problems
+    return FsckResult(
+        ok=all(problem.repair for problem in problems),
+        records=found.records,
+        blobs=found.blobs,
+        bytes=found.bytes,
+        problems=tuple(problems),
+        notes=tuple(dict.fromkeys(found.notes)),
+    )
+
+
+def gc(
+    *,
+    store: StoreLike = None,
+    keep: int = DEFAULT_KEEP,
+    grace: str | float = DEFAULT_GRACE,
+    yes: bool = False,
+    single_writer: bool = False,
+    progress: Progress = silent,
+) -> GcResult:
+    """Find, and with `yes` delete, what no channel's last `keep` steps, pin or recent object reaches."""
+    _require_count(keep)
+    seconds, opened, swept = parse_duration(grace), _existing(store, single_writer), 0
+    if yes:
+        with collecting(opened) as lock:
+            garbage = find_garbage(opened, keep, seconds)
+            delete_garbage(lock, garbage)
+            try:
+                swept = opened.backend.sweep(garbage.abandoned_before)
+            except BadInput as error:
+                progress(Event("warning", f"Abandoned uploads were not removed: {error}"))
+    else:
+        garbage = find_garbage(opened, keep, seconds)
+    found = [GarbageObject(key=info.key, size=info.size) for objects in garbage.rounds for info in objects]
+    return GcResult(
+        deleted=yes,
+        garbage=tuple(found),
+        bytes=sum(item.size for item in found),
+        kept_bytes=garbage.kept_bytes,
+        swept=swept,
+    )
+
+
+def pin(
+    reference: str | None = None,
+    *,
+    store: StoreLike = None,
+    remove: bool = False,
+    note: str = "",
+    single_writer: bool = False,
+    progress: Progress = silent,
+) -> PinResult:
+    """Keep a manifest from gc, or with `remove` let it go. Without a reference, only list the pins."""
+    opened, digest = open_store(store, single_writer=single_writer), None
+    if reference is None:
+        if remove or note:
+            raise BadInput("No manifest was named. Give a channel, CHANNEL@SEQUENCE or a digest.")
+    elif remove:
+        digest = as_digest(reference) or resolve(opened, reference, Keys()).digest
+        if opened.backend.stat(layout.pin_key(digest)) is None:
+            raise BadInput(f"Manifest {digest} is not pinned. See the pins:  farm pin")
+        opened.backend.delete(layout.pin_key(digest))
+    else:
+        found = resolve(opened, reference, Keys())
+        digest = found.digest
+        with writing(opened, progress) as lease:
+            # Only now is gc held off, so only now does it count that everything is there.
+            engines = opened.get_manifest(digest).engines
+            require_whole(opened, engines, "Nothing was pinned. Pin a release that is whole.")
+            if note or opened.backend.stat(layout.pin_key(digest)) is None:
+                record = Pin(manifest=digest, time=datetime.now(timezone.utc).isoformat(), note=note)
+                lease.require_held()
+                opened.backend.write(layout.pin_key(digest), record.encode())
+    return PinResult(manifest=digest, pins=tuple(read_pins(opened)))
+
+
+def mirror(
+    source: StoreLike,
+    destination: StoreLike,
+    *,
+    channel: str = DEFAULT_CHANNEL,
+    keep: int | None = None,
+    trust: Trusted = None,
+    single_writer: bool = False,
+    progress: Progress = silent,
+) -> MirrorResult:
+    """Copy a channel with its signatures and its history, or its last `keep` steps, to another store."""
+    if keep is not None:
+        _require_count(keep)
+    if not source or not destination:
+        raise BadInput("A mirror needs two stores:  farm mirror SOURCE DESTINATION")
+    origin, copy = open_store(source), open_store(destination, single_writer=single_writer)
+    if origin.url == copy.url:
+        raise BadInput(f"{origin.url} is both source and destination. To copy a channel in it:  farm promote")
+    return mirror_channel(origin, copy, channel, load_keys(trust=trust), keep, progress)

@@ -1,0 +1,36 @@
+"""farm history"""
+
+from typing import Annotated
+
+import typer
+
+from farm.api.release import HistoryStep, history
+from farm.cli.common import Channel, Outcome, Store, Trust, print_table
+from farm.store.channels import DEFAULT_CHANNEL
+
+
+def command(
+    store: Store = None,
+    channel: Channel = DEFAULT_CHANNEL,
+    limit: Annotated[int | None, typer.Option(help="Show only this many steps.")] = None,
+    trust: Trust = None,
+) -> Outcome:
+    """Show a channel's steps, newest first."""
+    result = history(store=store, channel=channel, limit=limit, trust=trust)
+    headings = ("step", "time (utc)", "action", "signed by", "manifest")
+    return Outcome(result.to_json(), lambda: print_table(headings, map(_row, result.steps)))
+
+
+def _row(step: HistoryStep) -> tuple[object, ...]:
+    fields, action = step.model_extra or {}, step.action
+    if isinstance(models := fields.get("models"), list):
+        more = f" and {len(models) - 3} more" if len(models) > 3 else ""
+        action += f" {', '.join(map(str, models[:3]))}{more}"
+    if "source" in fields:
+        action += f" from {fields['source']}"
+    if "restores" in fields:
+        action += f" to {fields['restores']}"
+    signers = ", ".join(signature.key[:12] for signature in step.signatures)
+    verdict = {True: "trusted", False: "NOT trusted", None: "not checked"}[step.trusted]
+    signed = f"{signers} ({verdict})" if signers else "nobody"
+    return step.sequence, step.time[:19].replace("T", " "), action, signed, step.manifest

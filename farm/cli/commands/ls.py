@@ -1,0 +1,64 @@
+"""farm ls"""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from farm.api.channel import LsResult, ls
+from farm.cli.common import Channel, Outcome, Store, Trust, levels, print_table, say
+from farm.compat.versions import runtime_title
+from farm.records import Entry
+from farm.store.channels import DEFAULT_CHANNEL
+from farm.store.references import absent_channel
+from farm.store.store import open_store
+from farm.util.text import format_size
+
+
+def command(
+    store: Store = None,
+    channel: Channel = DEFAULT_CHANNEL,
+    manifest: Annotated[
+        str | None, typer.Option(metavar="DIGEST", help="Show this manifest instead of a channel.")
+    ] = None,
+    trust: Trust = None,
+) -> Outcome:
+    """Show the engines of a channel."""
+    listing = ls(store=store, channel=channel, manifest=manifest, trust=trust)
+    return Outcome(listing.to_json(), lambda: _show(listing, channel, store))
+
+
+def _show(listing: LsResult, channel: str, store: str | None) -> None:
+    if listing.manifest is None:
+        where = f" --store {shlex.quote(store)}" if store else ""
+        where += "" if channel == DEFAULT_CHANNEL else f" --channel {channel}"
+        say(f"{absent_channel(open_store(store), channel)}\nTo make it:  farm submit --models all{where}")
+        return
+    step = (
+        "Manifest" if listing.sequence is None else f'Channel "{channel}", step {listing.sequence}, manifest'
+    )
+    say(f"{step} {listing.manifest}")
+    if not listing.engines:
+        say("It has no engines.")
+        return
+    headings = ("model", "precision", "target", "toolchain", "cc", "size", "checked", "notes")
+    print_table(headings, map(_row, listing.engines))
+
+
+def _row(entry: Entry) -> tuple[str, ...]:
+    place = entry.built_for
+    notes = {"stale": entry.stale, "imported": entry.imported, entry.variant: bool(entry.variant)}
+    return (
+        entry.model,
+        entry.precision,
+        entry.target,
+        f"{runtime_title(place.runtime)} {place.version}",
+        " ".join(place.cc),
+        format_size(entry.size),
+        _checked(entry),
+        ", ".join(note for note, applies in notes.items() if applies),
+    )
+
+
+def _checked(entry: Entry) -> str:
+    return levels({c.cc: c.level for c in sorted(entry.checks, key=lambda c: c.level == "compared")})

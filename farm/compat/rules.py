@@ -1,0 +1,96 @@
+"""Whether a device can load an engine: the rules of hardware, platform and version."""
+
+from farm.compat.device import Device
+from farm.compat.gpus import DROPPED_IN, JETSON_CCS, KNOWN_CCS, KNOWN_SINCE, gpu_model, same_gpu
+from farm.compat.precisions import LEAST_CC, has_precision
+from farm.compat.versions import is_exact, numbers, runtime_title, starts_with
+from farm.records import RTX, BuiltFor, Entry
+
+_LEAST_DRIVER = {12: 535, 13: 580}
+_LATER_MAJORS = {8: (9, 10), 9: (10,), 10: (11,)}
+
+
+def incompatibility(entry: Entry, device: Device) -> str | None:
+    """Why `device` cannot load the engine, or None if it can."""
+    built = entry.built_for
+    return (
+        _platform_incompatibility(built, device)
+        or _gpu_incompatibility(entry, device)
+        or version_incompatibility(built, device.runtimes.get(built.runtime))
+        or _driver_incompatibility(built, device)
+    )
+
+
+def is_jetson(device: Device) -> bool:
+    return device.l4t is not None or device.cc in JETSON_CCS
+
+
+def _platform_incompatibility(built: BuiltFor, device: Device) -> str | None:
+    if built.arch != device.arch:
+        return f"needs an {built.arch} CPU"
+    if built.runtime == RTX:
+        return None
+    if built.os != device.os:
+        return f"needs {built.os.capitalize()}"
+    needed, present = (".".join((l4t or "").split(".")[:2]) for l4t in (built.l4t, device.l4t))
+    if needed != present:
+        return f"needs a Jetson with L4T {needed}" if needed else f"was not built on L4T {present}"
+    return None
+
+
+def _gpu_incompatibility(entry: Entry, device: Device) -> str | None:
+    built = entry.built_for
+    portable = not is_jetson(device)
+    if built.ampere_plus and portable and device.cc not in built.cc:
+        return _ampere_plus_incompatibility(entry, device.cc)
+    if device.cc not in built.cc:
+        jetson = " (hardware compatibility does not reach Jetson)" if built.ampere_plus else ""
+        return f"needs CC {' or '.join(built.cc)}{jetson}"
+    if built.runtime == RTX or built.gpu is None:
+        return None
+    if portable and (built.same_cc_compatible or built.ampere_plus):
+        return None
+    if device.gpu is None:
+        return f"needs the GPU model {gpu_model(built.gpu)}, and the device names none"
+    return None if same_gpu(built.gpu, device.gpu) else f"needs the GPU model {gpu_model(built.gpu)}"
+
+
+def _ampere_plus_incompatibility(entry: Entry, cc: str) -> str | None:
+    version = entry.built_for.version
+    if numbers(cc) < (8, 0):
+        return "needs CC 8.0 or higher"
+    if not has_precision(cc, entry.precision):
+        return f"needs CC {LEAST_CC[entry.precision]} or higher for {entry.precision}"
+    if cc not in KNOWN_CCS or numbers(version) < numbers(KNOWN_SINCE.get(cc, "0")):
+        return f"was built by TensorRT {version}, which is not known to support CC {cc}"
+    return None
+
+
+def version_incompatibility(built: BuiltFor, present: str | None) -> str | None:
+    """Why the engine's runtime, in the version that is `present`, cannot load it."""
+    forward = built.forward_compatible and built.runtime != RTX
+    needs = f"needs {runtime_title(built.runtime)} {built.version}{' or newer' if forward else ''}"
+    if present is None:
+        return needs
+    have, want = numbers(present), numbers(built.version)
+    if have == want:
+        return None
+    if not is_exact(present) and starts_with(built.version, present):
+        return f'{needs}; give all four numbers of the device\'s "{present}"'
+    if not forward or have < want:
+        return needs
+    majors = (want[0], *_LATER_MAJORS.get(want[0], ()))
+    if have[0] not in majors:
+        return f"{needs}, up to {majors[-1]}.x"
+    for cc, release in DROPPED_IN.items():
+        if cc in built.cc and have >= numbers(release):
+            return f"{needs}, but older than {release}, which dropped CC {cc}"
+    return None
+
+
+def _driver_incompatibility(built: BuiltFor, device: Device) -> str | None:
+    """A Jetson's driver is part of L4T, and is numbered apart."""
+    least = _LEAST_DRIVER.get(built.cuda or 0)
+    if least and device.driver and not is_jetson(device) and numbers(device.driver)[0] < least:
+        return f"needs driver {least} or newer, for CUDA {built.cuda}"
+    return None

@@ -1,0 +1,1 @@
+"""Job files and device files, and the registry of models and targets."""

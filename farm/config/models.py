@@ -1,0 +1,163 @@
+"""What a job file says, as typed and frozen configs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from farm.compat.precisions import clean_precision
+from farm.config import fields
+from farm.errors import BadInput
+
+LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class ShapeOptions:
+    """What the command line asks of shapes; None leaves a choice to the job file."""
+
+    batch_size: int | None = None
+    static_batch: bool | None = None
+    static_shape: bool | None = None
+    settings: Mapping[str, int] = field(default_factory=dict)
+    dims: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, data: Any) -> Any:
+        """A key with nothing after it, as when its items are commented out, means the default."""
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class NamedConfig(Config):
+    """A config with a name, which remembers where it was written."""
+
+    name: SkipJsonSchema[fields.Name] = ""
+    place: SkipJsonSchema[str] = Field("", exclude=True, repr=False)
+
+
+class ProfileConfig(Config):
+    """The ranges of one optimisation profile."""
+
+    dims: dict[str, fields.Dim] = Field({}, description="By dimension name: [min, opt, max], or one size.")
+    shapes: dict[str, fields.Shapes] = Field({}, description="By input name: {min, opt, max}, or one shape.")
+    values: dict[str, fields.Values] = Field({}, description="For inputs that TensorRT reads as shapes.")
+
+
+class BuilderConfig(Config):
+    """Options for TensorRT's builder."""
+
+    optimization_level: int | None = Field(None, ge=0, le=5)
+    workspace: fields.Bytes | None = Field(None, description="The most scratch memory, like 12GiB.")
+    tf32: bool = True
+    tactic_sources: fields.TacticSources | None = None
+    strongly_typed: bool = Field(
+        True, description="false: on TensorRT 10, use the builder's precision flags."
+    )
+    plugins: fields.Texts = Field((), description="Plugin libraries; they are shipped with the engine.")
+
+
+class VerifyConfig(Config):
+    """How an engine is compared with its graph."""
+
+    inputs: fields.Text | None = Field(None, description="An .npz file with an array for each input.")
+    outputs: fields.Text | None = Field(None, description="An .npz file with the expected outputs.")
+    atol: float | None = Field(None, ge=0)
+    rtol: float | None = Field(None, ge=0)
+
+
+def _graphs(value: object) -> object:
+    if not isinstance(value, dict):
+        return str(value) if hasattr(value, "__fspath__") else value
+    graphs = {clean_precision(str(key)): graph and str(graph) for key, graph in value.items()}
+    if not graphs or len(graphs) < len(value):
+        raise BadInput("give one graph for each precision.")
+    return graphs
+
+
+class ModelConfig(NamedConfig, ProfileConfig):
+    """A model to build.
+
+    In a Python job file, `compute` may give the shapes: it takes `ShapeOptions`, whose settings are
+    `settings` as `--set` changed them, and returns what `shapes` would hold.
+    """
+
+    onnx: Annotated[str | dict[str, str], fields.cleaned(_graphs)] = Field(
+        description="A path, hf://org/repo@revision/path or s3://bucket/key; or one for each precision."
+    )
+    precision: fields.Precisions = Field((), description="Preferred first. Default: as the graph is.")
+    profiles: tuple[ProfileConfig, ...] = ()
+    truncate_long_and_double: bool = False
+    keep_fp32: fields.Texts = Field((), description="Operator types and node name patterns to leave in fp32.")
+    targets: fields.Names = Field((), description="Default: every declared target.")
+    files: fields.Texts = Field((), description="Files to ship and pull beside the engine.")
+    builder: BuilderConfig = Field(default_factory=BuilderConfig)
+    verify: VerifyConfig = Field(default_factory=VerifyConfig)
+    settings: SkipJsonSchema[dict[str, int]] = {}
+    compute: SkipJsonSchema[Callable[[ShapeOptions], Mapping[str, Any]] | None] = Field(None, exclude=True)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ModelConfig":
+        if self.profiles and (self.dims or self.shapes or self.values or self.compute):
+            raise ValueError("has both profiles and ranges of its own. Move the ranges into a profile.")
+        if isinstance(self.onnx, dict):
+            for precision in set(self.precision) - self.onnx.keys():
+                raise ValueError(f"lists the precision {precision}, but onnx has no graph for it.")
+        if self.verify.outputs and not self.verify.inputs:
+            raise ValueError("has verify.outputs without the verify.inputs that give them.")
+        return self
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        """Preferred first; empty if the graph decides."""
+        return self.precision or (tuple(self.onnx) if isinstance(self.onnx, dict) else ())
+
+    def graph(self, precision: str | None) -> str:
+        return self.onnx[str(precision)] if isinstance(self.onnx, dict) else self.onnx
+
+    @property
+    def subject(self) -> str:
+        """How a message about this model begins."""
+        return f'{self.place}{": " if self.place else ""}model "{self.name}"'
+
+
+class TargetConfig(NamedConfig):
+    """A kind of device in the fleet."""
+
+    runtime: fields.Runtime | None = Field(None, description="tensorrt or tensorrt-rtx.")
+    gpu: fields.Text | None = Field(None, description="A GPU model, like L4.")
+    cc: fields.Ccs = Field((), description="One compute capability or several.")
+    version: fields.Versions = Field((), description="A prefix of the TensorRT version, or a list of them.")
+    cuda: int | None = Field(None, ge=11, le=99, description="The CUDA major that the toolchain must have.")
+    os: fields.System = "linux"
+    arch: fields.Architecture | None = Field(None, description="Default: x86_64; aarch64 for a Jetson.")
+    forward_compatible: bool | None = None
+    same_cc_compatible: bool | None = None
+    ampere_plus: bool = False
+    allow_unsupported_gpu: bool = Field(
+        False, description="Build TensorRT-RTX on a GPU that it does not list."
+    )
+    external: bool = Field(False, description="Built on the device itself, with farm build.")
+    image: fields.Text | None = Field(None, description="A container image that holds the toolchain.")
+    precision: fields.Precisions = Field((), description="Build only these precisions for this target.")
+
+    @property
+    def subject(self) -> str:
+        return f'{self.place}{": " if self.place else ""}target "{self.name}"'
+
+
+class JobFile(Config):
+    """A trt-farm job file."""
+
+    model_config = ConfigDict(json_schema_extra={"patternProperties": {"^x-": {}}})
+
+    models: dict[str, ModelConfig] = {}
+    targets: dict[str, TargetConfig] = {}

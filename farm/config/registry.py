@@ -1,0 +1,159 @@
+"""The models and targets of all job files. Reading them downloads nothing."""
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from farm.config.addresses import graph_address, local_path
+from farm.config.models import ModelConfig, TargetConfig
+from farm.config.yaml_jobs import explain, read_yaml_jobs
+from farm.errors import BadInput
+from farm.util.text import suggest
+
+JobPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
+DEFAULT_JOBS = Path("jobs")
+_SUFFIXES = (".yaml", ".yml", ".py")
+
+
+@dataclass
+class Registry:
+    models: dict[str, ModelConfig] = field(default_factory=dict)
+    targets: dict[str, TargetConfig] = field(default_factory=dict)
+
+    def add(self, item: ModelConfig | TargetConfig, folder: Path) -> None:
+        """Take a config whose relative paths start at `folder`."""
+        first = (self.models if isinstance(item, ModelConfig) else self.targets).get(item.name)
+        if first is not None:
+            raise BadInput(f"{item.subject} is already declared at {first.place}. Keep one.")
+        if isinstance(item, ModelConfig):
+            self.models[item.name] = _anchored(item, folder)
+        else:
+            self.targets[item.name] = item
+
+    def matching(self, pattern: str) -> list[ModelConfig]:
+        """The models that a name, a glob or `all` names; never none."""
+        if pattern in self.models:
+            return [self.models[pattern]]
+        found = [
+            model for name, model in self.models.items() if pattern == "all" or fnmatchcase(name, pattern)
+        ]
+        if not self.models:
+            raise BadInput("The job files declare no model. To start one:  farm init")
+        if not found:
+            raise BadInput(f'No model is called "{pattern}". {suggest(pattern, self.models)}')
+        return found
+
+
+# What a program registered outside any job file, and the registry that job files are being read into.
+_program = Registry()
+_reading: ContextVar[Registry | None] = ContextVar("reading", default=None)
+
+
+def register(*configs: ModelConfig | TargetConfig) -> None:
+    """Declare models and targets, from a Python job file or from a program that goes on to submit."""
+    caller = sys._getframe(1)
+    file = Path(caller.f_code.co_filename)
+    for config in configs:
+        if not isinstance(config, ModelConfig | TargetConfig) or not config.name:
+            raise BadInput(
+                f"{file}:{caller.f_lineno}: register takes a ModelConfig or TargetConfig with a name."
+            )
+        # Made anew, since `model_copy` checks nothing of what it changes.
+        keys = {key: getattr(config, key) for key in config.model_fields_set}
+        placed = type(config)(**keys | {"place": f"{file}:{caller.f_lineno}"})
+        reading = _reading.get()
+        (reading or _program).add(placed, file.parent if reading else Path())
+
+
+def being_read() -> Registry | None:
+    return _reading.get()
+
+
+def load_registry(jobs: JobPaths = None) -> Registry:
+    paths = [Path(jobs)] if isinstance(jobs, str | os.PathLike) else [Path(path) for path in jobs or ()]
+    registry = Registry(dict(_program.models), dict(_program.targets))
+    if not paths and not DEFAULT_JOBS.exists():
+        if registry.models:
+            return registry
+        raise BadInput("There is no ./jobs folder. Start one with  farm init  or give  --jobs PATH.")
+    token = _reading.set(registry)
+    try:
+        for file in {os.path.realpath(file): file for file in _files(paths or [DEFAULT_JOBS])}.values():
+            if file.suffix.lower() == ".py":
+                _run(file)
+            else:
+                for item in read_yaml_jobs(file):
+                    registry.add(item, file.parent)
+    finally:
+        _reading.reset(token)
+    return registry
+
+
+def _files(paths: list[Path]) -> Iterator[Path]:
+    for path in (path.expanduser() for path in paths):
+        if path.is_dir():
+            # Editors and archivers leave hidden files with these endings.
+            names = (file for file in path.iterdir() if not file.name.startswith("."))
+            yield from sorted(
+                file for file in names if file.suffix.lower() in _SUFFIXES and not file.is_dir()
+            )
+        elif path.exists():
+            yield path
+        else:
+            raise BadInput(f"{path}: there is no such job file or folder.")
+
+
+def _run(file: Path) -> None:
+    try:
+        runpy.run_path(str(file), run_name="farm_job")
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BadInput(describe_failure(error, str(file))) from error
+
+
+def describe_failure(error: BaseException, file: str) -> str:
+    """An exception from a Python job file, at the last line of that file that it passed."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    place = f"{file}:{lines[-1] if lines else getattr(error, 'lineno', 1)}"
+    if isinstance(error, ValidationError):
+        section = {"ModelConfig": "models", "TargetConfig": "targets"}.get(error.title)
+        problem = error.errors()[0]
+        if section:
+            problem["loc"] = (section, "", *problem["loc"])
+            return f"{place}: {explain(problem).split(': ', 1)[1]}"
+        return f"{place}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+    return f"{place}: {type(error).__name__}: {error}"
+
+
+def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
+    def paths(texts: Iterable[str]) -> tuple[str, ...]:
+        return tuple(local_path(text, folder) for text in texts)
+
+    try:
+        onnx = (
+            {precision: graph_address(text, folder) for precision, text in model.onnx.items()}
+            if isinstance(model.onnx, dict)
+            else graph_address(model.onnx, folder)
+        )
+    except BadInput as error:
+        raise BadInput(f"{model.subject}: {error}") from None
+    samples = {
+        key: local_path(text, folder) for key in ("inputs", "outputs") if (text := getattr(model.verify, key))
+    }
+    return model.model_copy(
+        update={
+            "onnx": onnx,
+            "files": paths(model.files),
+            "builder": model.builder.model_copy(update={"plugins": paths(model.builder.plugins)}),
+            "verify": model.verify.model_copy(update=samples),
+        }
+    )

@@ -1,0 +1,132 @@
+"""Showing and trimming this machine's cache. Only items that farm named by a hash are ever removed."""
+
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from farm.deploy.cache import ENGINES, LOCKS
+from farm.deploy.release_source import MANIFESTS
+from farm.errors import FarmError
+from farm.records import Manifest, decode
+from farm.util.files import cache_root
+from farm.util.hashing import hash_value
+
+_FOLDERS = (ENGINES, MANIFESTS, "sources", "sources/loose", "rewrites", "graphs", "hashes")
+_ITEM = re.compile(r"[0-9a-f]{64}(\.json)?")
+_DOOMED = ".removed-"
+
+
+@dataclass(frozen=True)
+class CacheItem:
+    """`name` says what a pulled file is, where a cached manifest tells."""
+
+    kind: str
+    path: Path
+    size: int
+    used: float
+    name: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"path": str(self.path)}
+
+
+@dataclass(frozen=True)
+class CacheState:
+    """`busy` lists the items that were to go, but are in use."""
+
+    path: Path
+    items: tuple[CacheItem, ...]
+    removed: tuple[CacheItem, ...]
+    busy: tuple[CacheItem, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        lists = {"items": self.items, "removed": self.removed, "busy": self.busy}
+        totals = {"path": str(self.path), "size": sum(item.size for item in self.items)}
+        return totals | {name: [item.to_json() for item in items] for name, items in lists.items()}
+
+
+def trim(max_size: int | None = None, older_than: float | None = None) -> CacheState:
+    """Remove what was unused for `older_than` seconds, then the least recently used down to `max_size`."""
+    # Manifests go last: they are small, and without them no engine can be served in an outage.
+    items = sorted(_items(), key=lambda item: (item.kind == MANIFESTS, item.used))
+    size, now = sum(item.size for item in items), time.time()
+    kept, removed, busy = [], [], []
+    for item in items:
+        too_old = older_than is not None and now - item.used >= older_than
+        too_much = max_size is not None and (size > max_size or max_size == 0)
+        if (too_old or too_much) and _remove(item):
+            removed.append(item)
+            size -= item.size
+        else:
+            kept.append(item)
+            busy += [item] if too_old or too_much else []
+    if max_size is not None or older_than is not None:
+        for folder in _FOLDERS:
+            for doomed in (cache_root() / folder).glob(f"{_DOOMED}*"):
+                _erase(doomed)
+    return CacheState(cache_root(), tuple(kept), tuple(removed), tuple(busy))
+
+
+def _items() -> Iterator[CacheItem]:
+    names = _names()
+    for folder in _FOLDERS:
+        for path in (cache_root() / folder).glob("*"):
+            if _ITEM.fullmatch(path.name) and not path.is_symlink():
+                with suppress(OSError):  # it went away meanwhile
+                    below = [Path(parent, name) for parent, _, files in os.walk(path) for name in files]
+                    found = [file.lstat() for file in below or [path]]
+                    size = sum(status.st_size for status in found)
+                    # A pull marks each use. Of a build's reading, only the access time tells.
+                    pulled = folder in (ENGINES, MANIFESTS)
+                    used = max(max(s.st_mtime, 0 if pulled else s.st_atime) for s in found)
+                    yield CacheItem(folder.partition("/")[0], path, size, used, names.get(path.name, ""))
+
+
+def _names() -> dict[str, str]:
+    names = {}
+    for path in (cache_root() / MANIFESTS).glob("*"):
+        with suppress(OSError, FarmError):
+            for entry in decode(Manifest, path.read_bytes(), str(path)).engines:
+                names[entry.sha256] = f"{entry.model} {entry.precision} for {entry.target}"
+                names |= {file.sha256: f"{entry.model} {file.name}" for file in entry.files}
+                kernels = (check.kernel_cache for check in entry.checks if check.kernel_cache)
+                names |= {blob.sha256: f"{entry.model} kernel cache" for blob in kernels}
+    return names
+
+
+def _lock_of(item: CacheItem) -> Path:
+    """The lock that the item's writer holds. Small items are written in one go, and share a lock."""
+    if item.kind == "rewrites":
+        return item.path.with_suffix(".lock")
+    if item.kind == "sources":
+        return cache_root() / "sources" / "locks" / hash_value(item.path.name)
+    return cache_root() / LOCKS / (item.path.name if item.kind == ENGINES else "trim")
+
+
+def _remove(item: CacheItem) -> bool:
+    """Rename first, so that nobody sees half an item. Windows refuses that for a file in use."""
+    doomed, lock = item.path.with_name(f"{_DOOMED}{uuid.uuid4().hex}"), _lock_of(item)
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock, timeout=0), suppress(FileNotFoundError):
+            item.path.rename(doomed)
+    except (Timeout, PermissionError):
+        return False
+    _erase(doomed)
+    return True
+
+
+def _erase(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,156 @@
+"""Where a pull reads from: a channel or a pinned manifest. The store is opened only when needed."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from farm.deploy.channel_state import ChannelState
+from farm.deploy.explain import NothingFits
+from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
+from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
+from farm.store import layout
+from farm.store.references import absent_channel, as_digest
+from farm.store.signing import Keys
+from farm.store.store import Store, StoreLike, open_store, store_url
+from farm.util.files import cache_root, write_atomic
+from farm.util.hashing import hash_bytes
+
+MANIFESTS = "manifests"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A manifest that has passed the checks. A pinned one has no step."""
+
+    title: str
+    digest: str
+    manifest: Manifest
+    step: Step | None = None
+
+    @property
+    def sequence(self) -> int | None:
+        return self.step.sequence if self.step else None
+
+
+class ReleaseSource:
+    def __init__(self, store: StoreLike, channel: str, manifest: str | None, keys: Keys) -> None:
+        self._store = store if isinstance(store, Store) else None
+        self.url = _address(store.url if isinstance(store, Store) else store_url(store))
+        self.channel, self._key = channel, layout.channel_key(channel)
+        self.pinned = None if manifest is None else _clean_digest(manifest)
+        self._history = ChannelState(self.url, channel, keys)
+
+    def store(self) -> Store:
+        self._store = self._store or open_store(self.url)
+        return self._store
+
+    def newest(self) -> Snapshot:
+        if self.pinned:
+            return self._snapshot(self.pinned, _cached(self.pinned) or self._fetch_pinned(self.pinned))
+        self._history.mark()
+        with absent_or_refused(f'there is no channel "{self.channel}"'):
+            step = self.store().get_record(Step, self._key)
+        if step is None:
+            raise self._no_release()
+        self._history.require_trusted(step)
+        with absent_or_refused("the manifest is missing"):
+            data = _cached(step.manifest) or _keep(self.store().get_bytes(step.manifest))
+        return self._snapshot(step.manifest, data, step)
+
+    def remembered(self) -> Iterator[Snapshot]:
+        """The releases that were pulled from, the latest first, without asking the store."""
+        if self.pinned:
+            if data := _cached(self.pinned):
+                yield self._snapshot(self.pinned, data)
+            return
+        self._history.mark()
+        for step in self._history.steps():
+            if data := _cached(step.manifest):
+                yield self._snapshot(step.manifest, data, step)
+
+    def require_servable(self, snapshot: Snapshot) -> None:
+        """A remembered release must pass this before it is served."""
+        if snapshot.step:
+            self._history.require_servable(snapshot.step)
+
+    @contextmanager
+    def pulling(self, snapshot: Snapshot) -> Iterator[None]:
+        """A step counts as seen once a pull has had its answer. After an outage, the one before serves."""
+        try:
+            yield
+        except FarmError as error:
+            if snapshot.step and not isinstance(error, StoreUnavailable):
+                self._history.remember(snapshot.step)
+            raise
+        if snapshot.step:
+            self._history.remember(snapshot.step)
+
+    def _snapshot(self, digest: str, data: bytes, step: Step | None = None) -> Snapshot:
+        title = f'Channel "{self.channel}" of {self.url}' if step else f"Manifest {digest}"
+        return Snapshot(title, digest, decode(Manifest, data, f"Manifest {digest}"), step)
+
+    def _fetch_pinned(self, digest: str) -> bytes:
+        with absent_or_refused("there is no such manifest"):
+            stored = self.store().backend.read(layout.blob_key(digest))
+        if stored is None:
+            raise BadInput(f"{self.url} has no manifest {digest}. For the digests, run:  farm history")
+        if not stored.data.startswith(b'{"') and (
+            len(stored.data) > MAX_RECORD_BYTES or hash_bytes(stored.data) == digest
+        ):
+            raise BadInput(f"{digest} names a file, not a manifest. For the digests, run:  farm history")
+        if hash_bytes(stored.data) != digest:
+            raise IntegrityError(f"Manifest {digest} in {self.url} does not match its hash. Run:  farm fsck")
+        return _keep(stored.data)
+
+    def _no_release(self) -> FarmError:
+        gone = "://" not in self.url and not os.path.isdir(os.path.join(self.url, layout.CHANNELS))
+        if gone and self._history.steps():
+            return StoreUnavailable(f"The store {self.url} is gone, or is not mounted.")
+        return NothingFits(
+            f'Channel "{self.channel}" has no release. {absent_channel(self.store(), self.channel)}'
+        )
+
+
+@contextmanager
+def absent_or_refused(absence: str) -> Iterator[None]:
+    """S3 tells a reader who may not list the bucket that an absent key is forbidden."""
+    try:
+        yield
+    except BadInput as error:
+        if not re.search(r"AccessDenied|\b403\b", str(error)):
+            raise
+        raise BadInput(
+            f"{error}\nWithout the right s3:ListBucket, this is also the answer if {absence}."
+        ) from error
+
+
+def _address(url: str) -> str:
+    """One spelling per store, so that its history is found again."""
+    scheme, separator, rest = url.partition("://")
+    if not separator:
+        return os.path.abspath(os.path.expanduser(url))
+    return f"{scheme}://{re.sub('/+', '/', rest).rstrip('/')}"
+
+
+def _clean_digest(text: str) -> str:
+    if (digest := as_digest(text)) is None:
+        raise BadInput(f'--manifest "{text}" is not a digest. Give all 64 digits, from:  farm history')
+    return digest
+
+
+def _cached(digest: str) -> bytes | None:
+    path = cache_root() / MANIFESTS / digest
+    with suppress(OSError):
+        if hash_bytes(data := path.read_bytes()) == digest:
+            with suppress(OSError):
+                os.utime(path)
+            return data
+    return None
+
+
+def _keep(manifest: bytes) -> bytes:
+    with suppress(OSError):
+        write_atomic(cache_root() / MANIFESTS / hash_bytes(manifest), manifest)
+    return manifest

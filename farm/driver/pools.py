@@ -1,0 +1,84 @@
+"""Where a run's work is done: on a cluster, on a Ray of our own, or in this process."""
+
+import os
+import threading
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from farm.errors import BadInput, FarmError
+from farm.planner.requirements import Node
+from farm.scheduler.pool import LocalPool, Pool
+from farm.store import layout
+from farm.store.store import Store
+from farm.util.progress import Event, Progress
+from farm.worker.tasks import RunSettings
+
+if TYPE_CHECKING:
+    from farm.cluster.pool import LocalRay
+
+_STORE_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION")
+
+
+def store_settings() -> dict[str, str]:
+    return {name: os.environ[name] for name in _STORE_SETTINGS if name in os.environ}
+
+
+class Pools:
+    """Nothing is started, joined or probed until it is needed."""
+
+    def __init__(
+        self, settings: RunSettings, address: str | None, progress: Progress, *, on_device: bool
+    ) -> None:
+        self.on_device, self.is_remote, self._progress = on_device, bool(address), progress
+        self._starts_ray, self._first = not address and not on_device, threading.Lock()
+        self._machine = LocalPool(settings)
+        self._local_ray: LocalRay | None = None
+        self._unreachable = False
+        self.pool: Pool = self._machine
+        if address:
+            from farm.cluster.pool import RayPool
+
+            self.pool = RayPool(settings, address, progress)
+
+    def witness(self, key: str) -> None:
+        """Name an object that every node must see, to show that it has the same store."""
+        self.pool.settings = replace(self.pool.settings, witness=key)
+
+    def _ray(self) -> "LocalRay":
+        from farm.cluster.pool import LocalRay
+
+        self._local_ray = self._local_ray or LocalRay(self._machine, self._progress)
+        return self._local_ray
+
+    def warm_up(self, store: Store, *, rebuild: bool) -> None:
+        """Start Ray during a download or a probe, if nothing can be cached. Only the first call counts."""
+        due = self._starts_ray and self._first.acquire(blocking=False)
+        if due and (rebuild or next(store.backend.list(layout.BUILDS), None) is None):
+            self._ray().warm_up()
+
+    def workers(self, *, building: bool) -> Pool:
+        """Checks alone need no Ray on this machine."""
+        if not (building and self._starts_ray):
+            return self.pool
+        self._ray().warm_up()
+        return self._ray()
+
+    def gpu_nodes(self) -> list[Node]:
+        """Checks are made where they can be, so a cluster that is down does not fail a cached submit."""
+        if self._unreachable or not (self.is_remote or self._machine.has_gpu):
+            return []
+        try:
+            return [node for node in self.pool.nodes() if node.gpus]
+        except BadInput:
+            raise
+        except FarmError as error:
+            self._unreachable = True
+            self._progress(Event("warning", f"{error} No further checks were made."))
+            return []
+
+    def close(self) -> None:
+        try:
+            if self._local_ray:
+                self._local_ray.close()
+        finally:
+            self.pool.close()

@@ -1,0 +1,144 @@
+"""Which models, precisions and targets a request names. Nothing is downloaded here."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.builder.toolchain import find_gpus
+from farm.compat.gpus import gpu_model
+from farm.compat.precisions import clean_precision
+from farm.config.addresses import graph_address, looks_like_graph, name_for
+from farm.config.models import LOCAL, ModelConfig, TargetConfig
+from farm.config.registry import Registry, load_registry
+from farm.driver.options import SubmitOptions
+from farm.errors import BadInput
+from farm.records import CLASSIC, RTX
+from farm.util.text import split_list, suggest
+
+DEFAULT_TARGET = TargetConfig(name="desktop", runtime=RTX, cc=("8.6", "8.9", "12.0"))
+
+
+@dataclass(frozen=True)
+class Selected:
+    """A model with all of its targets. A precision of None is the graph's own."""
+
+    model: ModelConfig
+    precisions: tuple[str | None, ...]
+    targets: tuple[TargetConfig, ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`targets` is None where the request named none."""
+
+    models: tuple[Selected, ...]
+    targets: tuple[str, ...] | None
+
+
+def select_models(request: SubmitOptions) -> tuple[Registry, list[ModelConfig]]:
+    given = os.fspath(request.models) if isinstance(request.models, os.PathLike) else request.models
+    # A file's name may hold a comma.
+    items = [given] if isinstance(given, str) else list(given or ())
+    names = [name for item in items for name in ([item] if os.path.isfile(item) else split_list(item))]
+    if not names:
+        raise BadInput("--models is empty. Give all, names, a glob or an .onnx file.")
+    bare = (
+        all(map(looks_like_graph, names))
+        and not request.jobs
+        and split_list(request.targets) in ((), (LOCAL,))
+    )
+    registry = Registry() if bare else load_registry(request.jobs)
+    models: dict[str, ModelConfig] = {}
+    for name in names:
+        if looks_like_graph(name) and name not in registry.models:
+            address = graph_address(name, Path())
+            found = [ModelConfig(name=name_for(address), onnx=address)]
+        else:
+            found = registry.matching(name)
+        for model in found:
+            if models.setdefault(model.name, model) != model:
+                raise BadInput(f'Two graphs would both be called "{model.name}". Name them in a job file.')
+    return registry, list(models.values())
+
+
+def precisions_of(model: ModelConfig, asked: tuple[str, ...]) -> tuple[str | None, ...]:
+    """Any precision may be asked of one graph; with a graph for each, only those that have one."""
+    if not asked:
+        return model.precisions or (None,)
+    return tuple(each for each in asked if isinstance(model.onnx, str) or each in model.onnx)
+
+
+def asked_precisions(request: SubmitOptions) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(clean_precision, split_list(request.precision))))
+
+
+def select(request: SubmitOptions) -> Selection:
+    registry, models = select_models(request)
+    asked, named = asked_precisions(request), split_list(request.targets)
+    fleet = _Fleet(registry, named)
+    selected = [Selected(model, precisions_of(model, asked), fleet.targets_of(model)) for model in models]
+    if not any(each.precisions for each in selected):
+        have = sorted({precision for model in models for precision in model.precisions})
+        raise BadInput(
+            f"No selected model has a graph for {' or '.join(asked)}. They have: {', '.join(have)}."
+        )
+    names = tuple(fleet.find(name, "--targets").name for name in named) or None
+    selected = [each for each in selected if names is None or any(t.name in names for t in each.targets)]
+    if not selected:
+        raise BadInput(f"No selected model is for the target {' or '.join(named)}.")
+    return Selection(tuple(each for each in selected if each.precisions), names)
+
+
+class _Fleet:
+    def __init__(self, registry: Registry, named: tuple[str, ...]) -> None:
+        self._named = named
+        self._targets = dict(registry.targets)
+        self._local: TargetConfig | None = None
+        if not self._targets:
+            implied = TargetConfig(name=LOCAL) if LOCAL in named or find_gpus() else DEFAULT_TARGET
+            self._targets[implied.name] = implied
+
+    def find(self, name: str, place: str) -> TargetConfig:
+        if name == LOCAL:
+            self._local = self._local or _this_machine(self._targets.get(LOCAL) or TargetConfig(name=LOCAL))
+            return self._local
+        if name not in self._targets:
+            raise BadInput(f'{place}: no target is called "{name}". {suggest(name, {*self._targets, LOCAL})}')
+        return self._targets[name]
+
+    def targets_of(self, model: ModelConfig) -> tuple[TargetConfig, ...]:
+        """Any model may be built for this machine, and the machine is probed only if that is asked."""
+        names = list(model.targets or self._targets)
+        if self._named:
+            names = [name for name in names if name != LOCAL] + [LOCAL] * (LOCAL in self._named)
+        return tuple(self.find(name, model.subject) for name in names)
+
+
+def _this_machine(declared: TargetConfig) -> TargetConfig:
+    """A job file may give `local` a runtime and flags. All else is probed."""
+    from farm.system.probe import probe_device
+
+    for key in declared.model_fields_set & {"gpu", "cc", "version", "cuda", "os", "arch"}:
+        raise BadInput(f"{declared.subject} is this machine, so it cannot have {key}. Give it another name.")
+    if not find_gpus():
+        raise BadInput('The target "local" is this machine\'s GPU, and there is none.')
+    device = probe_device()
+    runtime = declared.runtime or (CLASSIC if CLASSIC in device.runtimes else RTX)
+    if runtime not in device.runtimes:
+        raise BadInput('The target "local" needs TensorRT here. Install trt-farm[rtx] or trt-farm[tensorrt].')
+    version = device.runtimes[runtime]
+    platform = [word for word in (device.os, device.arch) if word not in ("linux", "x86_64")]
+    words = [gpu_model(device.gpu or device.cc), *platform, *filter(None, [device.l4t]), runtime, version]
+    return declared.model_copy(
+        update={
+            "name": re.sub(r"[^a-z0-9._]+", "-", "-".join(words).lower()),
+            "runtime": runtime,
+            "gpu": device.gpu,
+            "cc": (device.cc,),
+            "version": (version,),
+            "os": device.os,
+            "arch": device.arch,
+            "external": device.os == "windows",
+        }
+    )

@@ -1,0 +1,1 @@
+"""Changes to a graph before TensorRT sees it."""

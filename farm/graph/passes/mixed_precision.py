@@ -1,0 +1,158 @@
+"""An fp32 graph in fp16 or bf16, with the same inputs and outputs."""
+
+from fnmatch import fnmatchcase
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from farm.errors import BadInput
+from farm.graph.lazy_weights import Weights
+from farm.graph.passes.edit import Editor, constant, freeze_weights, operator, tensor_dtype
+from farm.graph.passes.mixed_precision_policy import PrecisionChoice, choose
+from farm.graph.passes.opset import for_bfloat16, type_parameters
+from farm.util.text import suggest
+
+_FLOAT = ir.DataType.FLOAT
+_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+# Large enough to swallow a score as the fp32 mask does, with room left to add that score and to
+# scale by log2(e), as softmax kernels do.
+_MASK_LIMITS = {ir.DataType.FLOAT16: 40_000.0, ir.DataType.BFLOAT16: 1e30}
+_KEEP = "farm.keep_fp32"
+
+
+def to_half(
+    proto: onnx.ModelProto, weights: Weights, precision: str, keep_fp32: tuple[str, ...]
+) -> onnx.ModelProto:
+    if precision not in _TYPES:
+        raise BadInput(f"A graph can be rewritten to fp16 or bf16, not to {precision}.")
+    dtype = _TYPES[precision]
+    model = _typed(_flattened(proto, keep_fp32), dtype)
+    _apply(model, choose(model, weights, dtype, lambda node: node.doc_string == _KEEP), dtype)
+    _drop_unused_constants(model)
+    return ir.serde.serialize_model(model)
+
+
+def _flattened(proto: onnx.ModelProto, keep_fp32: tuple[str, ...]) -> onnx.ModelProto:
+    """The model with kept nodes marked and local functions inlined: each call may need other types."""
+    model = ir.serde.deserialize_model(proto)
+    freeze_weights(model)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    model.graph.sort()
+    bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    nodes = [node for body in bodies for node in ir.traversal.RecursiveGraphIterator(body)]
+    for pattern in keep_fp32:
+        _mark(nodes, pattern)
+    if model.functions:
+        InlinePass()(model)
+    # Inlining hands a call's metadata to its nodes; ONNX's opset converter keeps only doc strings.
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if node.metadata_props.pop(_KEEP, None):
+            node.doc_string = _KEEP
+    return ir.serde.serialize_model(model)
+
+
+def _mark(nodes: list[ir.Node], pattern: str) -> None:
+    matches = [
+        node
+        for node in nodes
+        if pattern in (node.op_type, node.name) or fnmatchcase(node.name or "", pattern)
+    ]
+    if not matches:
+        known = {node.op_type for node in nodes} | {node.name for node in nodes if node.name}
+        raise BadInput(
+            f'keep_fp32: "{pattern}" matches no operator type or node name of the graph. '
+            + suggest(pattern, known)
+        )
+    for node in matches:
+        node.metadata_props[_KEEP] = "true"
+
+
+def _typed(proto: onnx.ModelProto, dtype: ir.DataType) -> ir.Model:
+    """The model in an opset that has `dtype`, with the type of every value that can be known."""
+    declared = ir.serde.deserialize_model(proto).graph
+    if dtype == ir.DataType.BFLOAT16:
+        proto = for_bfloat16(proto)
+    model = ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(proto))
+    # Inference makes up dimension names, and TensorRT reads meaning into names.
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None
+    for value, before in zip(
+        (*model.graph.inputs, *model.graph.outputs), (*declared.inputs, *declared.outputs), strict=False
+    ):
+        if value.name == before.name and before.shape is not None:
+            value.shape = before.shape
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        _fill_types(node, model.opset_imports.get("", 0))
+        if operator(node) == "CastLike" and (like := tensor_dtype(node.inputs[1])) is not None:
+            node.op_type = "Cast"
+            node.resize_inputs(1)
+            node.attributes["to"] = ir.AttrInt64("to", int(like))
+    return model
+
+
+def _fill_types(node: ir.Node, opset: int) -> None:
+    """ONNX's inference stops at a plugin's operator; the schemas of the nodes after it still tell."""
+    if (parameters := type_parameters(node, opset)) is None or operator(node) in ("If", "Loop", "Scan"):
+        return
+    pairs = list(zip((*node.inputs, *node.outputs), (*parameters[0], *parameters[1]), strict=True))
+    bound = {name: dtype for value, name in pairs if (dtype := tensor_dtype(value)) is not None}
+    for value, name in pairs:
+        if value is not None and value.type is None and name in bound:
+            value.type = ir.TensorType(bound[name])
+
+
+def _apply(model: ir.Model, choice: PrecisionChoice, dtype: ir.DataType) -> None:
+    editor = Editor(model)
+    nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
+    halved = {value for node in choice.half for value in node.outputs if tensor_dtype(value) == _FLOAT}
+    copies: dict[tuple[ir.Value, bool], ir.Value] = {}
+
+    def other_type(value: ir.Value, mask: bool = False) -> ir.Value:
+        if (value, mask) not in copies:
+            if value in halved:
+                copy = editor.cast(value, _FLOAT)
+            elif mask:
+                copy = editor.cast(_clamped(editor, value, _MASK_LIMITS[dtype]), dtype)
+            elif (tensor := constant(value)) is not None:
+                copy = editor.initializer(value, tensor, dtype)
+            else:
+                copy = editor.cast(value, dtype)
+            copies[value, mask] = copy
+        return copies[value, mask]
+
+    for node in nodes:
+        if node in choice.half and operator(node) == "Cast":
+            node.attributes["to"] = ir.AttrInt64("to", int(dtype))
+        if operator(node) in ("Shape", "Size"):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and (index in choice.half.get(node, ())) != (value in halved):
+                node.replace_input_with(index, other_type(value, choice.masks.get(node) == index))
+    for graph in model.graphs():
+        for value in dict.fromkeys(graph.outputs):
+            if value in halved:
+                editor.replace_output(graph, value, other_type(value))
+    for value in halved:
+        value.type = ir.TensorType(dtype)
+
+
+def _clamped(editor: Editor, value: ir.Value, limit: float) -> ir.Value:
+    for op_type, bound in (("Max", -limit), ("Min", limit)):
+        value = editor.apply(
+            op_type, value, editor.initializer(value, ir.tensor(bound, dtype=_FLOAT), _FLOAT)
+        )
+    return value
+
+
+def _drop_unused_constants(model: ir.Model) -> None:
+    def unused(value: ir.Value) -> bool:
+        return not value.uses() and not value.is_graph_output() and not value.is_graph_input()
+
+    for graph in model.graphs():
+        graph.remove([node for node in graph if operator(node) == "Constant" and unused(node.outputs[0])])
+        for name in [name for name, value in graph.initializers.items() if unused(value)]:
+            del graph.initializers[name]

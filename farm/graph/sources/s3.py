@@ -1,0 +1,40 @@
+"""Graphs at s3://bucket/key."""
+
+from collections.abc import Iterator
+
+from farm.errors import BadInput, FarmError
+from farm.graph.sources.remote import NoSuchFile, RemoteFile
+
+
+class BucketFolder:
+    def __init__(self, address: str) -> None:
+        bucket, _, key = address.removeprefix("s3://").partition("/")
+        self.graph = key.rpartition("/")[2]
+        if not bucket or self.graph in ("", ".", ".."):
+            raise BadInput(f'"{address}" names no file. Write it like s3://bucket/path/model.onnx.')
+        from farm.store.backends.s3 import S3Backend
+
+        self._backend = S3Backend(f"s3://{bucket}")
+        self._prefix = key.removesuffix(self.graph)
+
+    def url(self, name: str) -> str:
+        return f"{self._backend.url}/{self._prefix}{name}"
+
+    def look(self, name: str) -> RemoteFile:
+        tag = self._backend.tag(self._prefix + name)
+        stat = self._backend.stat(self._prefix + name) if tag else None
+        if tag is None or stat is None:
+            raise self._absent(name)
+        return RemoteFile((self._backend.client.meta.endpoint_url, self.url(name), tag), size=stat.size)
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        try:
+            yield from self._backend.stream(self._prefix + name)
+        except FileNotFoundError:
+            raise self._absent(name) from None
+
+    def mismatch(self, name: str) -> FarmError:
+        return FarmError(f"{self.url(name)} has changed since the build was planned.\nSubmit again.")
+
+    def _absent(self, name: str) -> NoSuchFile:
+        return NoSuchFile(f"{self.url(name)}: the object does not exist.\nCheck the bucket and the key.")

@@ -1,0 +1,86 @@
+"""What a piece of work needs of a machine, and what machines have."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from farm.builder.toolchain import Toolchain
+from farm.compat.gpus import gpu_model, same_gpu
+from farm.compat.versions import numbers, runtime_title, starts_with
+from farm.system.cuda import Gpu
+
+
+@dataclass(frozen=True)
+class Node:
+    """A machine as it was probed. `problems` says why an image or interpreter gave no toolchain."""
+
+    id: str
+    name: str
+    os: str = "linux"
+    arch: str = "x86_64"
+    l4t: str | None = None
+    cpus: int = 1
+    memory: int = 0
+    gpus: tuple[Gpu, ...] = ()
+    toolchains: tuple[Toolchain, ...] = ()
+    problems: tuple[tuple[str, str], ...] = ()
+
+    def describe(self, with_gpus: bool = True) -> str:
+        gpus = sorted({f"{gpu_model(gpu.name)} (CC {gpu.cc})" for gpu in self.gpus}) or ["no GPU"]
+        toolchains = [toolchain.title for toolchain in self.toolchains] or ["no TensorRT"]
+        hardware = ", ".join([*(gpus if with_gpus else ()), f"{self.os} {self.arch}"])
+        return f"{hardware}, with {', '.join(toolchains)}"
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """Work needs a GPU of one of `ccs`, or none if that is empty. `version` may be a prefix."""
+
+    runtime: str
+    version: str = ""
+    cuda: int | None = None
+    ccs: tuple[str, ...] = ()
+    gpu: str | None = None
+    os: str | None = None
+    arch: str = "x86_64"
+    l4t: str | None = None
+    image: str | None = None
+
+    def takes_gpu(self, gpu: Gpu | None) -> bool:
+        if gpu is None:
+            return not self.ccs
+        return gpu.cc in self.ccs and (self.gpu is None or same_gpu(self.gpu, gpu.name))
+
+    def takes_hardware(self, node: Node) -> bool:
+        return (
+            node.arch == self.arch
+            and self.os in (None, node.os)
+            and (self.l4t is None or numbers(self.l4t)[:2] == numbers(node.l4t or "")[:2])
+            and (any(map(self.takes_gpu, node.gpus)) if self.ccs else node.cpus > 0)
+        )
+
+    def toolchains_on(self, node: Node) -> list[Toolchain]:
+        """The node's toolchains that will do. An image is taken only where no local one will."""
+        fitting = [
+            toolchain
+            for toolchain in node.toolchains
+            if toolchain.runtime == self.runtime
+            and starts_with(toolchain.version, self.version)
+            and self.cuda in (None, toolchain.cuda)
+            and toolchain.image in (None, self.image)
+        ]
+        return [toolchain for toolchain in fitting if toolchain.image is None] or fitting
+
+    def toolchain_on(self, node: Node) -> Toolchain | None:
+        return max(self.toolchains_on(node), key=lambda found: numbers(found.version), default=None)
+
+    def offers(self, nodes: Iterable[Node]) -> Iterator[tuple[Node, Toolchain]]:
+        for node in nodes:
+            if self.takes_hardware(node) and (toolchain := self.toolchain_on(node)):
+                yield node, toolchain
+
+    def describe(self) -> str:
+        toolchain = " ".join(filter(None, (runtime_title(self.runtime), self.version)))
+        cuda = f" for CUDA {self.cuda}" if self.cuda else ""
+        gpu = f"a GPU of CC {' or '.join(self.ccs)}" if self.ccs else "a CPU"
+        platform = " ".join(filter(None, (self.os, self.arch, self.l4t and f"L4T {self.l4t}")))
+        return f"{toolchain}{cuda} and {f'{self.gpu} (CC {self.ccs[0]})' if self.gpu else gpu} on {platform}"

@@ -1,0 +1,217 @@
+"""The report as HTML. Every string is escaped unless it is `_Html`, and the page runs no script."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from importlib.resources import files
+
+from farm.compat.versions import runtime_title
+from farm.records import Check, Entry, Step, Value
+from farm.store.logs import BuildLog
+from farm.util.text import format_size
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Gap(Value):
+    model: str
+    target: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class FailedBuild:
+    build: BuildLog
+    text: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What the page shows. `failed` counts all failed builds, and `failures` holds the newest."""
+
+    title: str
+    step: Step | None
+    manifest: str | None
+    models: Sequence[str]
+    targets: Sequence[str]
+    engines: Sequence[Entry]
+    gaps: Sequence[Gap]
+    failures: Sequence[FailedBuild]
+    failed: int
+
+
+class _Html(str):
+    """Markup that this module made."""
+
+
+def _join(children: Iterable[str]) -> _Html:
+    return _Html("".join(c if isinstance(c, _Html) else escape(_CONTROL.sub("", c)) for c in children))
+
+
+def _tag(selector: str, *children: str, **attributes: str) -> _Html:
+    """`_tag("p.note", "text")` is `<p class="note">text</p>`."""
+    name, *classes = selector.split(".")
+    if classes:
+        attributes["class"] = " ".join(classes)
+    written = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items())
+    return _Html(f"<{name}{written}>{_join(children)}</{name}>")
+
+
+def render(overview: Overview) -> str:
+    style = files("farm.releases").joinpath("report.css").read_text(encoding="utf-8")
+    body = _tag(
+        "main", _header(overview), _totals(overview), _matrix(overview), _gaps(overview), _logs(overview)
+    )
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
+        f"{_tag('title', f'{overview.title} · trt-farm')}<style>{style}</style></head>\n"
+        f"<body>{body}</body></html>\n"
+    )
+
+
+def _time(text: str) -> str:
+    return f"{text[:16].replace('T', ' ')} UTC"
+
+
+def _header(overview: Overview) -> _Html:
+    facts = []
+    if step := overview.step:
+        signers = ", ".join(signature.key[:12] for signature in step.signatures)
+        signed = f"signature of key {signers}" if signers else "not signed"
+        facts.append(_tag("p", f"Step {step.sequence} · {step.action} · {_time(step.time)} · {signed}"))
+    facts.append(
+        _tag("p", _tag("code", overview.manifest) if overview.manifest else "Nothing is released yet.")
+    )
+    return _tag("header", _tag("p.brand", "trt-farm release report"), _tag("h1", overview.title), *facts)
+
+
+def _totals(overview: Overview) -> _Html:
+    sizes = {entry.sha256: entry.size for entry in overview.engines}
+    run = {entry.sha256 for entry in overview.engines if entry.checks}
+    stale = sum(entry.stale for entry in overview.engines)
+    totals = (
+        ("Models", len(overview.models), False),
+        ("Targets", len(overview.targets), False),
+        (f"Engines, {format_size(sum(sizes.values()))}", len(sizes), False),
+        ("Run on a GPU", len(run), False),
+        ("Stale", stale, True),
+        ("Gaps", len(overview.gaps), True),
+        ("Failed builds", overview.failed, True),
+    )
+    tiles = (
+        _tag("div.alarm" if bad and count else "div", _tag("dt", label), _tag("dd", str(count)))
+        for label, count, bad in totals
+    )
+    return _tag("dl.totals", *tiles)
+
+
+def _matrix(overview: Overview) -> str:
+    if not overview.targets:
+        return ""
+    cells: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for entry in sorted(overview.engines, key=lambda entry: entry.rank):
+        cells[entry.model, entry.target].append(_engine(entry))
+    for gap in overview.gaps:
+        cells[gap.model, gap.target].append(_tag("div.gap", gap.reason))
+    heads = (_target(name, overview.engines) for name in overview.targets)
+    rows = (
+        _tag(
+            "tr",
+            _tag("th", model, scope="row"),
+            *(
+                _tag("td", *cells[model, name] or [_tag("span.quiet", "not asked for")])
+                for name in overview.targets
+            ),
+        )
+        for model in overview.models
+    )
+    table = _tag(
+        "table", _tag("thead", _tag("tr", _tag("th", "Model", scope="col"), *heads)), _tag("tbody", *rows)
+    )
+    legend = (
+        "Compared: ran on a GPU, and its outputs matched the reference. Loaded: ran, with no comparison. "
+        "Built: not yet run on a GPU. Stale: built from other weights than the model's other engines."
+    )
+    return _tag(
+        "section", _tag("h2", "Engines"), _tag("div.matrix", table, tabindex="0"), _tag("p.quiet", legend)
+    )
+
+
+def _target(name: str, engines: Sequence[Entry]) -> _Html:
+    places = [entry.built_for for entry in engines if entry.target == name]
+    runtimes = dict.fromkeys(f"{runtime_title(place.runtime)} {place.version}" for place in places)
+    gpus = dict.fromkeys(place.gpu for place in places if place.gpu)
+    return _tag("th", name, _tag("small", ", ".join([*gpus, *runtimes])), scope="col")
+
+
+def _status(entry: Entry) -> str:
+    if entry.stale:
+        return "stale"
+    if any(check.level == "compared" for check in entry.checks):
+        return "compared"
+    return "loaded" if entry.checks else "built"
+
+
+def _engine(entry: Entry) -> _Html:
+    status, place = _status(entry), entry.built_for
+    title = _tag(
+        "div.title",
+        _tag("strong", f"{entry.precision} {entry.variant}".strip()),
+        _tag(f"span.status.{status}", status),
+        _tag("span.size", format_size(entry.size)),
+    )
+    facts = [f"CC {', '.join(place.cc)}{' and all from 8.0' if place.ampere_plus else ''}"]
+    facts += [f"TensorRT {place.version}"] if entry.target_version else []
+    facts += ["imported"] if entry.imported else []
+    not_run = [cc for cc in dict.fromkeys((*place.cc, *entry.unchecked)) if not entry.reaches("loaded", cc)]
+    facts += [f"not run on {', '.join(not_run)}"] if entry.checks and not_run else []
+    lines = (_tag("div.quiet", " · ".join(facts)), *map(_check, entry.checks))
+    return _tag("div.engine", title, *lines, title=f"sha256 {entry.sha256}")
+
+
+def _check(check: Check) -> _Html:
+    facts = []
+    if check.latency_ms:
+        facts.append(f"{check.latency_ms.median:.3g} ms (p99 {check.latency_ms.p99:.3g})")
+    if check.errors:
+        absolute = max(error.max_abs for error in check.errors.values())
+        relative = max(error.max_rel for error in check.errors.values())
+        facts.append(f"largest error {absolute:.2g} ({relative * 100:.2g}%)")
+    facts += [check.note] if check.note else []
+    return _tag("div.check", _tag("span.quiet", f"{check.gpu}: "), " · ".join(facts) or check.level)
+
+
+def _gaps(overview: Overview) -> str:
+    if not overview.gaps:
+        return ""
+    lacking: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for gap in overview.gaps:
+        lacking[gap.model, gap.reason].append(gap.target)
+    items = (
+        _tag("li", _tag("strong", model), f" on {', '.join(targets)}: {reason}")
+        for (model, reason), targets in lacking.items()
+    )
+    return _tag("section", _tag("h2", "Gaps in coverage"), _tag("ul", *items))
+
+
+def _logs(overview: Overview) -> str:
+    if not overview.failures:
+        return ""
+    parts = [_log(failure, index == 0) for index, failure in enumerate(overview.failures)]
+    if more := overview.failed - len(overview.failures):
+        parts.append(_tag("p.quiet", f"And {more} older ones: see farm logs MODEL."))
+    return _tag("section", _tag("h2", "Failed builds"), *parts)
+
+
+def _log(failure: FailedBuild, opened: bool) -> _Html:
+    build = failure.build
+    what = f" {build.precision} for {', '.join(build.targets)}" if build.targets else ""
+    where = _tag("span.quiet", f" · {_time(build.time)} · ", _tag("code", f"farm logs {build.key[:12]}"))
+    summary = _tag("summary", _tag("strong", build.model), what, where)
+    text = _tag("div.log", _tag("pre", failure.text.rstrip()), tabindex="0")
+    return _tag("details", summary, text, **({"open": ""} if opened else {}))

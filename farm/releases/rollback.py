@@ -1,0 +1,113 @@
+"""Choosing what a rollback restores."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from farm.errors import BadInput, IntegrityError
+from farm.records import Entry, Manifest, Step
+from farm.releases.promotion import entry_name
+from farm.releases.selection import matches, select_models
+from farm.store.channels import Release, require_trusted_source, steps_from
+from farm.store.failed_checks import failed_entries
+from farm.store.history import earlier_steps
+from farm.store.signing import Keys
+from farm.store.store import Store
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Take `models`, or for None everything, from that step's manifest."""
+
+    step: Step
+    manifest: Manifest
+    models: set[str] | None
+
+
+def _released(entries: Iterable[Entry]) -> list[Entry]:
+    return [entry.model_copy(update={"checks": (), "unchecked": ()}) for entry in entries]
+
+
+@dataclass(frozen=True)
+class RollbackSearch:
+    """Walks back from `current`, by digests alone. `patterns` is None for the whole channel."""
+
+    store: Store
+    channel: str
+    current: Release
+    patterns: Sequence[str] | None
+    keys: Keys
+
+    def to(self, sequence: int) -> Restore:
+        for step, _ in steps_from(self.store, self.current.step, self.current.digest):
+            if step.sequence == sequence:
+                manifest = self._manifest_of(step)
+                return Restore(step, manifest, self._chosen(self._names(manifest)))
+            if step.sequence < sequence:
+                break
+        raise BadInput(
+            f'Channel "{self.channel}" has no step {sequence}, or farm gc did not keep it.\n{self._history()}'
+        )
+
+    def previous(self) -> Restore:
+        """The last state of the chosen models that differs from this one, and that was not undone.
+
+        Adding checks is no release, and neither is withdrawing an engine that failed one.
+        """
+        now, seen = self.current.manifest, self._names(self.current.manifest)
+        for step, undone in earlier_steps(self.store, self.current):
+            if step.manifest == self.current.step.manifest:
+                self._require_believed(step)
+                continue
+            manifest = self._manifest_of(step)
+            seen |= self._names(manifest)
+            models = {name for name in seen - undone if self._is_chosen(name)}
+            before = [entry for entry in manifest.engines if entry.model in models]
+            after = [entry for entry in now.engines if entry.model in models]
+            held = {entry.sha256 for entry in after}
+            failed = failed_entries(self.store, (e for e in before if e.sha256 not in held), self.keys)
+            if _released(entry for entry in before if entry not in failed) != _released(after):
+                whole = self._chosen(seen) is None and not undone
+                self._refuse_failed(step, failed)
+                return Restore(step, manifest, None if whole else models)
+        chosen = self._chosen(seen)
+        what = "release" if chosen is None else f"release of {', '.join(sorted(chosen))}"
+        *_, (oldest, _) = steps_from(self.store, self.current.step, self.current.digest)
+        lost = f" farm gc removed the steps before {oldest.sequence}." if oldest.parent else ""
+        raise BadInput(
+            f'Channel "{self.channel}" has no earlier {what} to go back to.{lost}\n{self._history()}'
+        )
+
+    def _refuse_failed(self, step: Step, failed: Sequence[Entry]) -> None:
+        if failed:
+            listed = "".join(f"  {entry_name(entry)}\n" for entry in failed)
+            raise BadInput(
+                f"Step {step.sequence} would bring back engines that have failed a check on a GPU:\n{listed}"
+                f"Roll back only some --models or, if this is meant, add:  --to {step.sequence}"
+            )
+
+    def _is_chosen(self, name: str) -> bool:
+        return self.patterns is None or any(matches(name, pattern) for pattern in self.patterns)
+
+    def _chosen(self, names: set[str]) -> set[str] | None:
+        if self.patterns is None:
+            return None
+        return select_models(self.patterns, names, f'Channel "{self.channel}"')
+
+    def _names(self, manifest: Manifest) -> set[str]:
+        return {entry.model for entry in (*manifest.engines, *self.current.manifest.engines)}
+
+    def _manifest_of(self, step: Step) -> Manifest:
+        self._require_believed(step)
+        try:
+            return self.store.get_manifest(step.manifest)
+        except IntegrityError as error:
+            raise IntegrityError(
+                f"Step {step.sequence} cannot be restored: {error}\n{self._history()}"
+            ) from error
+
+    def _require_believed(self, step: Step) -> None:
+        """Being the ancestor of a signed step says nothing for a step's own content."""
+        require_trusted_source(step, self.channel, self.keys)
+
+    def _history(self) -> str:
+        return f"See the steps, and name one with --to:  farm history --channel {self.channel}"

@@ -1,0 +1,1 @@
+"""Which task runs on which worker: the queue, retries, pools and autoscaling. It runs on the driver."""

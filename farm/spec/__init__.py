@@ -1,1 +1,0 @@
-"""Job files, the registry and shapes."""

@@ -1,0 +1,1 @@
+"""Looking after a store: fsck, repair, gc and mirror."""

@@ -1,0 +1,165 @@
+"""Copying a channel to another store, byte for byte, so that its signatures still hold."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+from farm.errors import BadInput, IntegrityError, StoreUnavailable
+from farm.records import Manifest, Step, Value, decode
+from farm.store import layout
+from farm.store.channels import Head, read_step, require_trusted, steps_from
+from farm.store.leases import writing
+from farm.store.reachability import needed_blobs, possible_blobs
+from farm.store.references import no_such_channel
+from farm.store.signing import Keys
+from farm.store.store import Store
+from farm.util.files import cache_root
+from farm.util.hashing import hash_bytes
+from farm.util.progress import Event, Progress
+
+_History = list[tuple[Step, str]]
+_ATTEMPTS = 10
+
+
+class MirrorResult(Value):
+    """`steps` counts those that were new to the destination."""
+
+    channel: str
+    manifest: str
+    sequence: int
+    steps: int
+    copied_blobs: int
+    copied_bytes: int
+
+
+def mirror_channel(
+    source: Store, destination: Store, channel: str, keys: Keys, keep: int | None, progress: Progress
+) -> MirrorResult:
+    """Files first, then manifests, then steps, then the channel: a second run resumes a killed one."""
+    key = layout.channel_key(channel)
+    if (stored := source.backend.read(key)) is None:
+        raise no_such_channel(source, channel)
+    head = Head(decode(Step, stored.data, f"{source.url}/{key}"), hash_bytes(stored.data), stored.tag)
+    require_trusted(head.step, channel, keys)
+    with writing(destination, progress) as lease:
+        there = read_step(destination, channel)
+        new = (
+            _steps_ahead(source, destination, channel, head, there)
+            if there
+            else list(islice(steps_from(source, head.step, head.digest), keep))
+        )
+        copier, whole = _Copier(source, destination, progress), list[str]()
+        copier.copy(head.step.manifest)
+        for step, digest in islice(new, 1, keep):
+            if not copier.copy_if_whole(step.manifest):
+                progress(
+                    Event("warning", f"Step {step.sequence} has lost files, so the copy's history ends.")
+                )
+                break
+            whole.append(digest)
+        for digest in reversed(whole):
+            destination.put_bytes(source.get_bytes(digest))
+        destination.put_bytes(stored.data)
+        for _ in range(_ATTEMPTS):
+            lease.require_held()
+            if there and there.digest == head.digest:
+                break
+            if destination.swap(key, stored.data, there.tag if there else None):
+                break
+            if there := read_step(destination, channel):
+                _steps_ahead(source, destination, channel, head, there)
+        else:
+            raise StoreUnavailable(f'Other writers kept moving "{channel}" in {destination.url}. Try again.')
+    return MirrorResult(
+        channel=channel,
+        manifest=head.step.manifest,
+        sequence=head.step.sequence,
+        steps=len(whole) + bool(new),
+        copied_blobs=copier.blobs,
+        copied_bytes=copier.bytes,
+    )
+
+
+def _steps_ahead(source: Store, destination: Store, channel: str, head: Head, there: Head) -> _History:
+    """The source's steps since `there`, newest first. Refuses any move but a forward one."""
+    where = f'Channel "{channel}" in {destination.url}'
+    if there.step.sequence > head.step.sequence:
+        raise BadInput(
+            f"{where} is at step {there.step.sequence}, ahead of step {head.step.sequence} in {source.url}. "
+            "A mirror never moves backwards.\nCheck the order:  farm mirror SOURCE DESTINATION"
+        )
+    if there.step.signatures and not head.step.signatures:
+        raise BadInput(f"{where} is signed, and the one in {source.url} is not. Mirror a signed channel.")
+    ahead: _History = []
+    for step, digest in steps_from(source, head.step, head.digest):
+        if there.digest == digest:
+            break
+        parted = step.sequence == there.step.sequence + 1 and step.parent != there.digest
+        if parted or step.sequence <= there.step.sequence:
+            raise BadInput(
+                f"{where} has a step {there.step.sequence} that {source.url} never had.\n"
+                f"Mirror into another store, or give that step up by deleting {layout.channel_key(channel)}."
+            )
+        ahead.append((step, digest))
+    return ahead
+
+
+class _Copier:
+    """Copies manifests with their files, checking each on the way and skipping those that are there."""
+
+    def __init__(self, source: Store, destination: Store, progress: Progress) -> None:
+        self._source, self._destination, self._progress = source, destination, progress
+        self._done: set[str] = set()
+        self.blobs = self.bytes = 0
+
+    def copy_if_whole(self, digest: str) -> bool:
+        if digest in self._done:
+            return True
+        if self._source.find_bytes(digest) is None:
+            return False
+        if any(self._size(blob) is None for blob in self._lacking(self._source.get_manifest(digest))):
+            return False
+        self.copy(digest)
+        return True
+
+    def copy(self, digest: str) -> None:
+        data = self._source.get_bytes(digest)
+        manifest = decode(Manifest, data, f"Manifest {digest}")
+        needed = {blob.sha256: blob.size for blob in needed_blobs(manifest)}
+        sizes = {blob: needed[blob] for blob in self._lacking(manifest)}
+        for blob in set(possible_blobs(manifest)) - needed.keys() - self._done:
+            size = self._size(blob)
+            if size is not None and self._destination.backend.stat(layout.blob_key(blob)) is None:
+                sizes[blob] = size
+        name, total, before = f"the files of manifest {digest[:12]}", sum(sizes.values()), self.bytes
+        with ThreadPoolExecutor(4) as pool:
+            for size in pool.map(self._copy_file, sizes):
+                self.blobs, self.bytes = self.blobs + 1, self.bytes + size
+                self._progress(Event("upload", name, self.bytes - before, total))
+        if sizes:
+            self._progress(Event("upload", name, finished=True))
+        self._destination.put_bytes(data)
+        self._done.update(possible_blobs(manifest), [digest])
+
+    def _lacking(self, manifest: Manifest) -> set[str]:
+        return self._destination.missing(
+            blob for blob in needed_blobs(manifest) if blob.sha256 not in self._done
+        )
+
+    def _size(self, digest: str) -> int | None:
+        info = self._source.backend.stat(layout.blob_key(digest))
+        return info.size if info else None
+
+    def _copy_file(self, digest: str) -> int:
+        cache_root().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="mirror-", dir=cache_root()) as folder:
+            path = Path(folder, "blob")
+            try:
+                self._source.get_file(digest, path)
+            except IntegrityError as error:
+                raise IntegrityError(
+                    f"{error}\nThe channel in {self._destination.url} did not move."
+                ) from error
+            self._destination.backend.upload(layout.blob_key(digest), path)
+            return path.stat().st_size

@@ -1,0 +1,108 @@
+"""Matching builds to GPU nodes on a real Ray cluster. The GPUs and classic TensorRT are stand-ins."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+import farm
+from farm.cluster import labels
+from farm.compat.gpus import MODELS
+from farm.config.registry import load_registry
+from farm.planner.targets import Defaults, resolve_target
+from farm.system.cuda import Gpu
+from tests.support import graphs
+from tests.support.cli import FARM, farm_cli
+from tests.support.cluster import eventually, ray_cluster
+from tests.support.jobs import entries, model, standin_engine, statuses, write_jobs
+from tests.support.toolchains import ROOT, set_all, standin_machine
+
+pytestmark = pytest.mark.xdist_group("fleet")
+CLUSTER_FILE = (ROOT / "cluster.yaml").read_text()
+
+
+def classic(gpu, **keys):
+    return {"runtime": "tensorrt", "gpu": gpu, **keys}
+
+
+@pytest.fixture(scope="module")
+def running():
+    with ray_cluster(CLUSTER_FILE) as cluster:
+        cluster.add("head", num_cpus=0)
+        cluster.add("mixed", standin_machine(cluster.folder, "Tesla T4:7.5,NVIDIA L4:8.9"), num_gpus=2)
+        cluster.add(
+            "h100", standin_machine(cluster.folder, "NVIDIA H100 80GB HBM3:9.0", ["11.4.0.106"]), num_gpus=1
+        )
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running, monkeypatch):
+    set_all(monkeypatch, running.settings)
+    return running
+
+
+def test_each_engine_is_built_and_checked_on_a_gpu_that_may(cluster):
+    targets = {
+        "l4": classic("L4"),
+        "t4": classic("T4"),
+        "h100": classic("H100"),
+        "b200": classic("B200"),
+        "old": classic("H100", version="10.9"),
+        "orin": classic("Jetson AGX Orin", external=True),
+    }
+    write_jobs({"m": model(graphs.matmul(Path("m.onnx")))}, targets)
+    ran = farm_cli("submit", "--address", cluster.address, "--allow-partial", "--json", code=1, process=True)
+    assert statuses(ran.json) == ["built"] * 3 + ["unschedulable"] * 2 + ["external"]
+    error = ran.json["builds"][3]["error"]
+    assert "needs TensorRT and B200 (CC 10.0)" in error and "L4 (CC 8.9), T4 (CC 7.5)" in error
+    assert "autoscaler" not in ran.err
+    found = {e.target: (standin_engine(e)["gpu"], e.built_for.version, e.checks[0].gpu) for e in entries()}
+    assert found == {
+        "l4": ("NVIDIA L4", "10.16.1.11", "NVIDIA L4"),
+        "t4": ("Tesla T4", "10.16.1.11", "Tesla T4"),
+        "h100": ("NVIDIA H100 80GB HBM3", "11.4.0.106", "NVIDIA H100 80GB HBM3"),
+    }
+    # Nothing has changed, and no cluster is needed to know it.
+    assert statuses(farm.submit(targets="l4,t4,h100", address="127.0.0.1:9")) == ["cached"] * 3
+
+
+@pytest.mark.parametrize("version", ["10", "10.16.1.11"])
+def test_a_node_that_the_autoscaler_can_supply_is_waited_for(cluster, version):
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")))}, {"t": classic("A10G", version=version)})
+    ran = farm_cli("submit", "--address", cluster.address, "--wait", "1s", "--json", code=1, process=True)
+    assert "did not supply such a node in time" in ran.json["builds"][0]["error"]
+    kind = yaml.safe_load(CLUSTER_FILE)["available_node_types"]["a10g"]
+    with subprocess.Popen(
+        [*FARM, "submit", "--address", cluster.address, "--json"], stdout=subprocess.PIPE
+    ) as driver:
+        assert eventually(cluster.pending_groups, "a request") == [{"0": {"GPU": 1.0}}]
+        cluster.add("new", standin_machine(Path.cwd(), "NVIDIA A10G:8.6"), num_gpus=1, labels=kind["labels"])
+        try:
+            assert statuses(json.loads(driver.communicate()[0])) == ["built"]
+        finally:
+            cluster.remove("new", gracefully=True)
+            eventually(lambda: cluster.evaluate("sum(n['Alive'] for n in ray.nodes())") == 3, "it to leave")
+    assert cluster.pending_groups() == []
+
+
+def test_the_cluster_file_fits_rays_schema_and_the_drivers_labels():
+    from importlib.util import find_spec
+
+    config = yaml.safe_load(CLUSTER_FILE)
+    schema = Path(find_spec("ray").origin).parent / "autoscaler" / "ray-schema.json"
+    jsonschema.validate(config, json.loads(schema.read_text()))
+    kinds = dict(config["available_node_types"])
+    assert "GPU" not in kinds.pop(config["head_node_type"])["resources"]
+    gpus = [kind["labels"][labels.GPU] for kind in kinds.values()]
+    assert gpus == ["T4", "A10G", "L4", "L40S", "A100", "H100"]
+    for gpu, kind in zip(gpus, kinds.values(), strict=True):
+        assert kind["labels"] == labels.node_labels([Gpu(f"NVIDIA {gpu}", MODELS[gpu], "", 0)], "x86_64")
+        assert kind["min_workers"] == 0 and kind["node_config"]["IamInstanceProfile"]
+    for target in load_registry(ROOT / "jobs" / "datacenter").targets.values():
+        for want in resolve_target(target, Defaults()):
+            asked = labels.selector(want.requirements).items()
+            assert any(asked <= kind["labels"].items() for kind in kinds.values()) != target.external

@@ -1,0 +1,277 @@
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import onnx
+import pytest
+
+from farm.errors import BadInput, FarmError, IntegrityError, Transient
+from farm.graph.sources.resolve import materialise, resolve, share
+from farm.store.backends.s3 import S3Backend
+from farm.util.files import cache_root
+from farm.util.hashing import hash_file
+from tests.support import graphs
+from tests.support.hub import hub_server
+from tests.support.s3 import free_port
+
+ADDRESS = "hf://org/repo/onnx/model.onnx"
+TOKEN = "hf_secret123"
+
+
+def model(folder="repo/onnx", seed=0):
+    return graphs.matmul(Path(folder, "model.onnx").absolute(), seed, sidecar="data/w.bin")
+
+
+def assert_whole(path, source):
+    assert [hash_file(path.parent / f.name) for f in source.files] == [f.sha256 for f in source.files]
+    assert onnx.load(path).graph.initializer[0].raw_data  # onnx refuses links of either kind
+
+
+def downloaded(events):
+    return [event.name.rpartition("/")[2] for event in events if event.finished]
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A hub whose main branch has a graph with external data. It never sees the user's own token."""
+    monkeypatch.setenv("HF_TOKEN", "hf_other")
+    with hub_server() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
+        model()
+        Path("repo/onnx/unrelated.bin").write_bytes(b"large")
+        server.commit(Path("repo"))
+        yield server
+
+
+@pytest.fixture
+def another_machine(monkeypatch, tmp_path):
+    return lambda: monkeypatch.setenv("FARM_CACHE", str(tmp_path / "other-cache"))
+
+
+def test_the_hash_follows_the_bytes_alone():
+    source = resolve(str(model("a")))
+    moved = model("b").rename("b/zebra.onnx")
+    retrained = resolve(str(model("c", seed=1)))
+    assert resolve(str(moved)).sha256 == source.sha256
+    assert retrained.files[0] == source.files[0]
+    assert retrained.sha256 != source.sha256
+    assert resolve(str(graphs.relu("r.onnx"))).sha256 == hash_file(Path("r.onnx"))
+
+
+def test_a_known_graph_still_has_its_data_checked():
+    path = model()
+    resolve(str(path))
+    (path.parent / "data/w.bin").unlink()
+    with pytest.raises(BadInput, match=r'"data/w\.bin" is missing'):
+        resolve(str(path))
+
+
+def test_a_second_resolve_imports_nothing_heavy(hub):
+    addresses = [str(model("local")), f"hf://org/repo@{hub.revisions['main']}/onnx/model.onnx"]
+    sources = [resolve(address) for address in addresses]
+    hub.requests.clear()
+    script = (
+        "import sys; from farm.graph.sources.resolve import resolve\n"
+        "print([resolve(address) for address in sys.argv[1:]])\n"
+        "print([name for name in ('onnx', 'numpy', 'huggingface_hub', 'botocore') if name in sys.modules])"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, *addresses], text=True) == f"{sources}\n[]\n"
+    )
+    assert hub.requests == []
+
+
+def test_damaged_memos_are_ignored():
+    source = resolve(str(model()))
+    (memo,) = (cache_root() / "graphs").iterdir()
+    memo.write_text('{"info": 3')
+    assert resolve(source.address) == source
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "hf://org/repo",
+        "hf://org/repo@/m.onnx",
+        "hf://org/repo/../m.onnx",
+        "s3://bucket",
+        "ftp://x/m",
+        "/no.onnx",
+    ],
+)
+def test_bad_addresses(address):
+    with pytest.raises(BadInput) as caught:
+        resolve(address)
+    assert address in str(caught.value)
+
+
+def test_a_local_source_is_used_in_place_until_it_changes(store):
+    source = resolve(str(path := model()))
+    assert materialise(source) == path
+    model(seed=1)
+    for attempt in (materialise, lambda s: materialise(s, store=store), lambda s: share(s, store)):
+        with pytest.raises(FarmError, match=r"w\.bin has changed since the build was planned"):
+            attempt(source)
+
+
+def test_a_shared_source_reaches_a_worker_that_cannot_see_it(any_store):
+    source, events = resolve(str(model())), []
+    share(source, any_store, events.append)
+    share(source, any_store, events.append)
+    assert [event.done for event in events if event.finished] == [file.size for file in source.files]
+    shutil.rmtree("repo")
+    assert_whole(materialise(source, store=any_store), source)
+
+
+def test_a_file_that_changes_during_its_upload_leaves_no_blob(store):
+    source = resolve(str(graphs.matmul("m.onnx")))
+    with pytest.raises(FarmError, match="has changed"):
+        share(source, store, lambda event: event.done or graphs.matmul("m.onnx", seed=1))
+    assert list(store.backend.list("blobs/")) == []
+
+
+@pytest.mark.parametrize(("lfs", "planning"), [(True, ["model.onnx"]), (False, ["model.onnx", "w.bin"])])
+def test_each_named_file_is_downloaded_once(hub, capfd, lfs, planning):
+    hub.lfs, events = lfs, []
+    with ThreadPoolExecutor(4) as pool:
+        (source,) = set(pool.map(lambda _: resolve(ADDRESS, progress=events.append), range(4)))
+        assert downloaded(events) == planning
+        (path,) = set(pool.map(lambda _: materialise(source), range(4)))
+    assert hub.downloads == ["onnx/model.onnx", "onnx/data/w.bin"]
+    assert (source.address, source.revision) == (ADDRESS, hub.revisions["main"])
+    assert source.sha256 == resolve(str(model())).sha256
+    assert_whole(path, source)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_worker_gets_the_pinned_commit(hub, another_machine):
+    source = resolve(ADDRESS)
+    model(seed=1)
+    hub.commit(Path("repo"))
+    assert resolve(ADDRESS).sha256 != source.sha256
+    another_machine()
+    assert_whole(materialise(source), source)
+
+
+@pytest.mark.parametrize(
+    ("written", "revision"), [("v1.0", "v1.0"), ("refs/pr/3", "refs/pr/3"), ("team%2Fnew", "team/new")]
+)
+def test_revisions(hub, written, revision):
+    commit = hub.commit(Path("repo"), revision)
+    source = resolve(f"hf://org/repo@{written}/onnx/model.onnx")
+    assert source.revision == commit
+    assert_whole(materialise(source), source)
+
+
+def test_a_damaged_copy_is_fetched_again(hub):
+    source = resolve(ADDRESS)
+    data = materialise(source).parent / "data/w.bin"
+    data.write_bytes(bytes(data.stat().st_size))
+    hub.downloads.clear()
+    assert_whole(materialise(source), source)
+    assert hub.downloads == ["onnx/data/w.bin"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error"), [(lambda data: data[:50], Transient), (lambda data: data[::-1], IntegrityError)]
+)
+def test_a_bad_download_is_never_kept(hub, spoil, error):
+    whole, hub.spoil = hub.spoil, spoil
+    with pytest.raises(error):
+        resolve(ADDRESS)
+    hub.spoil = whole
+    source = resolve(ADDRESS)
+    hub.spoil = spoil
+    with pytest.raises(error):
+        materialise(source)
+    assert list((cache_root() / "sources/partial").iterdir()) == []
+    hub.spoil = whole
+    assert_whole(materialise(source), source)
+
+
+def test_a_gated_repository(hub, monkeypatch):
+    hub.token = TOKEN
+    for wrong in (None, "hf_wrong"):
+        with pytest.raises(
+            BadInput, match=f"licence at {hub.endpoint}/org/repo .*--api-key or HF_TOKEN"
+        ) as caught:
+            resolve(ADDRESS, token=wrong)
+        assert "hf_" not in str(caught.value)
+    with pytest.raises(BadInput, match="characters that no token has") as caught:
+        resolve(ADDRESS, token=f"{TOKEN}\nmore")
+    assert TOKEN not in str(caught.value)
+    source = resolve(ADDRESS, token=f"{TOKEN}\n")
+    assert not any(TOKEN.encode() in p.read_bytes() for p in cache_root().rglob("*") if p.is_file())
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert_whole(materialise(source), source)
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("hf://org/other/model.onnx", 'repository "org/other" does not exist'),
+        ("hf://org/repo@v9/onnx/model.onnx", 'no revision "v9"'),
+        ("hf://org/repo/model.onnx", 'no file "model.onnx"'),
+        ("hf://org/repo/onnx/unrelated.bin", "hf://org/repo/onnx/unrelated.bin: is not an ONNX graph"),
+    ],
+)
+def test_what_the_hub_lacks_is_named(hub, address, cause):
+    with pytest.raises(BadInput, match=cause):
+        resolve(address)
+
+
+def test_external_data_on_the_hub_must_be_whole(hub):
+    data = Path("repo/onnx/data/w.bin")
+    for spoil, cause in ((lambda: data.write_bytes(b"1"), "is too short"), (data.unlink, "is missing")):
+        spoil()
+        hub.commit(Path("repo"))
+        with pytest.raises(BadInput, match=f'"data/w.bin" {cause}'):
+            resolve(ADDRESS)
+
+
+def test_an_earlier_answer_serves_while_the_hub_is_down(hub):
+    source, events = resolve(ADDRESS), []
+    hub.status = 503
+    assert resolve(ADDRESS, progress=events.append) == source
+    assert [(event.activity, source.revision in event.name) for event in events] == [("warning", True)]
+    hub.status = 403
+    with pytest.raises(BadInput, match="refused access"):
+        resolve(ADDRESS)
+
+
+def test_an_unreachable_hub(hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(Transient, match="cannot be reached"):
+        resolve(ADDRESS)
+
+
+def test_the_real_hub():
+    source = resolve("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx")
+    assert len(source.revision) == 40
+    assert {(t.dtype, t.shape, t.shape_tensor) for t in source.info.inputs} == {
+        ("int64", ("batch_size", "sequence_length"), False)
+    }
+    assert hash_file(materialise(source)) == source.sha256
+
+
+def test_s3(s3_url, another_machine):
+    def upload(seed):
+        folder = model(seed=seed).parent
+        for name in ("model.onnx", "data/w.bin"):
+            bucket.upload(name, folder / name)
+
+    bucket, address, events = S3Backend(s3_url), f"{s3_url}/model.onnx", []
+    with pytest.raises(BadInput, match=f"{address}: the object does not exist"):
+        resolve(address)
+    upload(seed=0)
+    source = resolve(address, progress=events.append)
+    assert resolve(address, progress=events.append) == source
+    assert_whole(materialise(source, progress=events.append), source)
+    assert downloaded(events) == ["model.onnx", "w.bin"]
+    upload(seed=1)
+    assert resolve(address).sha256 == resolve(str(model(seed=1))).sha256 != source.sha256
+    another_machine()
+    with pytest.raises(FarmError, match=r"w\.bin has changed since the build was planned"):
+        materialise(source)

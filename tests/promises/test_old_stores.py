@@ -1,0 +1,58 @@
+"""The stores of earlier releases, in tests/stores, still open."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import farm
+from farm.util.hashing import hash_file
+from tests.support.cli import farm_cli
+from tests.support.jobs import statuses
+
+FOLDERS = sorted(path for path in (Path(__file__).parents[1] / "stores").iterdir() if path.is_dir())
+TRUST = ("--trust", "release.pub")
+
+
+@pytest.fixture(autouse=True, params=FOLDERS, ids=lambda folder: folder.name)
+def old_store(request, own_folders, monkeypatch):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    monkeypatch.setenv("FARM_STORE", "store")
+
+
+def pull(*options):
+    farm_cli("pull", "tiny", "--channel", "prod", "--device", "device.json", "--out", "out", *options)
+    return hash_file(Path("out/tiny/model.engine"))
+
+
+def test_it_can_be_listed_and_checked():
+    engines = farm_cli("ls", "--json", *TRUST).json["engines"]
+    assert {(entry["model"], entry["imported"]) for entry in engines} == {("tiny", False), ("adopted", True)}
+    assert any(check["level"] == "compared" for entry in engines for check in entry["checks"])
+    steps = farm_cli("history", "--channel", "prod", "--json", *TRUST).json["steps"]
+    assert [step["action"] for step in steps] == ["rollback", "promote", "promote"]
+    assert all(step["trusted"] for step in steps)
+    assert [pin.manifest for pin in farm.pin().pins] == [steps[1]["manifest"]]
+    assert farm_cli("fsck", "--json", *TRUST).json["problems"] == []
+    assert "polygraphy convert" in farm_cli("logs", "tiny").out
+
+
+def test_a_device_that_trusts_its_key_can_pull():
+    (entry,) = (entry for entry in farm.ls(channel="prod").engines if entry.target == "desktop")
+    assert pull(*TRUST) == entry.sha256
+    assert Path("out/tiny/labels.txt").read_bytes() == Path("labels.txt").read_bytes()
+
+
+def test_it_can_be_written_to_and_collected():
+    before, signed = pull(*TRUST), ("--sign-key", farm.keygen("new").private_key, *TRUST)
+    assert farm_cli("promote", "latest", "prod", "--json", *signed).json["sequence"] == 4
+    assert farm_cli("rollback", "--channel", "prod", "--json", *signed).json["restores"] == 3
+    assert farm.gc(keep=1, grace=0, yes=True).garbage
+    assert farm.fsck(trust=["release.pub", "new.pub"]).problems == ()
+    assert pull("--trust", "new.pub") == before
+
+
+@pytest.mark.parametrize("channel", ["latest", "empty"], ids=["by its manifest", "by its build records"])
+def test_its_job_is_not_built_again(channel):
+    plan = farm_cli("plan", "--jobs", "job.yaml", "--models", "all", "--channel", channel, "--json", *TRUST)
+    assert statuses(plan.json) == ["cached"] * 3
