@@ -8,7 +8,7 @@ from contextlib import suppress
 
 
 class CleanupProcess:
-    """Runs a command if this process ends before `dismiss`.
+    """A watchdog that runs a command if this process ends before `dismiss`.
 
     A shell, in a session of its own and no child of ours, waits on a pipe that only we hold open.
     """

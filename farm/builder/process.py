@@ -27,11 +27,14 @@ _SENT_FROM_OUTSIDE = (1, 2, 9, 15)
 
 
 class TimedOut(FarmError):
-    """The work ran past its time limit."""
+    """The error of a build or check that ran past its time limit."""
 
 
 class Builder:
-    """Runs requests one at a time. `environment` is the user's; `visible` is the worker's GPU setting."""
+    """A handle on the builder process, which runs one build or check at a time.
+
+    `environment` holds the user's variables, and `visible` those that select the worker's GPU.
+    """
 
     def __init__(
         self, folder: Path, gpu: Gpu | None, environment: Mapping[str, str], visible: Mapping[str, str]

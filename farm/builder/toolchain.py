@@ -22,7 +22,7 @@ _PROBE_SECONDS = 300
 
 @dataclass(frozen=True)
 class Toolchain:
-    """TensorRT with Polygraphy, in an interpreter or in an image. `image_id` pins the image."""
+    """An installation of TensorRT and Polygraphy, in an interpreter or in an image that `image_id` pins."""
 
     runtime: str
     version: str

@@ -18,6 +18,8 @@ _TYPES = {
 
 
 class TritonExport(Export):
+    """An export that lays engines out as a Triton model repository."""
+
     engine_name = "1/model.plan"
     other_names = (*Export.other_names, CONFIG)
 

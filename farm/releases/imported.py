@@ -20,6 +20,8 @@ _RTX_BITS = {"7.5": 1, "8.0": 2, "8.6": 4, "8.9": 8, "12.0": 16, "12.1": 32}
 
 @dataclass(frozen=True)
 class ImportFlags:
+    """The compatibility flags that an imported engine is said to have been built with."""
+
     forward_compatible: bool = False
     same_cc_compatible: bool = False
     ampere_plus: bool = False

@@ -48,6 +48,8 @@ class Library(Protocol):
 
 @dataclass(frozen=True)
 class Torch:
+    """torch as a `Library` of arrays on one GPU."""
+
     gpu: int
 
     def stream(self) -> int:
@@ -74,6 +76,8 @@ class Torch:
 
 @dataclass(frozen=True)
 class CuPy:
+    """CuPy as a `Library` of arrays on one GPU."""
+
     gpu: int
 
     def stream(self) -> int:

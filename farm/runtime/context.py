@@ -41,7 +41,7 @@ class LateOutput:
 
 
 class ExecutionContext:
-    """Runs one profile of an engine on one stream."""
+    """A TensorRT execution context that runs one profile of an engine on one stream."""
 
     def __init__(self, program: Program, profile: int, stream: int, scratch: tuple[int, int]) -> None:
         self.late: dict[str, LateOutput] = {}

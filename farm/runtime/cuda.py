@@ -66,6 +66,8 @@ def stream_handle(stream: object) -> int:
 
 
 class CudaEvent:
+    """A CUDA event: a point in a stream's work, for which the host or another stream can wait."""
+
     def __init__(self) -> None:
         self._handle = call("cuEventCreate", api().CUevent_flags.CU_EVENT_DISABLE_TIMING)
 

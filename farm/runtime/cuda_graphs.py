@@ -36,6 +36,8 @@ def _key(sizes: Sizes, addresses: Mapping[str, int]) -> Hashable:
 
 
 class CudaGraphs:
+    """A small cache of CUDA graphs, one for each call that an engine keeps getting."""
+
     def __init__(self, stream: int, *, enabled: bool) -> None:
         self._stream = stream
         self._enabled = enabled

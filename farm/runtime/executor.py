@@ -16,7 +16,7 @@ from farm.runtime.cuda import CudaEvent, api, call, create_stream
 from farm.runtime.cuda_graphs import CudaGraphs
 from farm.runtime.program import Program
 from farm.runtime.scratch import Scratch
-from farm.runtime.signature import Call, Shape, Signature
+from farm.runtime.signature import Call, EngineSignature, Shape
 from farm.runtime.staging import Place, Staging
 
 MAX_PLANS = 256
@@ -35,7 +35,7 @@ class _Plan:
 
 
 class Executor:
-    """Runs a program. It needs the GPU's context to be current, and one caller at a time.
+    """The runner of an engine's calls. It needs the GPU's context to be current, and one caller at a time.
 
     The work goes to a stream that nobody else uses, since capturing a CUDA graph would take in
     whatever another thread put there, and is impossible on the default stream. Events give it its
@@ -43,7 +43,7 @@ class Executor:
     """
 
     def __init__(
-        self, program: Program, signature: Signature, gpu: int, scratch: Scratch, *, cuda_graphs: bool
+        self, program: Program, signature: EngineSignature, gpu: int, scratch: Scratch, *, cuda_graphs: bool
     ) -> None:
         self._program = program
         self._signature = signature

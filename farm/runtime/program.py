@@ -8,7 +8,7 @@ from typing import Any
 
 from farm.errors import GpuError
 from farm.records import RTX, Entry, Range, Tensor
-from farm.runtime.signature import Signature
+from farm.runtime.signature import EngineSignature
 from farm.system.engine_loader import Errors, LoadedEngine
 from farm.system.tensorrt_version import MODULES
 from farm.system.tensors import describe_engine
@@ -37,7 +37,7 @@ class Program(LoadedEngine):
         if self.engine is None:
             raise GpuError(f"TensorRT cannot load {path}: {last_errors()}")
 
-    def signature(self, model: str, entry: Entry | None) -> Signature:
+    def signature(self, model: str, entry: Entry | None) -> EngineSignature:
         """The engine's own account of its tensors, with the graph's types where `entry` has them."""
         source = {t.name: t.source_dtype for t in (*entry.inputs, *entry.outputs)} if entry else {}
         found = describe_engine(self.trt, self.engine)
@@ -54,7 +54,7 @@ class Program(LoadedEngine):
                     f'"{tensor.name}" has a packed or vectorised layout, which no array can stand for.'
                 )
         profiles = tuple({name: Range(**sizes) for name, sizes in each.items()} for each in found["profiles"])
-        return Signature(model, inputs, outputs, profiles)
+        return EngineSignature(model, inputs, outputs, profiles)
 
     def configure_rtx(self, kernel_cache: bytes | None = None, specialize: bool = False) -> bool:
         accepted = super().configure_rtx(kernel_cache, specialize)

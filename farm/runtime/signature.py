@@ -31,7 +31,9 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Signature:
+class EngineSignature:
+    """An engine's inputs, outputs and profiles, against which a call is checked."""
+
     model: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]

@@ -14,7 +14,7 @@ from farm.runtime.signature import Shape
 
 
 class Place(NamedTuple):
-    """Where a tensor lies in both blocks."""
+    """A tensor's position, which is the same in both staging blocks."""
 
     offset: int
     shape: Shape
@@ -26,7 +26,10 @@ class Place(NamedTuple):
 
 
 class Staging:
-    """All shapes share the blocks, so they hold no more than the largest call needs, and half again."""
+    """The buffers through which NumPy arrays pass: a pinned block on the host, and one on the GPU.
+
+    All shapes share them, so they hold no more than the largest call needs, and half again.
+    """
 
     def __init__(self, stream: int) -> None:
         self._stream = stream

@@ -16,6 +16,8 @@ _BOARD = Path("/proc/device-tree/model")
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU as CUDA describes it. `memory` is in bytes."""
+
     name: str
     cc: str
     uuid: str

@@ -17,7 +17,10 @@ _MAX_ERRORS = 8
 
 
 class Errors:
-    """What TensorRT reports. A logger would not do: a process has only one, perhaps another library's."""
+    """The errors that TensorRT has reported.
+
+    A logger would not do: a process has only one, perhaps another library's.
+    """
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -30,8 +33,9 @@ class Errors:
 
 
 class LoadedEngine:
-    """The holder of TensorRT's objects. If TensorRT refuses the file, `engine` is None and `errors` say why.
+    """A deserialised engine, with the TensorRT objects that must live as long as it does.
 
+    If TensorRT refuses the file, `engine` is None and `errors` say why.
     `severity` is the least that TensorRT prints, on stdout.
     """
 

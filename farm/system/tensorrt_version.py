@@ -16,12 +16,13 @@ def import_runtime(runtime: str) -> Any:
 
 
 def loaded_version(runtime: str) -> str:
-    """Import a runtime and give its version.
+    """Import a runtime and give its version in four numbers, for builders and devices alike.
 
     The library is asked where it can be, since `LD_LIBRARY_PATH` may supply another one than the
-    bindings were released with.
+    bindings were released with. The last number is 0 where neither tells it, as with TensorRT 8.6.
     """
-    claimed = re.sub(r"\.post\d+$", "", import_runtime(runtime).__version__)
+    told = re.sub(r"\.post\d+$", "", import_runtime(runtime).__version__)
+    claimed = ".".join([*told.split("."), "0", "0"][:4])
     path = _mapped(_LIBRARIES[runtime])
     if path is None:
         return claimed

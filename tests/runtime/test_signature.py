@@ -14,7 +14,7 @@ from farm.records import Range, Tensor
 from farm.runtime.arrays import numpy_dtype
 from farm.runtime.cuda import stream_handle
 from farm.runtime.engine import Engine
-from farm.runtime.signature import Signature
+from farm.runtime.signature import EngineSignature
 from farm.system.tensors import numpy_name
 from tests.support.releases import make_entry
 
@@ -22,7 +22,7 @@ from tests.support.releases import make_entry
 def signature(dtype="float32", source=None, shape=(-1, 4), profiles=(((1, 4), (2, 4), (8, 4)),), **fields):
     tensor = Tensor(name="ids", dtype=dtype, source_dtype=source or dtype, shape=shape, **fields)
     ranges = tuple({"ids": Range(min=low, opt=tuned, max=high)} for low, tuned, high in profiles)
-    return Signature("m", (tensor,), (), ranges)
+    return EngineSignature("m", (tensor,), (), ranges)
 
 
 def profile_of(signature, value):

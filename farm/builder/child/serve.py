@@ -42,11 +42,7 @@ def _describe(runtime: str) -> dict[str, Any] | None:
     for needed in ("polygraphy", "numpy"):
         if find_spec(needed) is None:
             sys.exit(f"it has {runtime} but not {needed}")
-    return {"version": _version(runtime), "cuda": cuda_major(runtime)}
-
-
-def _version(runtime: str) -> str:
-    return ".".join([*loaded_version(runtime).split("."), "0", "0"][:4])
+    return {"version": loaded_version(runtime), "cuda": cuda_major(runtime)}
 
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +81,7 @@ def _quietly(write: Any) -> None:
 
 def _require_as_planned(request: dict[str, Any]) -> None:
     """An engine is labelled with the plan's toolchain and GPU, so they have to be the real ones."""
-    version = _version(request["runtime"])
+    version = loaded_version(request["runtime"])
     if version != request["version"]:
         raise RuntimeError(f"The toolchain changed from {request['version']} to {version} during the run.")
     if planned := request["gpu"]:
