@@ -25,6 +25,8 @@ _SUFFIXES = (".yaml", ".yml", ".py")
 
 @dataclass
 class Registry:
+    """The declared models and targets, by name."""
+
     models: dict[str, ModelConfig] = field(default_factory=dict)
     targets: dict[str, TargetConfig] = field(default_factory=dict)
 

@@ -1,8 +1,9 @@
-"""YAML as plain data with a line for every value.
+"""The reader of job and device files: YAML or JSON as plain data, with a line for every value.
 
 Scalars stay text, so that `version: 10.10` keeps its zero; the typed configs convert them.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import yaml
 
 from farm.errors import BadInput
-from farm.util.text import read_text
+from farm.util.text import not_utf8, read_bytes
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -20,6 +21,7 @@ MAX_VALUES = 1_000_000
 Location = tuple[str | int, ...]
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = {"", "~", "null", "Null", "NULL"}
+_PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq")}
 # What word processors and web pages put in place of spaces and quotes.
 _PASTED = str.maketrans({"\xa0": " ", "\u202f": " ", "\u200b": "", "\ufeff": "", "\x1a": ""})
 _CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
@@ -27,7 +29,7 @@ _CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
 
 @dataclass
 class YamlNode:
-    """`size` and `depth` count what aliases expand to."""
+    """A scalar, list or mapping with its line. `size` and `depth` count what aliases expand to."""
 
     line: int
     text: str | None = None
@@ -53,16 +55,34 @@ class YamlNode:
         return line
 
 
-def read_document(path: Path) -> YamlNode:
-    text = read_text(path, limit=MAX_BYTES).translate(_PASTED)
+class _Decoder(yaml.reader.Reader):
+    """PyYAML's decoding alone, so that pasted characters can be mended before the parser refuses them."""
+
+    def check_printable(self, data: str) -> None:
+        pass
+
+
+def read_document(path: Path, *, limit: int = MAX_BYTES, or_json: bool = False) -> YamlNode:
+    """The one document in a file. `or_json` allows tabs and // comments, which YAML forbids."""
+    data = read_bytes(path, limit=limit)
+    try:
+        text = _Decoder(data).prefix(len(data) + 1).removesuffix("\0")
+    except yaml.reader.ReaderError:
+        raise not_utf8(path) from None
+    text = re.sub(r"\r\n?", "\n", text).translate(_PASTED)
+    if or_json:
+        text = re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
+    invalid = "is neither JSON nor YAML" if or_json else "is not valid YAML"
     try:
         return _Reader(path, yaml.parse(text, Loader=_Loader)).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         advice = _advice("".join(text.split("\n")[line : line + 1]), str(error.problem))
-        raise BadInput(f"{path}:{line + 1}: is not valid YAML: {error.problem}.{advice}") from error
-    except yaml.YAMLError as error:
-        raise BadInput(f"{path}: is not valid YAML: {str(error).splitlines()[0]}.") from error
+        raise BadInput(f"{path}:{line + 1}: {invalid}: {error.problem}.{advice}") from error
+    except yaml.reader.ReaderError as error:
+        raise BadInput(
+            f"{path}: {invalid}: {str(error).splitlines()[0]}. Remove them, and save it as UTF-8."
+        ) from error
 
 
 def _advice(line: str, problem: str) -> str:
@@ -102,7 +122,7 @@ class _Reader:
             self._check_depth(line, depth + node.depth - 1)
             return node
         self._check_depth(line, depth)
-        if event.tag and not event.tag.startswith(("tag:yaml.org,2002:str", "tag:yaml.org,2002:int")):
+        if event.tag and event.tag not in _PLAIN_TAGS:
             raise self._refuse(line, f"the YAML tag {event.tag} means nothing here. Write the value alone.")
         if isinstance(event, yaml.ScalarEvent):
             node = YamlNode(line, _text(event))
@@ -121,12 +141,15 @@ class _Reader:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             items.append(self._node(event, depth + 1))
             node.size += items[-1].size
-            node.depth = max(node.depth, items[-1].depth + 1)
             if node.size > MAX_VALUES:
                 raise self._refuse(
                     node.line, f"holds more than the limit of {MAX_VALUES:,} values, with aliases expanded."
                 )
         node.children = self._pairs(node, items) if mapping else items
+        # What "<<" merged in lies at this level, however long the chain of merges.
+        values = list(node.children.values()) if isinstance(node.children, dict) else items
+        node.size = 1 + sum(value.size for value in values)
+        node.depth = 1 + max((value.depth for value in values), default=0)
         return node
 
     def _pairs(self, node: YamlNode, items: list[YamlNode]) -> dict[str, YamlNode]:

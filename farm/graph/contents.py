@@ -28,7 +28,7 @@ _FEW_VALUES = 8
 
 
 class Contents:
-    """`tensors` pairs each stored tensor with the name by which the graph knows it."""
+    """What one walk through a model finds. `tensors` pairs each stored tensor with its name in the graph."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.ends = [*model.graph.input, *model.graph.output]

@@ -14,7 +14,7 @@ from farm.util.text import nearest
 
 @dataclass(frozen=True)
 class GraphSummary:
-    """`data_lengths` has the least size of each external data file."""
+    """What is cached of a graph file: its description, and the least size of each external data file."""
 
     info: GraphInfo
     data_lengths: dict[str, int]

@@ -36,7 +36,7 @@ def _message(record: Signed) -> bytes:
 
 @dataclass(frozen=True)
 class Keys:
-    """The key to sign with, if any, and the keys to believe. With none, everything is believed."""
+    """The key to sign with, if any, and the keys to trust. With none, every record is trusted."""
 
     signer: "Ed25519PrivateKey | None" = None
     trusted: tuple["Ed25519PublicKey", ...] = ()

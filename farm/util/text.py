@@ -1,6 +1,5 @@
-"""Reading text as people save it, and wording for messages."""
+"""Reading users' files and values, and wording for messages."""
 
-import codecs
 import difflib
 import re
 from collections.abc import Iterable
@@ -8,19 +7,12 @@ from pathlib import Path
 
 from farm.errors import BadInput
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
-def read_text(path: Path, *, limit: int) -> str:
-    """A user's text file, whatever its byte order mark, encoding and line ends."""
+def read_bytes(path: Path, *, limit: int) -> bytes:
+    """A user's file, of at most `limit` bytes."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -28,15 +20,22 @@ def read_text(path: Path, *, limit: int) -> str:
         raise BadInput(f"{path}: cannot be read: {error.strerror}.") from error
     if len(data) > limit:
         raise BadInput(f"{path}: is larger than the limit of {format_size(limit)} for this kind of file.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    for candidate in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            return re.sub(r"\r\n?", "\n", data.decode(candidate))
-        except UnicodeDecodeError:
-            continue
-    raise BadInput(f"{path}: is not text. Save it as UTF-8.")
+    return data
+
+
+def read_text(path: Path, *, limit: int) -> str:
+    """A user's UTF-8 file, with or without a byte order mark, and with every line end as a line feed."""
+    try:
+        text = read_bytes(path, limit=limit).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise not_utf8(path) from None
+    if "\0" in text:
+        raise not_utf8(path)
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def not_utf8(path: Path) -> BadInput:
+    return BadInput(f"{path}: is not UTF-8 text. Open it in an editor and save it as UTF-8.")
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.compat.device import read_device
+from farm.config.devices import read_device
 from farm.errors import BadInput
 from farm.system.cuda import visible_gpus
 from tests.support.cli import farm_cli
@@ -32,10 +32,15 @@ def read(data):
     return read_device("d.json")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_tabs_and_line_ends(encoding):
     text = "// kiosk\n" + DEVICE.read_text().replace("\n", "\r\n").replace("  ", "\t")
     assert read(text.encode(encoding)) == read_device(DEVICE)
+
+
+def test_pasted_spaces_and_quotes_and_absent_values():
+    device = read("{\u201cgpu\u201d:\xa0\u201cNVIDIA L4\u201d, cc: !!float 8.9, driver: None, l4t: null}\x1a")
+    assert device == farm.Device(gpu="NVIDIA L4", cc="8.9")
 
 
 @pytest.mark.parametrize("field", ['"cc":8.9', '"cc":"8.9"', '"CC":89', '"cc":"sm_89"', '"gpu":"l4"'])
@@ -59,9 +64,12 @@ def test_spellings(field):
         ("os: linux", 'neither "gpu" nor "cc"'),
         ('{"cc": 8.9', "neither JSON nor YAML"),
         ("", "does not hold one device"),
-        ("cc: 8.9\n---\ncc: 8.6", "does not hold one device"),
-        ("a: &a x\ncc: *a", "an alias"),
-        pytest.param('{"a":' * 5000, "more than two levels", id="deep"),
+        ("cc: 8.9\n---\ncc: 8.6", "d.json:3: a second YAML document"),
+        ("cc: [8.9]", "d.json:1: .* holds a list"),
+        ("cc: 8.9\nruntimes: {trt: {version: 10}}", "d.json:2: .* more than two levels"),
+        ("# \u043a\u0430\u0441\u0441\u0430\ncc: 8.9".encode("cp1251"), "save it as UTF-8"),
+        ("cc: 8.9".encode("utf-16-be"), "save it as UTF-8"),
+        pytest.param('{"a":' * 5000, "nested deeper", id="deep"),
         pytest.param(" " * 70_000, "larger than the limit", id="large"),
     ],
 )

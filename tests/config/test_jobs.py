@@ -39,8 +39,7 @@ def job(text, name="job.yaml"):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
-        f"# caf\xe9\n{CLEAN}".encode("cp1252"),
+        f"\ufeff# caf\xe9\n{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("    precision", "\xa0\xa0\xa0\xa0precision"),
         f"---\n{CLEAN}---\n",
@@ -191,6 +190,19 @@ def test_a_model_in_two_files_is_an_error():
 def test_limits(text, words):
     job(text)
     assert words in farm_cli("models", code=2).err
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16-le", "utf-32"])
+def test_an_ambiguous_encoding_is_refused(encoding):
+    job(CLEAN.replace("../m.onnx", "\u043c.onnx").encode(encoding))
+    assert "save it as UTF-8" in farm_cli("models", code=2).err
+
+
+def test_a_long_chain_of_merges_is_not_deep():
+    links = "".join(f"  m{n + 1}: &m{n + 1} {{<<: *m{n}, dims: {{n: {n + 1}}}}}\n" for n in range(100))
+    job("models:\n  m0: &m0 {onnx: m.onnx, precision: fp16}\n" + links)
+    last = farm.get_config("m100")
+    assert (last.precision, last.dims) == (("fp16",), {"n": (100, 100, 100)})
 
 
 def test_a_python_job_file_registers_and_looks_up():
