@@ -4,6 +4,7 @@ import re
 
 from farm.errors import BadInput
 
+ANALYSES = "analyses/"
 BLOBS = "blobs/sha256/"
 BUILDS = "builds/"
 CHANNELS = "channels/"
@@ -14,14 +15,21 @@ HINTS = "hints/"
 LEASES = "leases/"
 LOGS = "logs/"
 PINS = "pins/"
+# Blobs that devices may not read: samples, and the outputs computed from them.
+PRIVATE = "private/sha256/"
 PROBES = "probes/"
+REFERENCES = "references/"
 GC_LOCK = "locks/gc.json"
 # Whatever else shares the folder or the prefix is not the store's, and is never touched.
-FOLDERS = (BLOBS, BUILDS, CHANNELS, CHECKS, DAMAGED, HINTS, LEASES, LOGS, PINS, PROBES, "locks/")
+FOLDERS = (
+    *(BLOBS, PRIVATE, CHANNELS, PINS, DAMAGED),
+    *(ANALYSES, BUILDS, CHECKS, REFERENCES, LOGS, HINTS),
+    *(LEASES, PROBES, "locks/"),
+)
 
 
-def blob_key(digest: str) -> str:
-    return BLOBS + digest
+def blob_key(digest: str, *, private: bool = False) -> str:
+    return (PRIVATE if private else BLOBS) + digest
 
 
 def build_key(recipe: str, toolchain: str) -> str:

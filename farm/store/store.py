@@ -16,8 +16,6 @@ from farm.util.files import replacing
 from farm.util.hashing import CHUNK, hash_bytes
 from farm.util.text import format_size, require_two_slashes
 
-StoreLike: TypeAlias = "str | os.PathLike[str] | Store | None"
-
 DEFAULT_STORE = ".farm/store"
 PART_SIZE = 64 << 20
 # Past this many objects, listing them takes fewer requests than asking for each.
@@ -48,12 +46,6 @@ def store_url(store: str | os.PathLike[str] | None) -> str:
     return url
 
 
-def open_store(store: StoreLike, *, single_writer: bool = False) -> "Store":
-    if isinstance(store, Store):
-        return Store(store.backend, single_writer=True) if single_writer else store
-    return Store(open_backend(store_url(store)), single_writer=single_writer)
-
-
 def describe_file(path: Path) -> Blob:
     """Hash a file and its parts in one reading."""
     whole, offset = hashlib.sha256(), 0
@@ -73,6 +65,12 @@ def describe_file(path: Path) -> Blob:
 
 
 class Store:
+    """Blobs named by their hash and records named by key, in one back end.
+
+    A `private` blob lies apart from the others, where devices may not read and mirrors do not copy.
+    With `single_writer`, the caller vouches that nothing else writes meanwhile.
+    """
+
     def __init__(self, backend: Backend, *, single_writer: bool = False) -> None:
         self.backend = backend
         self.url = backend.url
@@ -115,21 +113,23 @@ class Store:
         with ThreadPoolExecutor(16) as pool:
             return {info.key: info.size for info in pool.map(self.backend.stat, wanted) if info}
 
-    def missing(self, blobs: Iterable[Blob]) -> set[str]:
+    def missing(self, blobs: Iterable[Blob], *, private: bool = False) -> set[str]:
         """The digests of those blobs that are absent, or not of their size."""
-        wanted = {layout.blob_key(blob.sha256): blob for blob in blobs}
-        sizes = self.sizes(layout.BLOBS, wanted)
+        wanted = {layout.blob_key(blob.sha256, private=private): blob for blob in blobs}
+        sizes = self.sizes(layout.PRIVATE if private else layout.BLOBS, wanted)
         return {blob.sha256 for key, blob in wanted.items() if sizes.get(key) != blob.size}
 
-    def put_bytes(self, data: bytes) -> Blob:
+    def put_bytes(self, data: bytes, *, private: bool = False) -> Blob:
         blob = Blob(sha256=hash_bytes(data), size=len(data))
-        self.backend.write(layout.blob_key(blob.sha256), data)
+        self.backend.write(layout.blob_key(blob.sha256, private=private), data)
         return blob
 
-    def put_file(self, path: Path, sent: Sent | None = None, *, blob: Blob | None = None) -> Blob:
+    def put_file(
+        self, path: Path, sent: Sent | None = None, *, blob: Blob | None = None, private: bool = False
+    ) -> Blob:
         """Store a file. It is written even if it is there, which mends a damaged copy."""
         blob = blob or describe_file(path)
-        self.backend.upload(layout.blob_key(blob.sha256), path, sent)
+        self.backend.upload(layout.blob_key(blob.sha256, private=private), path, sent)
         return blob
 
     def get_bytes(self, digest: str) -> bytes:
@@ -150,23 +150,26 @@ class Store:
             raise self._damaged(digest, "does not match its hash")
         return stored.data
 
-    def get_file(self, digest: str, path: Path, received: Sent | None = None) -> None:
+    def get_file(
+        self, digest: str, path: Path, received: Sent | None = None, *, private: bool = False
+    ) -> None:
         """Write a blob to `path`, which appears only if the hash agrees."""
-        seen = hashlib.sha256()
+        key, seen = layout.blob_key(digest, private=private), hashlib.sha256()
         with replacing(path) as temporary, temporary.open("wb") as file:
             try:
-                for chunk in self.backend.stream(layout.blob_key(digest)):
+                for chunk in self.backend.stream(key):
                     seen.update(chunk)
                     file.write(chunk)
                     if received:
                         received(len(chunk))
             except FileNotFoundError:
-                raise self._damaged(digest, "is missing") from None
+                raise self._damaged(digest, "is missing", private) from None
             if seen.hexdigest() != digest:
-                raise self._damaged(digest, "does not match its hash")
+                raise self._damaged(digest, "does not match its hash", private)
 
-    def _damaged(self, digest: str, how: str) -> IntegrityError:
-        return IntegrityError(f"{self.url}/{layout.blob_key(digest)} {how}. Run:  farm fsck --repair")
+    def _damaged(self, digest: str, how: str, private: bool = False) -> IntegrityError:
+        key = layout.blob_key(digest, private=private)
+        return IntegrityError(f"{self.url}/{key} {how}. Run:  farm fsck --repair")
 
     def get_manifest(self, digest: str) -> Manifest:
         return decode(Manifest, self.get_bytes(digest), f"Manifest {digest}")
@@ -174,3 +177,12 @@ class Store:
     def get_record(self, kind: type[R], key: str) -> R | None:
         stored = self.backend.read(key)
         return decode(kind, stored.data, f"{self.url}/{key}") if stored else None
+
+
+StoreLike: TypeAlias = str | os.PathLike[str] | Store | None
+
+
+def open_store(store: StoreLike, *, single_writer: bool = False) -> Store:
+    if isinstance(store, Store):
+        return Store(store.backend, single_writer=True) if single_writer else store
+    return Store(open_backend(store_url(store)), single_writer=single_writer)
