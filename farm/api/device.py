@@ -8,13 +8,12 @@ from typing import Any
 from farm.compat.device import Device, DeviceLike, Runtimes, read_device
 from farm.deploy.choose import Rejection, choose
 from farm.deploy.explain import describe_device, explain
-from farm.deploy.options import find_device, read_query
+from farm.deploy.options import PullOptions, find_device
 from farm.deploy.puller import named_models
-from farm.deploy.release_source import ReleaseSource
 from farm.errors import BadInput
 from farm.records import Entry
 from farm.store.channels import DEFAULT_CHANNEL
-from farm.store.signing import Trusted, load_keys
+from farm.store.signing import Trusted
 from farm.store.store import StoreLike
 from farm.util.progress import Progress, silent
 from farm.util.text import split_list
@@ -42,6 +41,8 @@ class DeviceCoverage:
 
 @dataclass(frozen=True)
 class CoverageResult:
+    """Which engine of one release each device gets: a row for each device and model."""
+
     manifest: str
     sequence: int | None
     coverage: tuple[DeviceCoverage, ...]
@@ -80,18 +81,12 @@ def coverage(
     trust: Trusted = None,
 ) -> CoverageResult:
     """The engine that a pull would give each device, for each model. No engine is downloaded."""
+    options = PullOptions.among(locals())
     given = [devices] if isinstance(devices, Device | Mapping | str | os.PathLike) else list(devices)
     if not given:
         raise BadInput("Give at least one device. On each kind of machine, run:  farm device --json")
     described = [(each, read_device(each)) for each in given]
-    query = read_query(
-        precision=precision,
-        variant=variant,
-        batch_size=batch_size,
-        allow_host_code=allow_host_code,
-        require_check=require_check,
-    )
-    snapshot = ReleaseSource(store, channel, manifest, load_keys(trust=trust)).newest()
+    query, snapshot = options.query(), options.source().newest()
     names, rows = named_models(snapshot, split_list(models) or ("all",)), []
     for origin, found in described:
         label = os.fspath(origin) if isinstance(origin, str | os.PathLike) else describe_device(found)

@@ -1,13 +1,14 @@
 """From a model's name to an engine that runs."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-from farm.api.pull import PulledEngine, candidates
 from farm.compat.device import DeviceLike, Runtimes
+from farm.deploy.options import PullOptions
+from farm.deploy.results import PulledEngine
 from farm.errors import BadInput, FarmError, GpuError, NoEngineFits
 from farm.runtime.engine import Engine
 from farm.runtime.scratch import Scratch
@@ -54,6 +55,7 @@ def load(
     The choice is that of `pull`. With `build_if_missing`, a model of which no engine fits is built
     from `jobs` for this machine, and published to the channel.
     """
+    options = PullOptions.among(locals())
     require("runtime", "numpy", "ml_dtypes", "cuda")
     if build_if_missing and (manifest or offline):
         raise BadInput("build_if_missing publishes to the store, so it cannot go with manifest or offline.")
@@ -62,29 +64,6 @@ def load(
             "build_if_missing builds the job file's shapes for this machine, so it cannot go with target or "
             "variant. Build those with:  farm submit"
         )
-    # These may be iterators, and a build reads them again.
-    precision, trust = _lasting(precision), _lasting(trust)
-    find = partial(
-        candidates,
-        model,
-        store=store,
-        channel=channel,
-        precision=precision,
-        variant=variant,
-        batch_size=batch_size,
-        manifest=manifest,
-        device=device,
-        target=target,
-        runtime=runtime,
-        gpu=gpu,
-        allow_host_code=allow_host_code,
-        require_check=require_check,
-        trust=trust,
-        offline=offline,
-        allow_stale=allow_stale,
-        recheck=recheck,
-        progress=progress,
-    )
     load_first = partial(
         _load_first,
         progress=progress,
@@ -96,7 +75,7 @@ def load(
         specialize=specialize,
     )
     try:
-        return load_first(model, find())
+        return load_first(model, options.puller().candidates(model))
     except NoEngineFits:
         if not build_if_missing:
             raise
@@ -105,17 +84,17 @@ def load(
         model,
         jobs=jobs,
         targets="local",
-        precision=precision,
+        precision=options.precision,
         store=store,
         channel=channel,
-        trust=trust,
+        trust=options.trust,
         sign_key=sign_key,
         progress=progress,
     )
     if not result.ok:
         causes = "".join(f"\n  {build.error}" for build in result.builds if build.error)
         raise FarmError(f'No engine of "{model}" fits, and building one failed:{causes}')
-    return load_first(model, find())
+    return load_first(model, options.puller().candidates(model))
 
 
 def _require_like_first(gpu: int) -> None:
@@ -125,10 +104,6 @@ def _require_like_first(gpu: int) -> None:
             f"build_if_missing builds for GPU 0 ({first}), and GPU {gpu} is another model ({wanted}).\n"
             "Put it first in CUDA_VISIBLE_DEVICES, and load with gpu=0."
         )
-
-
-def _lasting(value: Any) -> Any:
-    return tuple(value) if isinstance(value, Iterator) else value
 
 
 def _load_first(model: str, found: Iterable[PulledEngine], progress: Progress, **options: Any) -> Engine:

@@ -45,6 +45,8 @@ class _Served:
 
 @dataclass(frozen=True)
 class Puller:
+    """A fetcher of the engines that answer one query, from one source into the cache."""
+
     source: ReleaseSource
     query: EngineQuery
     offline: bool
@@ -60,7 +62,10 @@ class Puller:
         return PullResult(served.snapshot.digest, served.snapshot.sequence, stale, served.pulled, rejected)
 
     def candidates(self, model: str) -> Iterator[PulledEngine]:
-        """Every engine of one model that fits, best first, each fetched when it is asked for."""
+        """Every engine of one model that fits, best first, each fetched when it is asked for.
+
+        The first `next` raises `NoEngineFits` if there is none, or no such model, or no release.
+        """
         names: list[str] = []
 
         def only_one(entry: Entry) -> None:

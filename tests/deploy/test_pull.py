@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import farm
-from farm.api.pull import candidates
 from farm.deploy import export
 from farm.deploy.cache import lock
+from farm.deploy.options import PullOptions
 from farm.errors import BadInput, FarmError, IntegrityError, NoEngineFits, StoreUnavailable
 from farm.store.layout import blob_key, channel_key
 from farm.store.signing import Keys
@@ -417,15 +417,15 @@ def test_a_lost_kernel_cache_only_warns(store, spoilt):
 
 def test_candidates_come_best_first_and_lazily(store):
     with pytest.raises(NoEngineFits, match="no release"):
-        next(candidates("m", store=store, device=DEVICE))
+        next(PullOptions(store, device=DEVICE).puller().candidates("m"))
     second = make_entry(store, b"second", precision="fp32", rank=1)
     publish(store, make_entry(store), make_entry(store, target="same-bytes"), second)
-    found = candidates("m", store=store, device=DEVICE)
+    found = PullOptions(store, device=DEVICE).puller().candidates("m")
     assert next(found).path.read_bytes() == b"engine"
     assert not Path("cache/engines", second.sha256).exists()
     assert [pulled.path.read_bytes() for pulled in found] == [b"second"]
     with pytest.raises(NoEngineFits, match="no model"):
-        next(candidates("n", store=store, device=DEVICE))
+        next(PullOptions(store, device=DEVICE).puller().candidates("n"))
 
 
 def test_coverage(store):
