@@ -19,7 +19,10 @@ _SHORTEST_KEY = 4
 
 
 class LsResult(Value):
-    """A channel with no release has no manifest and sequence 0; a manifest by itself has no sequence."""
+    """The engines of one release.
+
+    A channel with no release has no manifest and sequence 0; a manifest by itself has no sequence.
+    """
 
     format: int
     manifest: str | None
@@ -39,6 +42,8 @@ class LogsResult(Value):
 
 
 class RmResult(Value):
+    """The step that `rm` made, and the entries that it dropped."""
+
     manifest: str
     sequence: int
     removed: tuple[Entry, ...]

@@ -24,7 +24,7 @@ DEFAULT_GRACE = "24h"
 
 
 class FsckResult(Value):
-    """`ok` is true if nothing was damaged, or if all of it was repaired or set aside."""
+    """What fsck read and what damage it found. `ok`: there was none, or all of it was dealt with."""
 
     ok: bool
     records: int
@@ -35,12 +35,17 @@ class FsckResult(Value):
 
 
 class GarbageObject(Value):
+    """An object in the store that nothing reaches."""
+
     key: str
     size: int
 
 
 class GcResult(Value):
-    """`deleted` is false for a dry run. `swept` counts the half-written uploads that were removed."""
+    """The garbage that gc found.
+
+    `deleted` is false for a dry run. `swept` counts the half-written uploads that were removed.
+    """
 
     deleted: bool
     garbage: tuple[GarbageObject, ...]

@@ -42,12 +42,14 @@ class HistoryStep(Step):
 
 
 class HistoryResult(Value):
+    """A channel's steps, newest first."""
+
     channel: str
     steps: tuple[HistoryStep, ...]
 
 
 class DiffResult(Value):
-    """`before` and `after` are the digests of the two manifests."""
+    """The changes between two releases. `before` and `after` are the digests of their manifests."""
 
     before: str
     after: str
@@ -55,6 +57,8 @@ class DiffResult(Value):
 
 
 class KeyPair(Value):
+    """A new signing key: its id, and the paths of its two files."""
+
     id: str
     private_key: str
     public_key: str

@@ -16,6 +16,8 @@ _KEPT_STEPS = 100
 
 
 class ChannelState:
+    """This machine's memory of one channel: the steps that it pulled from, and the newest it trusted."""
+
     def __init__(self, url: str, channel: str, keys: Keys) -> None:
         self._channel, self._keys = channel, keys
         self._name = hash_value([url, channel])

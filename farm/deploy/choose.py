@@ -45,6 +45,8 @@ class EngineQuery:
 
 @dataclass(frozen=True)
 class Rejection:
+    """An engine that was passed over, and the first reason against it."""
+
     engine: Entry
     reason: str
 

@@ -27,7 +27,7 @@ _DOOMED = ".removed-"
 
 @dataclass(frozen=True)
 class CacheItem:
-    """`name` says what a pulled file is, where a cached manifest tells."""
+    """One thing in this machine's cache. `name` says what a pulled file is, if a cached manifest tells."""
 
     kind: str
     path: Path
@@ -41,7 +41,7 @@ class CacheItem:
 
 @dataclass(frozen=True)
 class CacheState:
-    """`busy` lists the items that were to go, but are in use."""
+    """The contents of this machine's cache. `busy` lists the items that were to go, but are in use."""
 
     path: Path
     items: tuple[CacheItem, ...]

@@ -35,6 +35,8 @@ class Snapshot:
 
 
 class ReleaseSource:
+    """A channel or a pinned manifest of one store, with what this machine remembers of it."""
+
     def __init__(self, store: StoreLike, channel: str, manifest: str | None, keys: Keys) -> None:
         self._store = store if isinstance(store, Store) else None
         self.url = _address(store.url if isinstance(store, Store) else store_url(store))

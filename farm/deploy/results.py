@@ -35,7 +35,10 @@ class PulledEngine:
 
 @dataclass(frozen=True)
 class PullResult:
-    """`sequence` is None for a pinned manifest. `stale`: the store was not heard, and may hold newer."""
+    """The engines that a pull fetched, all from one manifest, and those that it passed over.
+
+    `sequence` is None for a pinned manifest. `stale`: the store was not heard, and may hold newer.
+    """
 
     manifest: str
     sequence: int | None

@@ -17,6 +17,8 @@ _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Gap(Value):
+    """A target, or some of its GPUs, with no engine of a model."""
+
     model: str
     target: str
     reason: str
@@ -24,6 +26,8 @@ class Gap(Value):
 
 @dataclass(frozen=True)
 class FailedBuild:
+    """A build that failed, as the page lists it."""
+
     build: BuildLog
     text: str
 

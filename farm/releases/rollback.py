@@ -16,7 +16,7 @@ from farm.store.store import Store
 
 @dataclass(frozen=True)
 class Restore:
-    """Take `models`, or for None everything, from that step's manifest."""
+    """What a rollback brings back: `models`, or for None everything, from one step's manifest."""
 
     step: Step
     manifest: Manifest
@@ -29,7 +29,10 @@ def _released(entries: Iterable[Entry]) -> list[Entry]:
 
 @dataclass(frozen=True)
 class RollbackSearch:
-    """Walks back from `current`, by digests alone. `patterns` is None for the whole channel."""
+    """The search for the step to go back to, from `current` and by digests alone.
+
+    `patterns` is None for the whole channel.
+    """
 
     store: Store
     channel: str

@@ -14,7 +14,7 @@ from farm.store.store import Store
 
 @dataclass(frozen=True)
 class UndoneSteps:
-    """The steps after `restores` are undone for `models`, or for None for all."""
+    """The steps that a rollback undid: those after `restores`, for `models` or for None for all."""
 
     restores: int
     models: frozenset[str] | None

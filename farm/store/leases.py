@@ -24,6 +24,8 @@ _IF_KILLED = f"If it was killed, its claim runs out within {LIFETIME / 60:.0f} m
 
 
 class Claim(Record):
+    """The stored form of a lease or of the gc lock: who holds it, and until when."""
+
     holder: str
     expires: float
 

@@ -6,6 +6,8 @@ from farm.store.store import Store
 
 
 class Pin(Record):
+    """A record that keeps one manifest and its files from gc."""
+
     manifest: Digest
     time: str
     note: str = ""

@@ -9,7 +9,10 @@ Activity = Literal["download", "rewrite", "build", "upload", "check", "note", "w
 
 @dataclass(frozen=True)
 class Event:
-    """Where the task called `name` stands. For a note or a warning, `name` is the message."""
+    """One report of progress: where the task called `name` stands.
+
+    For a note or a warning, `name` is the message.
+    """
 
     activity: Activity
     name: str

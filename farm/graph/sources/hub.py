@@ -21,7 +21,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class HubFolder:
-    """`revision` is as the address has it until `pin` has made it a commit."""
+    """A graph's folder in a Hugging Face repository. `pin` makes `revision` a commit."""
 
     def __init__(self, address: str, token: str | None, commit: str | None = None) -> None:
         match = _ADDRESS.fullmatch(address)

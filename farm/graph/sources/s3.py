@@ -7,6 +7,8 @@ from farm.graph.sources.remote import NoSuchFile, RemoteFile
 
 
 class BucketFolder:
+    """A graph's folder in an S3 bucket."""
+
     def __init__(self, address: str) -> None:
         bucket, _, key = address.removeprefix("s3://").partition("/")
         self.graph = key.rpartition("/")[2]

@@ -19,6 +19,8 @@ _LOCK = ".lock"
 
 
 class FolderBackend(Backend):
+    """A back end in a local or mounted folder: a file for each key."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.expanduser().absolute()
         self.url = str(self.root)

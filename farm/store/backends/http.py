@@ -33,6 +33,8 @@ class _NoDowngrade(urllib.request.HTTPRedirectHandler):
 
 
 class HttpBackend(Backend):
+    """A read-only back end on a web server."""
+
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)

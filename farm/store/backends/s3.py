@@ -32,6 +32,8 @@ def _code(error: Any) -> str:
 
 
 class S3Backend(Backend):
+    """A back end under one prefix of an S3 bucket."""
+
     def __init__(self, url: str) -> None:
         self.bucket, _, prefix = url.removeprefix("s3://").partition("/")
         if not self.bucket:

@@ -22,7 +22,7 @@ _Span = tuple[int, int]
 
 
 class Problem(Value):
-    """`used_by` says whom it affects, and `repair` what was done about it."""
+    """One damaged or missing object. `used_by` says whom it affects, and `repair` what was done."""
 
     key: str
     kind: Kind
@@ -42,6 +42,8 @@ class _Use:
 
 @dataclass
 class Scan:
+    """What one reading of a whole store found, and how much it read."""
+
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     records: int = 0

@@ -23,7 +23,7 @@ _ATTEMPTS = 10
 
 
 class MirrorResult(Value):
-    """`steps` counts those that were new to the destination."""
+    """Where a mirrored channel stands, and what was copied. `steps` counts the new ones."""
 
     channel: str
     manifest: str
