@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from farm.compat.device import Device, DeviceLike, Runtimes, read_device
+from farm.compat.device import Device, DeviceLike, Runtimes
+from farm.config.devices import read_device
 from farm.deploy.choose import Rejection, choose
 from farm.deploy.explain import describe_device, explain
 from farm.deploy.options import PullOptions, find_device

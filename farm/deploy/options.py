@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from farm.compat.device import Device, DeviceLike, Runtimes, read_device, read_runtimes
+from farm.compat.device import Device, DeviceLike, Runtimes, read_runtimes
 from farm.compat.precisions import clean_precision
+from farm.config.devices import read_device
 from farm.deploy.choose import DEFAULT_VARIANT, EngineQuery
 from farm.deploy.puller import Puller
 from farm.deploy.release_source import ReleaseSource
