@@ -17,8 +17,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from farm.cluster.shortcuts import take_shortcuts
 from farm.errors import FarmError
 from farm.system.cuda import visible_gpus
 from farm.system.host import host_cpus
@@ -73,7 +73,10 @@ def _token_path() -> str:
 
 
 class LocalHead:
-    """It counts the GPUs itself, so that it can start while the driver probes the machine."""
+    """The process that holds a local Ray.
+
+    It counts the GPUs itself, so that it can start while the driver probes the machine.
+    """
 
     def __init__(self) -> None:
         parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
@@ -111,7 +114,7 @@ class LocalHead:
 
 
 def _reserved_port() -> int:
-    """Told its agent's port, Ray need not wait for the agent. Bound and not listening, it is kept for it."""
+    """Bound and not listening, a port is kept for the server that is told of it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
@@ -120,13 +123,18 @@ def _reserved_port() -> int:
     return port
 
 
+def agent_ports() -> dict[str, Any]:
+    """A raylet that is not told its agents' ports waits for them, and on a busy machine gives up."""
+    agents = ("runtime_env_agent", "metrics_agent", "metrics_export", "dashboard_agent_listen")
+    return {f"{agent}_port": _reserved_port() for agent in agents}
+
+
 def _start() -> str:
-    """Leave out the autoscaler, the log monitor and the dashboard's parts: they double the start."""
+    """Leave out the autoscaler, the log monitor and the dashboard."""
     with ThreadPoolExecutor(1) as pool:
         gpus = pool.submit(visible_gpus)
         from ray.cluster_utils import Cluster
 
-    take_shortcuts()
     # From Ray 2.61 on, this argument outweighs the variable.
     asks = "enable_token_auth" in inspect.signature(Cluster).parameters
     cluster = Cluster(enable_token_auth=auth_mode() == "token") if asks else Cluster()
@@ -137,7 +145,7 @@ def _start() -> str:
         include_log_monitor=False,
         no_monitor=True,
         object_store_memory=_OBJECT_STORE,
-        runtime_env_agent_port=_reserved_port(),
+        **agent_ports(),
     )
     return str(cluster.address)
 

@@ -133,8 +133,6 @@ def test_a_removed_nodes_build_moves_to_another(cluster):
         try:
             result, err = outcome(driver)
         finally:
-            if builder.is_running():
-                builder.resume()
             cluster.add(node, memory=6 << 30)
     assert statuses(result) == ["built"] and "Trying again" in err
 

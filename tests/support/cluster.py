@@ -12,9 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from farm.cluster.local_head import LOCAL_ONLY, private_home
-from farm.cluster.shortcuts import take_shortcuts
-from tests.support.s3 import free_port
+from farm.cluster.local_head import LOCAL_ONLY, agent_ports, private_home
 
 
 def eventually(find, what, seconds=90):
@@ -51,8 +49,6 @@ class Cluster:
     def add(self, name, environment=(), **options):
         """Start a node with a cache of its own; the first is the head."""
         environment = {"FARM_CACHE": str(self.folder / "cache" / name), **dict(environment)}
-        # Ray's default is one fixed port, which only the first node on this machine would get.
-        options["dashboard_agent_listen_port"] = free_port()
         self.address, self.dashboard = self._ask(add=name, environment=environment, options=options)
 
     def remove(self, name, gracefully=False):
@@ -110,6 +106,19 @@ def ray_cluster(launcher_config="{}"):
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _cut_the_power(node):
+    """Ray would kill only the raylet, which its workers outlive by a second.
+
+    Their process groups are orphans then, so the kernel wakes a builder that a test has stopped. Where
+    SIGHUP is ignored, as under nohup, that second can be enough to finish the build on a "lost" node.
+    """
+    raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+    raylet.suspend()
+    for process in raylet.children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+
+
 def _serve():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
@@ -126,15 +135,16 @@ def _serve():
                 "include_log_monitor": False,
                 "object_store_memory": 80 << 20,
             }
-            nodes[request["add"]] = cluster.add_node(**options | request["options"])
-            if len(nodes) == 1:  # only the head needs the dashboard's agent, for jobs
-                take_shortcuts()
+            nodes[request["add"]] = cluster.add_node(**options | agent_ports() | request["options"])
             for name in request["environment"]:
                 os.environ.pop(name)
             os.environ.update(plain)
             answer = cluster.address, f"http://{cluster.webui_url}"
         elif "remove" in request:
-            cluster.remove_node(nodes.pop(request["remove"]), allow_graceful=request["gracefully"])
+            node = nodes.pop(request["remove"])
+            if not request["gracefully"]:
+                _cut_the_power(node)
+            cluster.remove_node(node, allow_graceful=request["gracefully"])
         else:
             ray.init(cluster.address, ignore_reinit_error=True)
             groups = ray.util.placement_group_table().values()
