@@ -5,12 +5,14 @@ import os
 import re
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
 from farm.cluster.local_head import LOCAL_ONLY, auth_mode
+from farm.cluster.ray_internals import reread_settings
 from farm.errors import BadInput, FarmError
 from farm.util.extras import require
 
@@ -28,23 +30,25 @@ def import_ray() -> Any:
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """Set this driver up for a local Ray. Ray reads the variables once, perhaps on an earlier import."""
+    """Set this driver up for a local Ray. A first import of Ray needs nothing but the variables."""
     settings = {_MULTI_NODE: "0", "RAY_AUTH_MODE": auth_mode()}
     before = {name: os.environ[name] for name in settings if name in os.environ}
+    imported = "ray" in sys.modules
     os.environ.update(settings)
-    ray = import_ray()
-    from ray._private import ray_constants
-
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    if not ray.is_initialized():
-        ray._raylet.Config.initialize("")
     try:
+        import_ray()
+        if imported and not reread_settings(multi_node=False) and before != settings:
+            variables = " ".join(f"{name}={value}" for name, value in settings.items())
+            raise FarmError(
+                "This program imported Ray with settings that do not suit a local Ray.\n"
+                f"Use farm.build(), which needs no Ray, or start the program with:  {variables}"
+            )
         yield
     finally:
         for name in settings:
             os.environ.pop(name)
         os.environ.update(before)
-        ray_constants.ENABLE_RAY_CLUSTER = before.get(_MULTI_NODE) != "0"
+        reread_settings(multi_node=before.get(_MULTI_NODE) != "0")
 
 
 def require_listening(address: str) -> None:

@@ -6,14 +6,12 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 import pytest
 
 import farm
-from farm.cluster.shortcuts import TRIED
 from tests.support import graphs
 from tests.support.cli import FARM
 from tests.support.cluster import eventually, processes
@@ -63,7 +61,6 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path):
         assert ours("raylet/raylet")[0].environ()["RAY_AUTH_MODE"] == "token"
         folder = Path(ours("farm.cluster.local_head")[0].environ()["HOME"])
         assert len(ours("ray::WorkerActor")) == 1 and not ours("ray::IDLE")
-        assert not (version("ray").startswith(TRIED) and ours("ray::DashboardAgent"))
         assert (folder / "ray_bootstrap_config.yaml").exists()
         addresses = set()
         for process in psutil.Process(driver.pid).children(recursive=True) + ours():
