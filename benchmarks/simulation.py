@@ -17,12 +17,13 @@ from farm.planner.requirements import Node, Requirements
 from farm.planner.targets import Defaults, resolve_target
 from farm.planner.version_resolver import VersionResolver
 from farm.scheduler.pool import Pool
-from farm.scheduler.queue import Ticket
 from farm.scheduler.scheduler import Scheduler
 from farm.system.cuda import Gpu
 from farm.util.hashing import hash_value
 from farm.util.progress import silent
-from farm.worker.tasks import BuildTask, Result, RunSettings
+from farm.worker.build import BuildTask
+from farm.worker.settings import RunSettings
+from farm.worker.tasks import Completed, Estimate
 from farm.worker.worker import Done, Ready
 
 KINDS = ("T4", "A10G", "L4", "L40S", "A100", "H100")
@@ -44,7 +45,9 @@ class SimulatedPool(Pool):
         heapq.heappush(self._due, (self.now + OPENING_SECONDS, worker, Ready(node.gpus[0])))
 
     def start(self, worker, task, toolchain, memory):
-        heapq.heappush(self._due, (self.now + self._seconds[task.id], worker, Done(task.id, Result())))
+        heapq.heappush(
+            self._due, (self.now + self._seconds[task.key], worker, Done(task.key, Completed(None)))
+        )
 
     def messages(self, timeout):
         self.now, worker, message = heapq.heappop(self._due)
@@ -55,6 +58,10 @@ class SimulatedPool(Pool):
 
     def close(self):
         self._due = []
+
+
+def made_up_task(key: str, requirements: Requirements, estimate: Estimate) -> BuildTask:
+    return BuildTask(key, key, requirements, estimate, None, None, ())
 
 
 def simulate(gpus: int, builds: int, seed: int = 0) -> tuple[float, float]:
@@ -76,16 +83,14 @@ def simulate(gpus: int, builds: int, seed: int = 0) -> tuple[float, float]:
     ]
     seconds, work, finished = {}, Counter(), []
     pool = SimulatedPool(nodes, seconds)
-    scheduler = Scheduler(
-        pool, lambda task, result: finished.append(result), wait=0, most=None, progress=silent
-    )
+    scheduler = Scheduler(pool, wait=0, most=None, progress=silent)
     for number, requirements in enumerate(chance.choices(exact + loose, [10] * 6 + [8, 12], k=builds)):
         length = seconds[str(number)] = min(3600, chance.lognormvariate(5.5, 1))
         work[frozenset(node.name for node in nodes if requirements.takes_hardware(node))] += length
-        task = BuildTask(str(number), "", None, None, ())
-        scheduler.add(Ticket(task, requirements, length * chance.uniform(0.7, 1.3), graph=str(number // 6)))
+        estimate = Estimate(length * chance.uniform(0.7, 1.3), graph=str(number // 6))
+        scheduler.add(made_up_task(str(number), requirements, estimate), finished.append)
     scheduler.run()
-    assert finished == [Result()] * builds
+    assert finished == [Completed(None)] * builds
     # Work that only some kinds of GPU can do cannot end sooner than those GPUs can share it out.
     groups = [
         {kind for bit, kind in enumerate(KINDS) if mask >> bit & 1} for mask in range(1, 1 << len(KINDS))

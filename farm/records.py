@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from farm.errors import BadInput, IntegrityError
-from farm.util.hashing import canonical
+from farm.util.hashing import canonical, hash_value
 from farm.util.text import format_size
 
 FORMAT = 1
@@ -22,6 +22,8 @@ Level = Literal["loaded", "compared"]
 
 
 class Value(BaseModel):
+    """A frozen value that is stored or printed as JSON."""
+
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, protected_namespaces=())
 
     def to_json(self) -> dict[str, Any]:
@@ -29,6 +31,8 @@ class Value(BaseModel):
 
 
 class Part(Value):
+    """A range of a blob, with its own hash."""
+
     offset: int
     size: int
     sha256: Digest
@@ -109,6 +113,8 @@ class Deviation(Value):
 
 
 class Latency(Value):
+    """The time of one inference, in milliseconds."""
+
     median: float
     p99: float
 
@@ -138,6 +144,8 @@ class Verification(Value):
 
 
 class Slot(NamedTuple):
+    """A place in a manifest, which each new build for it takes over."""
+
     model: str
     precision: str
     variant: str
@@ -208,15 +216,21 @@ class Record(Value):
 
 
 class Signature(Value):
+    """An Ed25519 signature, and the id of the key that made it."""
+
     key: str
     signature: str
 
 
 class Signed(Record):
+    """A record that may carry signatures."""
+
     signatures: tuple[Signature, ...] = ()
 
 
 class Manifest(Record):
+    """The engines of one release."""
+
     engines: tuple[Entry, ...] = ()
 
     def with_engines(self, engines: Iterable[Entry]) -> "Manifest":
@@ -236,23 +250,44 @@ class Step(Signed):
     action: str
 
 
-class BuildRecord(Signed):
-    """Which engine a request gave."""
+class TaskRecord(Signed):
+    """What a task gave, as the task cache keeps it. The name of each subclass is in its signed bytes."""
+
+    def is_named(self, names: list[str]) -> bool:
+        """Whether these are the parts of its place, so that no record can stand in for another."""
+        raise NotImplementedError
+
+    def needs(self) -> tuple[Blob, ...]:
+        """The blobs without which it is of no use."""
+        return ()
+
+
+class BuildRecord(TaskRecord):
+    """Which engine a recipe gave with one toolchain."""
 
     key: Digest
     engine: EngineArtifact
 
+    def is_named(self, names: list[str]) -> bool:
+        return self.key == hash_value(names)
 
-class CheckRecord(Signed):
+    def needs(self) -> tuple[Blob, ...]:
+        return (self.engine,)
+
+
+class CheckRecord(TaskRecord):
     """A GPU's verdict on an engine: `failure` is the cause if it did not pass."""
 
     engine: Digest
     check: Check
     failure: str | None = None
 
+    def is_named(self, names: list[str]) -> bool:
+        return [name.partition("-")[0] for name in names] == [self.engine, self.check.key]
+
 
 class LogRecord(Record):
-    """Where the log of a request's last build is."""
+    """Where the log of a key's last build is."""
 
     key: str
     status: str

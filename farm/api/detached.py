@@ -1,6 +1,6 @@
 """A submit that the cluster drives by itself, and following it.
 
-The job files are read here. The order and every local file that it names go through the store, so
+The job files are read here. The resolved submit and every local file that it names go through the store, so
 the cluster needs no copy of the project, and the job's command line holds nothing secret.
 """
 
@@ -16,11 +16,12 @@ from pydantic import TypeAdapter
 
 import farm
 from farm.cluster.jobs import JobServer
-from farm.driver.driver import Driver, upload_files
+from farm.driver.driver import run_submit
 from farm.driver.options import SubmitOptions
 from farm.driver.pools import Pools, store_settings
 from farm.driver.resolve import ResolvedSubmit, resolve_submit
 from farm.driver.results import SubmitResult
+from farm.driver.stages.upload import upload_files
 from farm.errors import BadInput
 from farm.graph.sources.resolve import share
 from farm.store import layout
@@ -30,7 +31,7 @@ from farm.store.signing import Keys
 from farm.store.store import open_store
 from farm.util.files import cache_root, write_atomic
 from farm.util.progress import Event, Progress, silent
-from farm.worker.tasks import RunSettings
+from farm.worker.settings import RunSettings
 
 RESULT_MARK = "farm-result: "
 _STAY_HERE = {
@@ -45,7 +46,7 @@ _STAY_HERE = {
 
 @dataclass(frozen=True)
 class JobStatus:
-    """`status` is Ray's: pending, running, succeeded, failed or stopped."""
+    """Where a detached submit stands. `status` is Ray's: pending, running, succeeded, failed or stopped."""
 
     job: str
     status: str
@@ -56,31 +57,31 @@ class JobStatus:
         return {**(self.result or SubmitResult()).to_json(), "job": self.job, "status": self.status}
 
 
-def hand_over(request: SubmitOptions) -> SubmitResult:
+def hand_over(options: SubmitOptions) -> SubmitResult:
     for option, cause in _STAY_HERE.items():
-        if getattr(request, option):
+        if getattr(options, option):
             raise BadInput(f"--detach cannot take --{option.replace('_', '-')}: {cause}.")
-    server = JobServer(request.address)
-    store = open_store(request.store, single_writer=request.single_writer)
-    order = resolve_submit(request, request.progress)
-    require_writable(read_channel(store, order.channel), order.channel, Keys())
-    with writing(store, request.progress):
-        upload_files(order, store)
-        for source in {job.source.sha256: job.source for job in order.jobs}.values():
-            share(source, store, request.progress)
-        blob = store.put_bytes(TypeAdapter(ResolvedSubmit).dump_json(order, exclude_defaults=True))
+    server = JobServer(options.address)
+    store = open_store(options.store, single_writer=options.single_writer)
+    resolved = resolve_submit(options, options.progress)
+    require_writable(read_channel(store, options.channel), options.channel, Keys())
+    with writing(store, options.progress):
+        upload_files(resolved, store)
+        for source in {model.source.sha256: model.source for model in resolved.models}.values():
+            share(source, store, options.progress)
+        blob = store.put_bytes(TypeAdapter(ResolvedSubmit).dump_json(resolved, exclude_defaults=True))
     name = f"farm-{uuid.uuid4().hex[:10]}"
     parcel = {
         "store": store.url,
-        "order": blob.sha256,
+        "submit": blob.sha256,
         "settings": store_settings(),
         "farm": farm.__version__,
     }
     server.start(name, shlex.join(["python", "-m", "farm.cli.job", json.dumps(parcel)]))
     write_atomic(
-        cache_root() / "last-job.json", json.dumps({"job": name, "address": request.address}).encode()
+        cache_root() / "last-job.json", json.dumps({"job": name, "address": options.address}).encode()
     )
-    return SubmitResult(channel=order.channel, job=name)
+    return SubmitResult(channel=options.channel, job=name)
 
 
 def carry_out(parcel: dict[str, Any], progress: Progress) -> SubmitResult:
@@ -90,25 +91,14 @@ def carry_out(parcel: dict[str, Any], progress: Progress) -> SubmitResult:
     settings = RunSettings(parcel["store"], store_settings=parcel["settings"])
     settings.adopt_store_settings()
     store = open_store(settings.store)
-    if store.backend.stat(layout.blob_key(parcel["order"])) is None:
+    if store.backend.stat(layout.blob_key(parcel["submit"])) is None:
         raise BadInput(
             f"The cluster does not share the store {store.url}. Use a bucket: --store s3://bucket/prefix"
         )
-    order = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(parcel["order"]))
-    store.single_writer = order.single_writer
-    settings = replace(
-        settings,
-        mode=order.mode,
-        use_local_images=order.use_local_images,
-        timeout=order.timeout,
-        wait=order.wait,
-    )
-    with (
-        writing(store, progress) as lease,
-        closing(Pools(settings, "auto", progress, on_device=False)) as site,
-    ):
-        site.witness(lease.key)
-        return Driver(order, store, Keys(), site, progress).submit(lease)
+    resolved = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(parcel["submit"]))
+    settings = replace(settings, options=resolved.options)
+    with closing(Pools(settings, "auto", progress, on_device=False)) as pools:
+        return run_submit(resolved, settings.open_store(store), Keys(), pools, progress)
 
 
 def status(

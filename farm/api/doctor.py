@@ -22,7 +22,7 @@ _BUILD_MODULES = ("ray", "onnx", "onnxruntime", "polygraphy", "huggingface_hub",
 
 @dataclass(frozen=True)
 class Finding:
-    """A `note` limits what can be done here; a `problem` is broken."""
+    """One thing that the doctor found. A `note` limits what can be done here; a `problem` is broken."""
 
     topic: str
     state: Literal["ok", "note", "problem"]
@@ -32,6 +32,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class DoctorResult:
+    """All that the doctor found."""
+
     findings: tuple[Finding, ...]
 
     @property
@@ -108,7 +110,7 @@ def _cluster(address: str | None) -> Iterator[Finding]:
         yield Finding("cluster", "ok", "none given: a submit starts its own Ray on loopback")
         return
     from farm.cluster.pool import RayPool
-    from farm.worker.tasks import RunSettings
+    from farm.worker.settings import RunSettings
 
     with closing(RayPool(RunSettings(store=""), address, silent)) as pool:
         for node in pool.nodes():

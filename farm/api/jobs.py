@@ -11,9 +11,8 @@ from farm.config.fields import clean_name
 from farm.config.models import JobFile, ModelConfig, ProfileConfig, ShapeOptions
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, being_read, load_registry
 from farm.config.shapes import asked_profiles, require_known_settings
-from farm.driver.options import Names, PathLike, SubmitOptions
-from farm.driver.resolve import options_of
-from farm.driver.selection import asked_precisions, precisions_of, select_models
+from farm.driver.options import PathLike, SubmitOptions, takes
+from farm.driver.selection import precisions_of, select_models
 from farm.errors import BadInput
 from farm.graph.info import GraphTensor, Source
 from farm.graph.sources.resolve import resolve
@@ -43,11 +42,11 @@ class ModelInfo:
         return asdict(self)
 
 
-def models(models: Names = "all", **options: Any) -> list[ModelInfo]:
+@takes(SubmitOptions)
+def models(options: SubmitOptions) -> list[ModelInfo]:
     """The registry, with no download. It takes `jobs`, `precision` and the shape options of `submit`."""
-    request = SubmitOptions(models, **options)
-    registry, configs = select_models(request)
-    asked, shape_options = asked_precisions(request), options_of(request)
+    registry, configs = select_models(options)
+    asked, shape_options = options.precisions, options.shape_options
     require_known_settings(configs, shape_options)
     listed = []
     for model in configs:

@@ -1,86 +1,74 @@
 """Plan, submit and build."""
 
-import os
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from farm.builder.env_file import read_env_file
-from farm.driver.driver import Driver
-from farm.driver.options import SubmitOptions
+from farm.driver.driver import run_plan, run_submit
+from farm.driver.options import SubmitOptions, takes
 from farm.driver.pools import Pools, store_settings
 from farm.driver.resolve import resolve_submit
 from farm.driver.results import SubmitResult
-from farm.store.leases import writing
 from farm.store.signing import load_keys
 from farm.store.store import open_store
 from farm.util.extras import require
 from farm.util.progress import Event
-from farm.util.text import parse_duration
-from farm.worker.tasks import RunSettings
-
-Models = str | os.PathLike[str] | Iterable[str]
+from farm.worker.settings import RunSettings
 
 
-def plan(models: Models = "all", **options: Any) -> SubmitResult:
-    """What `submit` would build, and why. It writes nothing."""
-    request = SubmitOptions(models, **options)
+@takes(SubmitOptions)
+def plan(options: SubmitOptions) -> SubmitResult:
+    """What `submit` would build, and why. It runs nothing and writes nothing."""
     require("build", "onnx", "psutil")
-    store, keys = open_store(request.store), load_keys(request.sign_key, request.trust)
-    order = resolve_submit(request, request.progress)
-    settings = RunSettings(store.url, mode=order.mode)
-    with closing(Pools(settings, request.address, request.progress, on_device=False)) as site:
-        return Driver(order, store, keys, site, request.progress).plan()
+    store, keys = open_store(options.store), load_keys(options.sign_key, options.trust)
+    resolved = resolve_submit(options, options.progress)
+    settings = RunSettings(store.url, resolved.options)
+    with closing(Pools(settings, options.address, options.progress, on_device=False)) as pools:
+        return run_plan(resolved, store, keys, pools, options.progress)
 
 
-def submit(models: Models = "all", **options: Any) -> SubmitResult:
+@takes(SubmitOptions)
+def submit(options: SubmitOptions) -> SubmitResult:
     """Build on Ray what the store lacks, check it and publish it.
 
     A build that fails raises nothing: see the result's `ok` and `builds`.
     """
-    request = SubmitOptions(models, **options)
     require("build", "onnx", "psutil", "ray")
-    if request.detach:
+    if options.detach:
         from farm.api.detached import hand_over
 
-        return hand_over(request)
-    return _run(request, on_device=False)
+        return hand_over(options)
+    return _run(options, on_device=False)
 
 
-def build(models: Models = "all", **options: Any) -> SubmitResult:
+@takes(SubmitOptions)
+def build(options: SubmitOptions) -> SubmitResult:
     """Do the work of `submit` in this process with no Ray, for external targets too."""
     require("build", "onnx", "psutil")
-    return _run(replace(SubmitOptions(models, **options), address=None), on_device=True)
+    return _run(replace(options, address=None), on_device=True)
 
 
-def _run(request: SubmitOptions, *, on_device: bool) -> SubmitResult:
-    store = open_store(request.store, single_writer=request.single_writer)
-    keys = load_keys(request.sign_key, request.trust)
+def _run(options: SubmitOptions, *, on_device: bool) -> SubmitResult:
+    direct, keys = open_store(options.store), load_keys(options.sign_key, options.trust)
     settings = RunSettings(
-        store=store.url,
+        store=direct.url,
+        options=options.for_nodes(),
         store_settings=store_settings(),
-        mode=request.compilation_mode.lower(),
-        use_local_images=request.use_local_images,
-        timeout=parse_duration(request.timeout),
-        wait=parse_duration(request.wait),
         # Anyone who can write to the store can write these, and they are not signed.
         timing_caches=keys.signer is None,
-        token=request.api_key or (_usual_token() if request.address else None),
-        environment=read_env_file(Path(request.env_file_path)) if request.env_file_path else {},
+        token=options.api_key or (_usual_token() if options.address else None),
+        environment=read_env_file(Path(options.env_file_path)) if options.env_file_path else {},
     )
-    with closing(Pools(settings, request.address, request.progress, on_device=on_device)) as site:
+    with closing(Pools(settings, options.address, options.progress, on_device=on_device)) as pools:
 
         def listen(event: Event) -> None:
-            request.progress(event)
+            options.progress(event)
             if event.activity == "download":
-                site.warm_up(store, rebuild=request.rebuild)
+                pools.warm_up(direct, rebuild=options.rebuild)
 
-        order = resolve_submit(request, listen)
-        with writing(store, request.progress) as lease, closing(site):
-            site.witness(lease.key)
-            return Driver(order, store, keys, site, request.progress).submit(lease)
+        resolved = resolve_submit(options, listen)
+        return run_submit(resolved, settings.open_store(direct), keys, pools, options.progress)
 
 
 def _usual_token() -> str | None:

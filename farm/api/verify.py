@@ -9,8 +9,9 @@ from typing import Any
 from farm.config.addresses import graph_address
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.deploy.choose import matching_models
-from farm.driver.check_cache import CheckCache, fitting, with_checks
+from farm.driver.check_results import CheckResults, fitting, with_checks
 from farm.driver.options import Names, PathLike
+from farm.driver.runner import TaskRunner
 from farm.errors import BadInput, FarmError, NoEngineFits
 from farm.graph.info import Source
 from farm.graph.sources.resolve import resolve
@@ -22,15 +23,17 @@ from farm.store.failed_checks import stands
 from farm.store.leases import writing
 from farm.store.signing import KeyPath, load_keys
 from farm.store.store import open_store
+from farm.store.task_cache import TaskCache
 from farm.util.extras import require
 from farm.util.progress import Event, Progress, silent
 from farm.util.text import split_list, suggest
-from farm.worker.tasks import CheckTask, Result, RunSettings, Task
+from farm.worker.options import RunOptions
+from farm.worker.settings import RunSettings
 
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """`checked` has the level that each compute capability has reached."""
+    """What `verify` found of one entry. `checked` has the level that each compute capability has reached."""
 
     model: str
     precision: str
@@ -43,6 +46,8 @@ class VerifyReport:
 
 @dataclass(frozen=True)
 class VerifyResult:
+    """What `verify` gives: the entries that it ran, and where the channel stands."""
+
     manifest: str
     sequence: int
     engines: tuple[VerifyReport, ...]
@@ -71,11 +76,10 @@ def verify(
 ) -> VerifyResult:
     """Add this machine's checks to the engines that fit it, and withdraw those that turn out wrong."""
     require("build", "onnx", "onnxruntime", "psutil")
-    opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
-    with (
-        writing(opened, progress) as lease,
-        closing(LocalPool(RunSettings(opened.url, token=api_key))) as pool,
-    ):
+    direct, keys = open_store(store), load_keys(sign_key, trust)
+    settings = RunSettings(direct.url, RunOptions(single_writer=single_writer), token=api_key)
+    opened = settings.open_store(direct)
+    with writing(opened, progress) as lease, closing(LocalPool(settings)) as pool:
         release = read_channel(opened, channel)
         if release is None:
             raise BadInput(f'Channel "{channel}" of {opened.url} has no release.')
@@ -85,25 +89,20 @@ def verify(
             raise NoEngineFits(
                 f"No selected engine runs on this machine, which has {pool.nodes()[0].describe()}."
             )
-        check_cache = CheckCache(opened, keys, again=recheck, insist=True)
-        check_cache.load({entry.sha256 for entry in entries}, entries)
-
-        def finished(task: Task, result: Result) -> None:
-            assert isinstance(task, CheckTask)
-            check_cache.record(task, result)
-            progress(Event("check", task.name, finished=True, detail=result.summary))
-
-        scheduler = Scheduler(pool, finished, wait=0, most=None, progress=progress)
+        cache = TaskCache(opened, keys)
+        checks = CheckResults(cache, again=recheck, insist=True)
+        checks.load({entry.sha256 for entry in entries}, entries)
+        runner = TaskRunner(lambda: Scheduler(pool, wait=0, most=None, progress=progress), cache)
         graphs = _SourceFinder(onnx, jobs, api_key, progress)
         for entry in entries:
-            for ticket in check_cache.tickets(entry, graphs.of(entry), pool.nodes()):
-                scheduler.add(ticket)
-        scheduler.run()
-        results = {_identity(entry): _verified(entry, check_cache) for entry in entries}
+            for task in checks.tasks(entry, graphs.of(entry), pool.nodes()):
+                checks.queue(task, runner, progress)
+        runner.run()
+        results = {_identity(entry): _verified(entry, checks) for entry in entries}
 
         def change(current: Release | None) -> Manifest:
             manifest = current.manifest if current else Manifest()
-            return manifest.with_engines(_updated(manifest, results, check_cache))
+            return manifest.with_engines(_updated(manifest, results, checks))
 
         release = move_channel(lease, channel, change, action="verify", keys=keys, known=release) or release
     return VerifyResult(release.step.manifest, release.step.sequence, tuple(results.values()))
@@ -124,24 +123,22 @@ def _named(models: Names, manifest: Manifest) -> list[Entry]:
     return [entry for entry in manifest.engines if entry.model in names]
 
 
-def _verified(entry: Entry, check_cache: CheckCache) -> VerifyReport:
-    failure = check_cache.failure(entry)
-    checks = [
-        check for check in check_cache.applied(entry).checks if not failure or check.cc != failure.check.cc
-    ]
-    error = check_cache.explain(entry, failure) if failure else check_cache.unfinished(entry)
-    checked: dict[str, str] = {check.cc: check.level for check in checks}
+def _verified(entry: Entry, checks: CheckResults) -> VerifyReport:
+    failure = checks.failure(entry)
+    passed = [check for check in checks.applied(entry).checks if not failure or check.cc != failure.check.cc]
+    error = checks.explain(entry, failure) if failure else checks.unfinished(entry)
+    checked: dict[str, str] = {check.cc: check.level for check in passed}
     return VerifyReport(
         entry.model, entry.precision, entry.variant, entry.target, checked, error, bool(failure)
     )
 
 
 def _updated(
-    manifest: Manifest, results: dict[object, VerifyReport], check_cache: CheckCache
+    manifest: Manifest, results: dict[object, VerifyReport], checks: CheckResults
 ) -> Iterator[Entry]:
     """An engine that failed also leaves the slots that were not selected."""
     failed = {
-        e.sha256: check_cache.failure(e)
+        e.sha256: checks.failure(e)
         for e in manifest.engines
         if _identity(e) in results and results[_identity(e)].withdrawn
     }
@@ -151,7 +148,7 @@ def _updated(
             if not (failure and stands(failure.check, entry)):
                 yield entry
         elif not result.withdrawn:
-            yield with_checks(entry, (*entry.checks, *check_cache.applied(entry).checks))
+            yield with_checks(entry, (*entry.checks, *checks.applied(entry).checks))
 
 
 class _SourceFinder:

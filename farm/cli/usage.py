@@ -7,6 +7,8 @@ from typer.core import TyperCommand
 
 
 class Command(TyperCommand):
+    """A command whose errors of usage offer the right spelling."""
+
     allow_extra_args = True
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

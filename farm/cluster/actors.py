@@ -9,10 +9,9 @@ from farm.builder.toolchain import Toolchain
 from farm.cluster.labels import Labels, scalable_kinds
 from farm.errors import FarmError
 from farm.planner.requirements import Node, Requirements
-from farm.store.backends.retry import patiently
-from farm.store.store import open_store
 from farm.worker.node_info import probe_machine
-from farm.worker.tasks import RunSettings, Task
+from farm.worker.settings import RunSettings
+from farm.worker.tasks import AnyTask
 from farm.worker.worker import Lost, Message, Worker, drain
 
 _POLL_SECONDS = 5
@@ -20,7 +19,7 @@ _POLL_SECONDS = 5
 
 @dataclass(frozen=True)
 class NodeProbe:
-    """`store_problem` says why the node cannot use the store."""
+    """What a node says of itself. `store_problem` says why it cannot use the store."""
 
     node: Node
     store_problem: str | None
@@ -32,7 +31,7 @@ def probe_node(settings: RunSettings, needs: Iterable[Requirements]) -> NodeProb
     problem = None
     try:
         witness = settings.witness
-        if witness and patiently(lambda: open_store(settings.store).backend.stat(witness)) is None:
+        if witness and settings.open_store().backend.stat(witness) is None:
             problem = "it has another store at that address"
     except FarmError as error:
         problem = str(error).splitlines()[0].rstrip(".")
@@ -40,7 +39,7 @@ def probe_node(settings: RunSettings, needs: Iterable[Requirements]) -> NodeProb
 
 
 class WorkerActor:
-    """`home` gives the user's own home back to the workers of a local Ray, for tokens and caches."""
+    """A worker as a Ray actor. On a local Ray, `home` gives it the user's own home, for tokens and caches."""
 
     def __init__(self, settings: RunSettings, with_gpu: bool, home: str | None) -> None:
         if home:
@@ -53,7 +52,7 @@ class WorkerActor:
         except (FarmError, OSError) as error:
             self._messages.put(Lost(str(error)))
 
-    def start(self, task: Task, toolchain: Toolchain) -> None:
+    def start(self, task: AnyTask, toolchain: Toolchain | None) -> None:
         assert self._worker is not None
         self._worker.start(task, toolchain)
 

@@ -11,13 +11,15 @@ from farm.cluster.labels import Labels
 from farm.errors import BadInput
 from farm.planner.requirements import Node, Requirements
 from farm.util.progress import Event, Progress
-from farm.worker.tasks import RunSettings
+from farm.worker.settings import RunSettings
 
 NODE_ID = "ray.io/node-id"
 _REFRESH_SECONDS = 1.0
 
 
 class NodeRegistry:
+    """The nodes that are alive, with what a probe found on each."""
+
     def __init__(
         self, ray: Any, settings: RunSettings, needs: Iterable[Requirements], progress: Progress
     ) -> None:

@@ -18,7 +18,8 @@ from farm.planner.requirements import Node, Requirements
 from farm.scheduler.pool import LEAST_WAIT, LocalPool, Pool
 from farm.util.progress import Event, Progress
 from farm.util.text import format_size
-from farm.worker.tasks import Result, RunSettings, Task
+from farm.worker.settings import RunSettings
+from farm.worker.tasks import AnyTask, Unschedulable
 from farm.worker.worker import Done, Freed, Lost, Message
 
 # Smaller builds are not worth a placement group; the queue still counts their memory.
@@ -36,11 +37,13 @@ class _Actor:
     poll: Any
     ready: bool = False
     reservation: tuple[str, Any] | None = None
-    held: tuple[Task, Toolchain] | None = None
+    held: tuple[AnyTask, Toolchain | None] | None = None
     held_since: float = 0
 
 
 class RayPool(Pool):
+    """Workers as actors on a running Ray cluster."""
+
     title = "the cluster"
     _home: str | None = None
 
@@ -115,12 +118,12 @@ class RayPool(Pool):
         handle = options.remote(self.settings, with_gpu, self._home)
         self._actors[worker] = _Actor(handle, place, handle.poll.remote())
 
-    def start(self, worker: int, task: Task, toolchain: Toolchain, memory: int) -> None:
+    def start(self, worker: int, task: AnyTask, toolchain: Toolchain | None, memory: int) -> None:
         actor = self._actors[worker]
         if memory < _RESERVE_FROM:
             actor.handle.start.remote(task, toolchain)
         else:
-            actor.reservation = task.id, self._group({"memory": self._reservable(memory)}, actor.place)
+            actor.reservation = task.key, self._group({"memory": self._reservable(memory)}, actor.place)
             actor.held, actor.held_since = (task, toolchain), time.monotonic()
             self._progress(Event("note", f"{task.name}: reserving {format_size(memory)} of memory."))
 
@@ -141,11 +144,11 @@ class RayPool(Pool):
             if self._is_granted(group):
                 actor.handle.start.remote(*actor.held)
                 actor.held = None
-            elif time.monotonic() - actor.held_since > max(self.settings.wait, LEAST_WAIT):
+            elif time.monotonic() - actor.held_since > max(self.settings.options.wait_seconds, LEAST_WAIT):
                 self._unreserve(actor)
                 actor.held = None
                 cause = "Other jobs held the memory that it needs. To wait longer:  --wait"
-                yield worker, Done(task, Result(error=cause, unschedulable=True))
+                yield worker, Done(task, Unschedulable(cause))
 
     def messages(self, timeout: float) -> list[tuple[int, Message]]:
         self._reap(0)

@@ -8,6 +8,8 @@ from farm.records import Entry
 
 
 class CacheMisses:
+    """The published entries, held against builds that were not found among them."""
+
     def __init__(self, published: Iterable[Entry]) -> None:
         self._entries: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
         for entry in published:
@@ -16,8 +18,8 @@ class CacheMisses:
 
     def why_not_cached(self, build: Build) -> str:
         """Which inputs differ from those of the nearest engine that the channel has in its slots."""
-        job = build.model
-        slots = [(job.config.name, job.precision, job.variant, target) for target in build.target_names]
+        model = build.model
+        slots = [(model.name, model.precision, model.variant, target) for target in build.target_names]
         changes = [_changes(build, entry) for slot in slots for entry in self._entries.get(slot, ())]
         if not changes:
             return "new"

@@ -20,7 +20,7 @@ def _name(build: Build) -> str:
     requirements = build.requirements
     return hash_value(
         [
-            build.model.config.name,
+            build.model.name,
             build.model.precision,
             requirements.runtime,
             requirements.gpu,
@@ -30,6 +30,8 @@ def _name(build: Build) -> str:
 
 
 class Durations:
+    """The seconds that each model last took to build, kept in the store as a hint."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._seconds: dict[str, float] = {}

@@ -11,7 +11,7 @@ from farm.scheduler.pool import LocalPool, Pool
 from farm.store import layout
 from farm.store.store import Store
 from farm.util.progress import Event, Progress
-from farm.worker.tasks import RunSettings
+from farm.worker.settings import RunSettings
 
 if TYPE_CHECKING:
     from farm.cluster.pool import LocalRay
@@ -24,7 +24,7 @@ def store_settings() -> dict[str, str]:
 
 
 class Pools:
-    """Nothing is started, joined or probed until it is needed."""
+    """The pools that a run can use. Nothing is started, joined or probed until it is needed."""
 
     def __init__(
         self, settings: RunSettings, address: str | None, progress: Progress, *, on_device: bool

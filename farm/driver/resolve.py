@@ -1,31 +1,31 @@
-"""A request with its job files read and its graphs pinned: all that a driver anywhere needs."""
+"""Reading the job files and pinning the graphs, which gives all that a driver anywhere needs."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar, cast, get_args
+from typing import TypeVar
 
 from farm.builder.process import ENGINE_FILE, LOG_FILE
 from farm.config.addresses import on_disk
 from farm.config.fields import clean_name
 from farm.config.models import ModelConfig, ShapeOptions
-from farm.config.shapes import require_known_settings, shape_options, variant_name
+from farm.config.shapes import require_known_settings, variant_name
 from farm.driver.options import SubmitOptions
-from farm.driver.selection import Selected, asked_precisions, select
+from farm.driver.selection import Selection, precisions_of, select
 from farm.errors import BadInput
 from farm.graph.info import Source
 from farm.graph.sources.resolve import resolve
 from farm.planner.plan import Build, ResolvedModel, plan_builds
 from farm.planner.profiles import ResolvedProfiles, resolve_profiles
-from farm.planner.targets import Defaults, resolve_target
-from farm.records import Blob, Level, SideFile, Verification
-from farm.store import layout
+from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
+from farm.records import Blob, SideFile, Verification
 from farm.store.store import describe_file
 from farm.util.files import misplaced
 from farm.util.progress import Progress
-from farm.util.text import parse_duration, suggest
-from farm.worker.tasks import MODES
+from farm.util.text import suggest
+from farm.worker.options import RunOptions
 
 T = TypeVar("T")
 _RESERVED_FILES = (ENGINE_FILE, "entry.json", "kernel.cache")
@@ -33,97 +33,67 @@ _RESERVED_FILES = (ENGINE_FILE, "entry.json", "kernel.cache")
 
 @dataclass(frozen=True)
 class ResolvedSubmit:
-    """`uploads` has the path of each side file and sample by its hash."""
+    """A submit with its job files read and its graphs pinned to their hashes.
 
-    jobs: tuple[ResolvedModel, ...]
+    `targets` is None for all of them. `uploads` has the path of each side file and sample by its hash.
+    """
+
+    options: RunOptions
+    models: tuple[ResolvedModel, ...]
     targets: tuple[str, ...] | None
-    defaults: Defaults
     uploads: dict[str, str]
-    channel: str
-    mode: str
-    use_local_images: bool
-    wait: float
-    timeout: float
-    concurrency: int | None
-    require_check: Level | None
-    rebuild: bool
-    upgrade: bool
-    allow_partial: bool
-    prune: bool
-    single_writer: bool
 
     def selects(self, target: str) -> bool:
         return self.targets is None or target in self.targets
 
+    @property
+    def defaults(self) -> Defaults:
+        return _defaults(self.options)
 
-def _one_of(option: str, value: str, choices: tuple[str, ...]) -> str:
-    if value.lower() not in choices:
-        raise BadInput(f'{option} "{value}" is not one of its choices. {suggest(value, choices)}')
-    return value.lower()
-
-
-def _without_jobs(request: SubmitOptions) -> ResolvedSubmit:
-    """The options are checked before anything is downloaded."""
-    layout.channel_key(request.channel)
-    if request.concurrency is not None and request.concurrency < 1:
-        raise BadInput(f"--concurrency {request.concurrency}: must be 1 or more.")
-    level = request.require_check and _one_of("--require-check", request.require_check, get_args(Level))
-    return ResolvedSubmit(
-        jobs=(),
-        targets=None,
-        defaults=Defaults(request.trt_forward_compatible, request.trt_same_cc_compatible, request.image),
-        uploads={},
-        channel=request.channel,
-        mode=_one_of("--compilation-mode", request.compilation_mode, MODES),
-        use_local_images=request.use_local_images,
-        wait=parse_duration(request.wait),
-        timeout=parse_duration(request.timeout),
-        concurrency=request.concurrency,
-        require_check=cast(Level | None, level or None),
-        rebuild=request.rebuild,
-        upgrade=request.upgrade,
-        allow_partial=request.allow_partial,
-        prune=request.prune,
-        single_writer=request.single_writer,
-    )
+    @cached_property
+    def builds(self) -> list[Build]:
+        """The builds as far as the job files tell, with partial versions left open."""
+        return plan_builds(self.models, lambda model, target: target, self.selects)
 
 
-def options_of(request: SubmitOptions) -> ShapeOptions:
-    return shape_options(
-        request.batch_size, request.static_batch, request.static_shape, request.settings, request.dims
-    )
+def _defaults(options: RunOptions) -> Defaults:
+    return Defaults(options.trt_forward_compatible, options.trt_same_cc_compatible, options.image)
 
 
-def resolve_submit(request: SubmitOptions, progress: Progress) -> ResolvedSubmit:
-    order, options, selection = _without_jobs(request), options_of(request), select(request)
-    order = replace(order, targets=selection.targets)
-    require_known_settings((each.model for each in selection.models), options)
-    targets = {target.name: target for each in selection.models for target in each.targets}
-    wants = {name: resolve_target(target, order.defaults) for name, target in targets.items()}
-    for want in (want for name in filter(order.selects, wants) for want in wants[name]):
-        if order.mode == "container" and want.image is None and not want.config.external:
-            raise BadInput(f"{want.config.subject} has no image to build in.\nAdd:  --image NAME")
-    graphs = _Sources(request, selection.models, progress)
-    _require_known_dims(options, graphs.sources)
-    jobs, files = [], _Files()
-    for each in selection.models:
-        model, own = each.model, tuple(want for target in each.targets for want in wants[target.name])
-        side_files = _about(model, files.side_files)
-        for precision in each.precisions:
-            source = graphs.of(model, precision)
-            shaped = resolve_profiles(model, source.info.inputs, options)
-            variant = _variant(request, model, source, shaped, options)
-            verify = files.verification(model, source, shaped)
-            ranked = model.precisions or (source.info.precision,)
+def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit:
+    shape_options, selection = options.shape_options, select(options)
+    require_known_settings(selection.models, shape_options)
+    targets = _resolve_targets(options, selection)
+    sources = _Sources(options, selection.models, progress)
+    _require_known_dims(shape_options, sources.sources)
+    models, files = [], _Files()
+    for config in selection.models:
+        own = tuple(target for each in selection.targets[config.name] for target in targets[each.name])
+        side_files = _about(config, files.side_files)
+        for precision in precisions_of(config, options.precisions):
+            source = sources.of(config, precision)
+            shapes = resolve_profiles(config, source.info.inputs, shape_options)
+            variant = _variant(options, config, source, shapes)
+            verify = files.verification(config, source, shapes)
+            ranked = config.precisions or (source.info.precision,)
             name = precision or source.info.precision
             rank = ranked.index(name) if name in ranked else len(ranked)
-            jobs.append(ResolvedModel(model, name, rank, variant, source, shaped, own, side_files, verify))
-    order = replace(order, jobs=tuple(jobs), uploads=files.paths)
+            models.append(ResolvedModel(config, name, rank, variant, source, shapes, own, side_files, verify))
+    resolved = ResolvedSubmit(options.for_nodes(), tuple(models), selection.named, files.paths)
     # What the planner refuses is said before the store or a cluster is touched.
-    builds = plan_builds(order.jobs, lambda job, want: want, order.selects)
-    if asked_precisions(request):
-        _require_possible(builds, named_targets=order.targets is not None)
-    return order
+    builds = resolved.builds
+    if options.precisions:
+        _require_possible(builds, named_targets=selection.named is not None)
+    return resolved
+
+
+def _resolve_targets(options: SubmitOptions, selection: Selection) -> dict[str, list[ResolvedTarget]]:
+    configs = {each.name: each for model in selection.models for each in selection.targets[model.name]}
+    targets = {name: resolve_target(config, _defaults(options)) for name, config in configs.items()}
+    for name in (name for name in targets if selection.named is None or name in selection.named):
+        if options.mode == "container" and targets[name][0].image is None and not configs[name].external:
+            raise BadInput(f"{configs[name].subject} has no image to build in.\nAdd:  --image NAME")
+    return targets
 
 
 def _about(model: ModelConfig, act: Callable[[ModelConfig], T]) -> T:
@@ -136,17 +106,16 @@ def _about(model: ModelConfig, act: Callable[[ModelConfig], T]) -> T:
 class _Sources:
     """Every graph that a selection needs, fetched side by side, each once."""
 
-    def __init__(self, request: SubmitOptions, selected: tuple[Selected, ...], progress: Progress) -> None:
-        folder = request.onnx_dir
+    def __init__(self, options: SubmitOptions, models: Iterable[ModelConfig], progress: Progress) -> None:
+        folder, asked = options.onnx_dir, options.precisions
         users = {
-            each.model.graph(precision): each.model for each in selected for precision in each.precisions
+            model.graph(precision): model for model in models for precision in precisions_of(model, asked)
         }
-
         places = _copies(users, Path(folder).expanduser()) if folder else {}
 
         def fetch(address: str) -> Source:
             def pinned(_: ModelConfig) -> Source:
-                return resolve(places.get(address, address), token=request.api_key, progress=progress)
+                return resolve(places.get(address, address), token=options.api_key, progress=progress)
 
             return _about(users[address], pinned)
 
@@ -181,23 +150,17 @@ def _require_known_dims(options: ShapeOptions, sources: list[Source]) -> None:
         raise BadInput(f'--dim {name}: no selected graph has a dimension "{name}". {suggest(name, known)}')
 
 
-def _variant(
-    request: SubmitOptions,
-    model: ModelConfig,
-    source: Source,
-    shaped: ResolvedProfiles,
-    options: ShapeOptions,
-) -> str:
+def _variant(options: SubmitOptions, model: ModelConfig, source: Source, shapes: ResolvedProfiles) -> str:
     """Shapes that differ from the job file's get a slot of their own."""
-    if request.variant:
-        return clean_name(request.variant)
-    if options == ShapeOptions() or not model.place:
+    if options.variant:
+        return clean_name(options.variant)
+    if options.shape_options == ShapeOptions() or not model.place:
         return ""
     try:
-        changed = resolve_profiles(model, source.info.inputs, ShapeOptions()) != shaped
+        changed = resolve_profiles(model, source.info.inputs, ShapeOptions()) != shapes
     except BadInput:  # the job file leaves its shapes to the command line
         return ""
-    return variant_name(options) if changed else ""
+    return variant_name(options.shape_options) if changed else ""
 
 
 def _require_possible(builds: list[Build], *, named_targets: bool) -> None:
@@ -239,7 +202,7 @@ class _Files:
         return files
 
     def verification(
-        self, model: ModelConfig, source: Source, shaped: ResolvedProfiles
+        self, model: ModelConfig, source: Source, shapes: ResolvedProfiles
     ) -> Verification | None:
         verify = model.verify
         if verify.inputs is None:
@@ -248,7 +211,7 @@ class _Files:
         from farm.graph.accuracy.cases import check_samples
 
         inputs, outputs = Path(verify.inputs), Path(verify.outputs) if verify.outputs else None
-        _about(model, lambda _: check_samples(source.info, shaped.profiles, inputs, outputs))
+        _about(model, lambda _: check_samples(source.info, shapes.profiles, inputs, outputs))
         return Verification(
             inputs=self._blob(str(inputs)),
             outputs=self._blob(str(outputs)) if outputs else None,

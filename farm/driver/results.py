@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from farm.driver.build_cache import Found
 from farm.planner.plan import Build
-from farm.records import Entry, SourceRef
+from farm.planner.recipe import Recipe
+from farm.records import EngineArtifact, Entry, SourceRef
+from farm.worker.tasks import Failed, Unschedulable
 
 Status = Literal["to-build", "built", "cached", "failed", "unschedulable", "external", "skipped"]
 FINISHED = ("built", "cached")
@@ -15,7 +16,7 @@ FAILURES = ("failed", "unschedulable")
 
 @dataclass(frozen=True)
 class BuildReport:
-    """`reason` says why a build is not cached, or why it is skipped. `log` is for `farm logs`."""
+    """What became of one build. `reason` says why it is not cached, or skipped. `log` is for `farm logs`."""
 
     model: str
     precision: str
@@ -37,8 +38,9 @@ class BuildReport:
 
 @dataclass(frozen=True)
 class SubmitResult:
-    """`held` are the models that stay as they were, because one of their builds failed.
+    """What a plan or a submit gives: its builds, and where the channel stands.
 
+    `held` are the models that stay as they were, because one of their builds failed.
     `exempt` lists by target the submit's defaults that it cannot follow. `job` names a detached submit.
     """
 
@@ -79,43 +81,51 @@ class BuildState:
 
     @property
     def name(self) -> str:
-        job, targets = self.build.model, self.build.target_names
-        variant = f" {job.variant}" if job.variant else ""
+        model, targets = self.build.model, self.build.target_names
+        variant = f" {model.variant}" if model.variant else ""
         version = f" {self.build.targets[0].written}" if len(self.build.targets[0].config.version) > 1 else ""
-        split = any(len(want.config.cc) > len(self.ccs) for want in self.build.targets)
+        split = any(len(target.config.cc) > len(self.ccs) for target in self.build.targets)
         ccs = f" (CC {', '.join(self.ccs)})" if split else ""
-        return f"{job.config.name} {job.precision}{variant} for {', '.join(targets)}{version}{ccs}"
+        return f"{model.name} {model.precision}{variant} for {', '.join(targets)}{version}{ccs}"
 
     @property
     def ccs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(want.cc for want in self.build.targets if want.cc))
+        return tuple(dict.fromkeys(target.cc for target in self.build.targets if target.cc))
 
-    def fail(self, error: str, status: Status = "failed") -> None:
-        self.status, self.error = status, error
+    def fail(self, error: str) -> None:
+        self.status, self.error = "failed", error
 
-    def fill(self, found: Found, status: Status) -> None:
-        self.status, self.entries = status, tuple(self._entries(found))
+    def refuse(self, result: Failed | Unschedulable) -> None:
+        """Take the result of a task that gave no record."""
+        self.status, self.error = "failed" if isinstance(result, Failed) else "unschedulable", result.error
+        self.logged = isinstance(result, Failed) and result.log is not None
 
-    def _entries(self, found: Found) -> Iterator[Entry]:
-        job, version = self.build.model, self.build.requirements.version
-        for target, written in dict.fromkeys((want.config.name, want.written) for want in self.build.targets):
+    def fill(self, engine: EngineArtifact, recipe: Recipe, status: Status) -> None:
+        """Take an engine and the recipe that gave it, which may cover more GPUs than were asked for."""
+        self.status, self.entries = status, tuple(self._entries(engine, recipe))
+
+    def _entries(self, engine: EngineArtifact, recipe: Recipe) -> Iterator[Entry]:
+        model, version = self.build.model, self.build.requirements.version
+        for name, written in dict.fromkeys(
+            (target.config.name, target.written) for target in self.build.targets
+        ):
             yield Entry(
-                **{**dict(found.engine), "command": found.recipe.command()},
-                model=job.config.name,
-                precision=job.precision,
-                variant=job.variant,
-                target=target,
+                **{**dict(engine), "command": recipe.command()},
+                model=model.name,
+                precision=model.precision,
+                variant=model.variant,
+                target=name,
                 target_version=written,
-                rank=job.rank,
-                key=found.recipe.key(version),
+                rank=model.rank,
+                key=recipe.key(version),
                 source=SourceRef(
-                    address=job.source.address, revision=job.source.revision, sha256=job.source.sha256
+                    address=model.source.address, revision=model.source.revision, sha256=model.source.sha256
                 ),
-                request={name: digest[:12] for name, digest in found.recipe.parts.items()},
-                files=job.files,
-                verify=job.verify,
+                request={name: digest[:12] for name, digest in recipe.parts.items()},
+                files=model.files,
+                verify=model.verify,
                 unchecked=tuple(
-                    want.cc for want in self.build.targets if want.cc and want.config.name == target
+                    target.cc for target in self.build.targets if target.cc and target.config.name == name
                 ),
             )
 
@@ -123,7 +133,7 @@ class BuildState:
         build, entry = self.build, self.entries[0] if self.entries else None
         key = entry.key if entry else build.key
         return BuildReport(
-            model=build.model.config.name,
+            model=build.model.name,
             precision=build.model.precision,
             variant=build.model.variant,
             targets=build.target_names,
@@ -132,7 +142,7 @@ class BuildState:
             command=entry.command if entry else build.recipe.command() if build.recipe else None,
             error=self.error,
             reason=self.reason,
-            runtime=build.requirements.runtime,
+            runtime=build.targets[0].runtime,
             version=build.requirements.version,
             cc=self.ccs,
             size=entry.size if entry else None,

@@ -1,4 +1,4 @@
-"""Which models, precisions and targets a request names. Nothing is downloaded here."""
+"""Which models, precisions and targets a submit's options name. Nothing is downloaded here."""
 
 import os
 import re
@@ -7,7 +7,6 @@ from pathlib import Path
 
 from farm.builder.toolchain import find_gpus
 from farm.compat.gpus import gpu_model
-from farm.compat.precisions import clean_precision
 from farm.config.addresses import graph_address, looks_like_graph, name_for
 from farm.config.models import LOCAL, ModelConfig, TargetConfig
 from farm.config.registry import Registry, load_registry
@@ -20,24 +19,19 @@ DEFAULT_TARGET = TargetConfig(name="desktop", runtime=RTX, cc=("8.6", "8.9", "12
 
 
 @dataclass(frozen=True)
-class Selected:
-    """A model with all of its targets. A precision of None is the graph's own."""
-
-    model: ModelConfig
-    precisions: tuple[str | None, ...]
-    targets: tuple[TargetConfig, ...]
-
-
-@dataclass(frozen=True)
 class Selection:
-    """`targets` is None where the request named none."""
+    """The models that a submit's options name, and by model all of its targets.
 
-    models: tuple[Selected, ...]
-    targets: tuple[str, ...] | None
+    `named` has the targets that the options name, or is None where they name none.
+    """
+
+    models: tuple[ModelConfig, ...]
+    targets: dict[str, tuple[TargetConfig, ...]]
+    named: tuple[str, ...] | None
 
 
-def select_models(request: SubmitOptions) -> tuple[Registry, list[ModelConfig]]:
-    given = os.fspath(request.models) if isinstance(request.models, os.PathLike) else request.models
+def select_models(options: SubmitOptions) -> tuple[Registry, list[ModelConfig]]:
+    given = os.fspath(options.models) if isinstance(options.models, os.PathLike) else options.models
     # A file's name may hold a comma.
     items = [given] if isinstance(given, str) else list(given or ())
     names = [name for item in items for name in ([item] if os.path.isfile(item) else split_list(item))]
@@ -45,10 +39,10 @@ def select_models(request: SubmitOptions) -> tuple[Registry, list[ModelConfig]]:
         raise BadInput("--models is empty. Give all, names, a glob or an .onnx file.")
     bare = (
         all(map(looks_like_graph, names))
-        and not request.jobs
-        and split_list(request.targets) in ((), (LOCAL,))
+        and not options.jobs
+        and split_list(options.targets) in ((), (LOCAL,))
     )
-    registry = Registry() if bare else load_registry(request.jobs)
+    registry = Registry() if bare else load_registry(options.jobs)
     models: dict[str, ModelConfig] = {}
     for name in names:
         if looks_like_graph(name) and name not in registry.models:
@@ -63,31 +57,30 @@ def select_models(request: SubmitOptions) -> tuple[Registry, list[ModelConfig]]:
 
 
 def precisions_of(model: ModelConfig, asked: tuple[str, ...]) -> tuple[str | None, ...]:
-    """Any precision may be asked of one graph; with a graph for each, only those that have one."""
+    """Any precision may be asked of one graph; with a graph for each, only those that have one.
+
+    None stands for the graph's own precision.
+    """
     if not asked:
         return model.precisions or (None,)
     return tuple(each for each in asked if isinstance(model.onnx, str) or each in model.onnx)
 
 
-def asked_precisions(request: SubmitOptions) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(map(clean_precision, split_list(request.precision))))
-
-
-def select(request: SubmitOptions) -> Selection:
-    registry, models = select_models(request)
-    asked, named = asked_precisions(request), split_list(request.targets)
+def select(options: SubmitOptions) -> Selection:
+    registry, models = select_models(options)
+    asked, named = options.precisions, split_list(options.targets)
     fleet = _Fleet(registry, named)
-    selected = [Selected(model, precisions_of(model, asked), fleet.targets_of(model)) for model in models]
-    if not any(each.precisions for each in selected):
+    targets = {model.name: fleet.targets_of(model) for model in models}
+    if not any(precisions_of(model, asked) for model in models):
         have = sorted({precision for model in models for precision in model.precisions})
         raise BadInput(
             f"No selected model has a graph for {' or '.join(asked)}. They have: {', '.join(have)}."
         )
     names = tuple(fleet.find(name, "--targets").name for name in named) or None
-    selected = [each for each in selected if names is None or any(t.name in names for t in each.targets)]
-    if not selected:
+    models = [m for m in models if names is None or any(target.name in names for target in targets[m.name])]
+    if not models:
         raise BadInput(f"No selected model is for the target {' or '.join(named)}.")
-    return Selection(tuple(each for each in selected if each.precisions), names)
+    return Selection(tuple(model for model in models if precisions_of(model, asked)), targets, names)
 
 
 class _Fleet:

@@ -33,6 +33,10 @@ class ResolvedModel:
     files: tuple[SideFile, ...] = ()
     verify: Verification | None = None
 
+    @property
+    def name(self) -> str:
+        return self.config.name
+
 
 @dataclass(frozen=True, eq=False)
 class Build:

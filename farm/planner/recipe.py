@@ -13,7 +13,7 @@ from farm.util.hashing import hash_value
 
 @dataclass(frozen=True)
 class Options:
-    """`precision_flag` is set only for a weakly typed network."""
+    """The builder's options. `precision_flag` is set only for a weakly typed network."""
 
     strongly_typed: bool = True
     precision_flag: str | None = None
@@ -25,7 +25,10 @@ class Options:
 
 @dataclass(frozen=True)
 class Hardware:
-    """An Ampere-plus engine has no `ccs`. `use_gpu` is TensorRT-RTX on a GPU that it does not list."""
+    """The GPUs that an engine is built for.
+
+    An Ampere-plus engine has no `ccs`. `use_gpu` is TensorRT-RTX on a GPU that it does not list.
+    """
 
     ccs: tuple[str, ...] = ()
     gpu: str | None = None
@@ -34,7 +37,10 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Platform:
-    """`cuda` is set only where a target asks for one; `os` is None for RTX, whose engines move."""
+    """The runtime and system that an engine is built for.
+
+    `cuda` is set only where a target asks for one; `os` is None for RTX, whose engines move.
+    """
 
     runtime: str
     os: str | None
@@ -46,6 +52,8 @@ class Platform:
 
 @dataclass(frozen=True)
 class Compatibility:
+    """The flags that let an engine load on later TensorRTs or on other GPUs."""
+
     forward: bool = False
     same_cc: bool = False
     ampere_plus: bool = False
@@ -53,7 +61,10 @@ class Compatibility:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`fixed` are inputs whose shapes the graph fixes, which the command need not mention."""
+    """All that decides an engine's bytes, but for the exact TensorRT. Its field names are in the keys.
+
+    `fixed` are inputs whose shapes the graph fixes, which the command need not mention.
+    """
 
     graph: str
     rewrites: Rewrites

@@ -1,6 +1,5 @@
 """What a piece of work needs of a machine, and what machines have."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from farm.builder.toolchain import Toolchain
@@ -33,9 +32,12 @@ class Node:
 
 @dataclass(frozen=True)
 class Requirements:
-    """Work needs a GPU of one of `ccs`, or none if that is empty. `version` may be a prefix."""
+    """What a task needs of a node: a GPU of one of `ccs`, or none if that is empty, and a toolchain.
 
-    runtime: str
+    `version` may be a prefix. With no `runtime` it needs no TensorRT, and runs on any architecture.
+    """
+
+    runtime: str | None
     version: str = ""
     cuda: int | None = None
     ccs: tuple[str, ...] = ()
@@ -52,7 +54,7 @@ class Requirements:
 
     def takes_hardware(self, node: Node) -> bool:
         return (
-            node.arch == self.arch
+            (self.runtime is None or node.arch == self.arch)
             and self.os in (None, node.os)
             and (self.l4t is None or numbers(self.l4t)[:2] == numbers(node.l4t or "")[:2])
             and (any(map(self.takes_gpu, node.gpus)) if self.ccs else node.cpus > 0)
@@ -73,12 +75,12 @@ class Requirements:
     def toolchain_on(self, node: Node) -> Toolchain | None:
         return max(self.toolchains_on(node), key=lambda found: numbers(found.version), default=None)
 
-    def offers(self, nodes: Iterable[Node]) -> Iterator[tuple[Node, Toolchain]]:
-        for node in nodes:
-            if self.takes_hardware(node) and (toolchain := self.toolchain_on(node)):
-                yield node, toolchain
+    def met_by(self, node: Node) -> bool:
+        return self.takes_hardware(node) and (self.runtime is None or bool(self.toolchains_on(node)))
 
     def describe(self) -> str:
+        if self.runtime is None:
+            return "a CPU"
         toolchain = " ".join(filter(None, (runtime_title(self.runtime), self.version)))
         cuda = f" for CUDA {self.cuda}" if self.cuda else ""
         gpu = f"a GPU of CC {' or '.join(self.ccs)}" if self.ccs else "a CPU"

@@ -13,7 +13,7 @@ from farm.records import Entry
 
 
 class VersionResolver:
-    """A version stays at what the channel has for the target. Failing that, it is the newest found.
+    """What makes partial versions exact: the one that the channel has for the target, else the newest found.
 
     Calling it gives a target at its exact version, or as it was if that cannot be known yet.
     """

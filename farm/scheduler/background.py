@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class BackgroundWrites:
-    """One after another, on threads that do not hold up the exit after Ctrl-C, as an executor's would."""
+    """Writes done one after another, on threads that do not hold up the exit after Ctrl-C."""
 
     def __init__(self) -> None:
         self._open: deque[tuple[Future[Any], Callable[[Any], None]]] = deque()

@@ -10,7 +10,8 @@ from farm.builder.toolchain import Toolchain, find_gpus
 from farm.errors import FarmError
 from farm.planner.requirements import Node, Requirements
 from farm.worker.node_info import probe_machine
-from farm.worker.tasks import RunSettings, Task
+from farm.worker.settings import RunSettings
+from farm.worker.tasks import AnyTask
 from farm.worker.worker import Lost, Message, Worker, drain
 
 # However short --wait is, resources that are free take a while to get.
@@ -20,7 +21,10 @@ TICK = 0.25
 
 
 class Pool(ABC):
-    """Workers have numbers that the caller chooses, and say `Ready` or `Lost` some time after `open`."""
+    """The nodes of a run, and the workers on them.
+
+    Workers have numbers that the caller chooses, and say `Ready` or `Lost` some time after `open`.
+    """
 
     title = "this machine"
 
@@ -49,7 +53,7 @@ class Pool(ABC):
     def open(self, worker: int, node: Node, with_gpu: bool) -> None: ...
 
     @abstractmethod
-    def start(self, worker: int, task: Task, toolchain: Toolchain, memory: int) -> None: ...
+    def start(self, worker: int, task: AnyTask, toolchain: Toolchain | None, memory: int) -> None: ...
 
     @abstractmethod
     def messages(self, timeout: float) -> list[tuple[int, Message]]: ...
@@ -62,6 +66,8 @@ class Pool(ABC):
 
 
 class LocalPool(Pool):
+    """Workers in this process, with no Ray."""
+
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
         self._node: Node | None = None
@@ -91,7 +97,7 @@ class LocalPool(Pool):
         except (FarmError, OSError) as error:
             self._messages.put((worker, Lost(str(error))))
 
-    def start(self, worker: int, task: Task, toolchain: Toolchain, memory: int) -> None:
+    def start(self, worker: int, task: AnyTask, toolchain: Toolchain | None, memory: int) -> None:
         self._workers[worker].start(task, toolchain)
 
     def messages(self, timeout: float) -> list[tuple[int, Message]]:

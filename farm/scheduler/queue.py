@@ -2,59 +2,45 @@
 
 import bisect
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count
-from typing import Generic, TypeVar
 
 from farm.planner.requirements import Node, Requirements
 from farm.system.cuda import Gpu
+from farm.worker.tasks import AnyTask
 
-T = TypeVar("T")
 # A worker passes over the longest task for one whose graph it has, if that is nearly as long.
 _NEARLY = 0.8
 _LOOK_AHEAD = 16
 
 
-@dataclass(eq=False)
-class Ticket(Generic[T]):
-    """`seconds` and `memory` are estimates."""
-
-    task: T
-    requirements: Requirements
-    seconds: float
-    memory: int = 0
-    graph: str = ""
-    attempts: int = 0
-
-
-class TaskQueue(Generic[T]):
-    """Longest first, so that no long build starts last; work that few GPUs can do before all else."""
+class TaskQueue:
+    """The tasks that wait. Work that few GPUs can do goes first, and of that the longest."""
 
     def __init__(self) -> None:
-        self._queues: dict[Requirements, list[tuple[float, int, Ticket[T]]]] = {}
+        self._queues: dict[Requirements, list[tuple[float, int, AnyTask]]] = {}
         self._order = count()
         self._reserved: dict[str, int] = {}
         self._graphs: dict[str, set[str]] = {}
         self._fits: dict[tuple[Requirements, str, Gpu | None], bool] = {}
 
-    def add(self, ticket: Ticket[T]) -> None:
+    def add(self, task: AnyTask) -> None:
         bisect.insort(
-            self._queues.setdefault(ticket.requirements, []), (ticket.seconds, -next(self._order), ticket)
+            self._queues.setdefault(task.requirements, []), (task.estimate.seconds, -next(self._order), task)
         )
 
     def waiting(self) -> dict[Requirements, int]:
         return {requirements: len(queue) for requirements, queue in self._queues.items()}
 
-    def drop(self, requirements: Requirements) -> Iterator[Ticket[T]]:
-        return (ticket for _, _, ticket in self._queues.pop(requirements))
+    def drop(self, requirements: Requirements) -> Iterator[AnyTask]:
+        return (task for _, _, task in self._queues.pop(requirements))
 
     def fits(self, requirements: Requirements, node: Node, gpu: Gpu | None) -> bool:
         key = (requirements, node.id, gpu)
         if key not in self._fits:
-            self._fits[key] = requirements.takes_gpu(gpu) and any(requirements.offers([node]))
+            self._fits[key] = requirements.takes_gpu(gpu) and requirements.met_by(node)
         return self._fits[key]
 
-    def take(self, node: Node, gpu: Gpu | None, last_graph: str = "") -> Ticket[T] | None:
+    def take(self, node: Node, gpu: Gpu | None, last_graph: str = "") -> AnyTask | None:
         """The next task for a worker, with its memory set aside on the node until `release`."""
         used = self._reserved.get(node.id, 0)
         graphs = self._graphs.setdefault(node.id, set())
@@ -65,19 +51,22 @@ class TaskQueue(Generic[T]):
             near = [
                 index
                 for index in range(len(queue) - 1, max(-1, len(queue) - 1 - _LOOK_AHEAD), -1)
-                if not used or used + queue[index][2].memory <= node.memory
+                if not used or used + queue[index][2].estimate.memory <= node.memory
             ]
             if not near:
                 continue
             near = [index for index in near if queue[index][0] >= _NEARLY * queue[near[0]][0]]
-            ranks = [(queue[i][2].graph == last_graph, queue[i][2].graph in graphs, i) for i in near]
-            ticket = queue.pop(max(ranks)[2])[2]
+            ranks = [
+                (queue[i][2].estimate.graph == last_graph, queue[i][2].estimate.graph in graphs, i)
+                for i in near
+            ]
+            task = queue.pop(max(ranks)[2])[2]
             if not queue:
                 del self._queues[requirements]
-            self._reserved[node.id] = used + ticket.memory
-            graphs.add(ticket.graph)
-            return ticket
+            self._reserved[node.id] = used + task.estimate.memory
+            graphs.add(task.estimate.graph)
+            return task
         return None
 
-    def release(self, node: Node, ticket: Ticket[T]) -> None:
-        self._reserved[node.id] -= ticket.memory
+    def release(self, node: Node, task: AnyTask) -> None:
+        self._reserved[node.id] -= task.estimate.memory

@@ -6,15 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import Any
 
 from farm.planner.requirements import Node, Requirements
 from farm.scheduler.autoscaling import may_come, no_node_for
 from farm.scheduler.background import BackgroundWrites
 from farm.scheduler.pool import LEAST_WAIT, TICK, Pool
-from farm.scheduler.queue import TaskQueue, Ticket
+from farm.scheduler.queue import TaskQueue
 from farm.system.cuda import Gpu
 from farm.util.progress import Event, Progress
-from farm.worker.tasks import Result, Task
+from farm.worker.tasks import AnyTask, Failed, Result, Unschedulable
 from farm.worker.worker import Done, Freed, Lost, Message, Ready
 
 ATTEMPTS = 3
@@ -26,7 +27,7 @@ _OPENS_WITHIN = 15.0
 
 @dataclass
 class _WorkerState:
-    """`working` is the task that has the builder; `tickets` also has those that are uploading."""
+    """`working` is the task that has the builder; `tasks` also has those that are uploading."""
 
     node: Node
     with_gpu: bool
@@ -34,25 +35,26 @@ class _WorkerState:
     ready: bool = False
     gpu: Gpu | None = None
     working: str | None = None
-    tickets: dict[str, Ticket[Task]] = field(default_factory=dict)
+    tasks: dict[str, AnyTask] = field(default_factory=dict)
     last_graph: str = ""
 
 
 class Scheduler:
-    """`finished` hears each task's last result, and may add further tasks, at once or after `background`."""
+    """The loop that runs tasks on a pool, with at most `most` workers. `wait` is for nodes to come."""
 
     def __init__(
         self,
         pool: Pool,
-        finished: Callable[[Task, Result], None],
         *,
         wait: float,
         most: int | None,
         progress: Progress,
     ) -> None:
-        self._pool, self._finished, self._progress = pool, finished, progress
+        self._pool, self._progress = pool, progress
         self._wait, self._most = wait, most
-        self._queue: TaskQueue[Task] = TaskQueue()
+        self._queue = TaskQueue()
+        self._listeners: dict[str, Callable[[Result[Any]], None]] = {}
+        self._attempts: Counter[str] = Counter()
         self._workers: dict[int, _WorkerState] = {}
         self._numbers = count()
         self.background = BackgroundWrites()
@@ -61,8 +63,10 @@ class Scheduler:
         self._broken: dict[tuple[str, bool], list[str]] = {}
         self._starving: dict[Requirements, float] = {}
 
-    def add(self, ticket: Ticket[Task]) -> None:
-        self._queue.add(ticket)
+    def add(self, task: AnyTask, then: Callable[[Result[Any]], None]) -> None:
+        """`then` hears the task's last result. It may add tasks, at once or after `background` writes."""
+        self._listeners[task.key] = then
+        self._queue.add(task)
 
     def run(self) -> None:
         try:
@@ -87,7 +91,7 @@ class Scheduler:
             self.background.collect(0 if self._is_busy() else TICK)
 
     def _is_busy(self) -> bool:
-        return bool(self._queue.waiting()) or any(worker.tickets for worker in self._workers.values())
+        return bool(self._queue.waiting()) or any(worker.tasks for worker in self._workers.values())
 
     def _could_take(self, requirements: Requirements, node: Node, with_gpu: bool) -> bool:
         if len(self._broken.get((node.id, with_gpu), ())) >= ATTEMPTS:
@@ -103,7 +107,8 @@ class Scheduler:
         def needed(node: Node) -> bool:
             sounder = [other for other in nodes if self._strikes[other.id] < self._strikes[node.id]]
             return any(
-                self._takers(d, [node]) and not self._takers(d, sounder) for d in self._queue.waiting()
+                self._takers(each, [node]) and not self._takers(each, sounder)
+                for each in self._queue.waiting()
             )
 
         return [node for node in nodes if self._strikes[node.id] < ATTEMPTS - 1 or needed(node)]
@@ -112,18 +117,14 @@ class Scheduler:
         for number, worker in self._workers.items():
             # One task may upload while the next builds; more would only fill the disk.
             free = (
-                worker.ready
-                and worker.working is None
-                and len(worker.tickets) < 2
-                and worker.node.id in usable
+                worker.ready and worker.working is None and len(worker.tasks) < 2 and worker.node.id in usable
             )
-            if free and (ticket := self._queue.take(worker.node, worker.gpu, worker.last_graph)):
-                toolchain = ticket.requirements.toolchain_on(worker.node)
-                assert toolchain is not None
-                ticket.attempts += 1
-                worker.working, worker.last_graph = ticket.task.id, ticket.graph
-                worker.tickets[ticket.task.id] = ticket
-                self._pool.start(number, ticket.task, toolchain, min(ticket.memory, worker.node.memory))
+            if free and (task := self._queue.take(worker.node, worker.gpu, worker.last_graph)):
+                self._attempts[task.key] += 1
+                worker.working, worker.last_graph = task.key, task.estimate.graph
+                worker.tasks[task.key] = task
+                toolchain = task.requirements.toolchain_on(worker.node)
+                self._pool.start(number, task, toolchain, min(task.estimate.memory, worker.node.memory))
 
     def _give_up(self, nodes: list[Node]) -> None:
         now, waiting = time.monotonic(), self._queue.waiting()
@@ -131,11 +132,11 @@ class Scheduler:
             requirements: since for requirements, since in self._starving.items() if requirements in waiting
         }
         for requirements in waiting:
-            if any(s.ready and self._queue.fits(requirements, s.node, s.gpu) for s in self._workers.values()):
+            if any(w.ready and self._queue.fits(requirements, w.node, w.gpu) for w in self._workers.values()):
                 self._starving.pop(requirements, None)
                 continue
             takers, coming = self._takers(requirements, nodes), may_come(requirements, self._pool)
-            if (takers or coming) and not self._has_room() and any(s.tickets for s in self._workers.values()):
+            if (takers or coming) and not self._has_room() and any(w.tasks for w in self._workers.values()):
                 self._starving.pop(requirements, None)
                 continue
             if coming and requirements not in self._starving:
@@ -145,28 +146,27 @@ class Scheduler:
                 cause = (
                     f"Other jobs held every worker with {requirements.describe()}. To wait longer:  --wait"
                 )
-                self._abandon(requirements, Result(error=cause, unschedulable=True))
+                self._abandon(requirements, Unschedulable(cause))
             elif not takers and not (coming and waited < self._wait):
                 self._abandon(requirements, self._why_not(requirements, nodes))
 
-    def _why_not(self, requirements: Requirements, nodes: list[Node]) -> Result:
-        for node, _ in requirements.offers(nodes):
+    def _why_not(self, requirements: Requirements, nodes: list[Node]) -> Failed | Unschedulable:
+        for node in filter(requirements.met_by, nodes):
             if causes := self._broken.get((node.id, bool(requirements.ccs))):
-                return Result(error=f"No worker could be opened on {node.name}: {causes[-1]}")
+                return Failed(f"No worker could be opened on {node.name}: {causes[-1]}")
         return no_node_for(requirements, self._pool)
 
-    def _abandon(self, requirements: Requirements, result: Result) -> None:
+    def _abandon(self, requirements: Requirements, result: Result[Any]) -> None:
         self._starving.pop(requirements, None)
-        for ticket in self._queue.drop(requirements):
-            self._finished(ticket.task, result)
+        for task in self._queue.drop(requirements):
+            self._listeners.pop(task.key)(result)
 
     def _release_idle(self, usable: set[str]) -> None:
         """On a host with mixed GPUs a worker on the wrong one is kept, so that the next gets another."""
         waiting = self._queue.waiting()
         for number, worker in list(self._workers.items()):
-            if worker.tickets or (
-                worker.with_gpu and self.background.pending
-            ):  # a check may be about to come
+            # A pending write may bring a check, and is over long before another worker could open.
+            if worker.tasks or (worker.with_gpu and self.background.pending):
                 continue
             wanted = (
                 self._could_take(requirements, worker.node, worker.with_gpu) for requirements in waiting
@@ -180,7 +180,7 @@ class Scheduler:
         taken = Counter((worker.node.id, worker.with_gpu) for worker in self._workers.values())
 
         def claim(node: Node, with_gpu: bool) -> bool:
-            requirements = next((d for d in +unmet if self._could_take(d, node, with_gpu)), None)
+            requirements = next((each for each in +unmet if self._could_take(each, node, with_gpu)), None)
             unmet.subtract([requirements] if requirements else [])
             return requirements is not None
 
@@ -188,7 +188,9 @@ class Scheduler:
             if not worker.ready and now - worker.opened < _OPENS_WITHIN:
                 claim(worker.node, worker.with_gpu)
             elif worker.ready and worker.working is None:
-                unmet.subtract([d for d in +unmet if self._queue.fits(d, worker.node, worker.gpu)][:1])
+                unmet.subtract(
+                    [each for each in +unmet if self._queue.fits(each, worker.node, worker.gpu)][:1]
+                )
         # The node with the fewest workers gets the next.
         kinds = {bool(requirements.ccs) for requirements in +unmet}
         places = sorted((taken[n.id, g], index, g) for g in kinds for index, n in enumerate(nodes))
@@ -206,9 +208,9 @@ class Scheduler:
         """`most` counts workers that work or may; one that sits on the wrong GPU does not count."""
         waiting = self._queue.waiting()
         return self._most is None or self._most > sum(
-            bool(worker.tickets)
+            bool(worker.tasks)
             or not worker.ready
-            or any(self._queue.fits(d, worker.node, worker.gpu) for d in waiting)
+            or any(self._queue.fits(each, worker.node, worker.gpu) for each in waiting)
             for worker in self._workers.values()
         )
 
@@ -228,22 +230,24 @@ class Scheduler:
                 self._broken.setdefault((worker.node.id, worker.with_gpu), []).append(message.cause)
             self._pool.release(number)
             del self._workers[number]
-            for task in list(worker.tickets):
-                self._end(worker, task, Result(error=message.cause, retry=True))
+            for task in list(worker.tasks):
+                self._end(worker, task, Failed(message.cause, retry=True))
 
-    def _free(self, worker: _WorkerState, task: str) -> None:
-        if worker.working == task:
+    def _free(self, worker: _WorkerState, key: str) -> None:
+        if worker.working == key:
             worker.working = None
-            self._queue.release(worker.node, worker.tickets[task])
+            self._queue.release(worker.node, worker.tasks[key])
 
-    def _end(self, worker: _WorkerState, task: str, result: Result) -> None:
-        self._free(worker, task)
-        ticket = worker.tickets.pop(task)
-        self._strikes[worker.node.id] = self._strikes[worker.node.id] + 1 if result.retry else 0
-        if not result.retry:
-            self._finished(ticket.task, result)
-        elif ticket.attempts < ATTEMPTS:
-            self._progress(Event("warning", f"{ticket.task.name}: {result.error} Trying again."))
-            self._queue.add(ticket)
+    def _end(self, worker: _WorkerState, key: str, result: Result[Any]) -> None:
+        self._free(worker, key)
+        task = worker.tasks.pop(key)
+        if isinstance(result, Failed) and result.retry:
+            self._strikes[worker.node.id] += 1
+            if self._attempts[key] < ATTEMPTS:
+                self._progress(Event("warning", f"{task.name}: {result.error} Trying again."))
+                self._queue.add(task)
+                return
+            result = replace(result, error=f"{result.error} (tried {ATTEMPTS} times)")
         else:
-            self._finished(ticket.task, replace(result, error=f"{result.error} (tried {ATTEMPTS} times)"))
+            self._strikes[worker.node.id] = 0
+        self._listeners.pop(key)(result)

@@ -1,8 +1,8 @@
 """One build: fetch the graph, rewrite it, run Polygraphy, upload the engine."""
 
 import shlex
-import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +11,44 @@ from farm.builder.process import ENGINE_FILE, GRAPH_FILE, LOG_FILE, TimedOut
 from farm.builder.toolchain import Toolchain
 from farm.compat.gpus import gpu_model
 from farm.errors import FarmError, Transient
-from farm.graph.info import GraphTensor
+from farm.graph.info import GraphTensor, Source
 from farm.graph.passes.pipeline import rewritten
 from farm.planner.recipe import Recipe
-from farm.records import RTX, BuiltFor, EngineArtifact, Tensor
+from farm.records import RTX, BuildRecord, BuiltFor, EngineArtifact, Tensor
 from farm.store import layout
 from farm.system.cuda import Gpu
 from farm.system.host import host_l4t, host_os
 from farm.util.hashing import hash_value
 from farm.util.progress import Event
 from farm.worker.task_context import TaskContext
-from farm.worker.tasks import BuildTask, Result
+from farm.worker.tasks import Task
 
 # A builder that held a larger graph would sit on memory that is promised to other builds.
 _WARM_UP_TO = 512 << 20
 _TIMING_FILE = "timing.cache"
 
 
-def run_build(task: BuildTask, context: TaskContext) -> Result:
-    recipe, started = task.recipe, time.monotonic()
+def build_place(recipe: Recipe, version: str) -> str:
+    return layout.build_key(recipe.digest, recipe.toolchain(version))
+
+
+@dataclass(frozen=True)
+class BuildTask(Task[BuildRecord]):
+    """Build one engine and upload it. `valued` are the inputs whose ranges hold values."""
+
+    source: Source
+    recipe: Recipe
+    valued: tuple[str, ...]
+
+    def place(self, record: BuildRecord) -> str:
+        return build_place(self.recipe, self.requirements.version)
+
+    def run(self, context: TaskContext) -> BuildRecord:
+        return BuildRecord(key=self.key, engine=_build(self, context))
+
+
+def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
+    recipe = task.recipe
     (context.folder / LOG_FILE).write_text(
         f"# {context.toolchain.title}\n$ {shlex.join(recipe.command())}\n", "utf-8"
     )
@@ -40,12 +59,11 @@ def run_build(task: BuildTask, context: TaskContext) -> Result:
         context.fetch(plugin, plugin.name)
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]
     network = _convert_with_timings(task, context, graph, reads if graph == original else [graph.parent])
-    seconds = time.monotonic() - started
     context.free()
     if task.source.is_local and context.graph(task.source) != original:
         raise Transient(f"{task.source.address} changed while it was being built.")
     blob = context.upload(context.folder / ENGINE_FILE, task.name)
-    engine = EngineArtifact(
+    return EngineArtifact(
         **dict(blob),
         command=recipe.command(),
         inputs=_tensors(network["inputs"], task.source.info.inputs),
@@ -53,7 +71,6 @@ def run_build(task: BuildTask, context: TaskContext) -> Result:
         profiles=recipe.profiles,
         built_for=built_for(recipe, context.toolchain, context.gpu),
     )
-    return Result(engine=engine, seconds=seconds)
 
 
 def _convert(
@@ -74,7 +91,7 @@ def _convert(
         context.toolchain,
         request,
         context.folder,
-        timeout=context.settings.timeout,
+        timeout=context.settings.options.timeout_seconds,
         reads=reads,
         keep_warm=task.source.size <= _WARM_UP_TO and not recipe.plugins,
     )

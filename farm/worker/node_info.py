@@ -10,7 +10,7 @@ from farm.builder.toolchain import find_gpus, find_toolchains
 from farm.errors import FarmError
 from farm.planner.requirements import Node, Requirements
 from farm.system.host import host_arch, host_cpus, host_l4t, host_os
-from farm.worker.tasks import RunSettings
+from farm.worker.settings import RunSettings
 
 
 def probe_machine(settings: RunSettings, needs: Iterable[Requirements]) -> Node:
@@ -19,7 +19,7 @@ def probe_machine(settings: RunSettings, needs: Iterable[Requirements]) -> Node:
 
     with ThreadPoolExecutor(1) as pool:
         gpus = pool.submit(find_gpus)
-        toolchains, problems = ([], {}) if settings.mode == "container" else find_toolchains()
+        toolchains, problems = ([], {}) if settings.options.mode == "container" else find_toolchains()
     node = Node(
         id="local",
         name=socket.gethostname(),
@@ -35,13 +35,13 @@ def probe_machine(settings: RunSettings, needs: Iterable[Requirements]) -> Node:
         requirements.image: next(filter(requirements.takes_gpu, node.gpus), None)
         for requirements in needs
         if requirements.image
-        and settings.mode != "python"
+        and settings.options.mode != "python"
         and requirements.takes_hardware(node)
         and not requirements.toolchain_on(node)
     }
     for image, gpu in images.items():
         try:
-            toolchains += image_toolchains(image, local_only=settings.use_local_images, gpu=gpu)
+            toolchains += image_toolchains(image, local_only=settings.options.use_local_images, gpu=gpu)
         except FarmError as error:
             problems[image] = str(error)
     return replace(node, toolchains=tuple(toolchains), problems=tuple(problems.items()))

@@ -9,47 +9,49 @@ from farm.builder.toolchain import Toolchain
 from farm.graph.info import Source
 from farm.graph.sources.resolve import materialise
 from farm.records import Blob
-from farm.store.backends.retry import patiently
 from farm.store.layout import blob_key
 from farm.store.store import Store, describe_file
 from farm.system.cuda import Gpu
 from farm.util.progress import Event, Progress
-from farm.worker.tasks import RunSettings
+from farm.worker.settings import RunSettings
 
 
 @dataclass(frozen=True)
 class TaskContext:
-    """`folder` is the task's own. It calls `free` when it no longer needs the builder or the GPU."""
+    """What a worker lends to one task: the store, its builder process, its GPU and a folder.
+
+    `chosen` is the toolchain, for a task that requires one. The task calls `free` when it no longer
+    needs the builder or the GPU, so that the next one can start while it uploads.
+    """
 
     settings: RunSettings
     store: Store
     builder: Builder
-    toolchain: Toolchain
+    chosen: Toolchain | None
     gpu: Gpu | None
     folder: Path
     progress: Progress
     free: Callable[[], None]
 
+    @property
+    def toolchain(self) -> Toolchain:
+        assert self.chosen is not None, "the task requires no runtime"
+        return self.chosen
+
     def graph(self, source: Source) -> Path:
-        token = self.settings.token
-        return patiently(lambda: materialise(source, token=token, store=self.store, progress=self.progress))
+        return materialise(source, token=self.settings.token, store=self.store, progress=self.progress)
 
     def fetch(self, blob: Blob, name: str) -> Path:
-        patiently(lambda: self.store.get_file(blob.sha256, self.folder / name))
+        self.store.get_file(blob.sha256, self.folder / name)
         return self.folder / name
 
     def upload(self, path: Path, name: str) -> Blob:
-        blob = describe_file(path)
+        blob, done = describe_file(path), 0
 
-        def attempt() -> Blob:
-            done = 0
+        def sent(count: int) -> None:
+            nonlocal done
+            done += count
+            self.progress(Event("upload", name, done, blob.size))
 
-            def sent(count: int) -> None:
-                nonlocal done
-                done += count
-                self.progress(Event("upload", name, done, blob.size))
-
-            self.store.backend.adopt(blob_key(blob.sha256), path, sent)
-            return blob
-
-        return patiently(attempt)
+        self.store.backend.adopt(blob_key(blob.sha256), path, sent)
+        return blob

@@ -9,22 +9,21 @@ import traceback
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from farm.builder.cleanup import CleanupProcess
 from farm.builder.process import LOG_FILE, Builder
 from farm.builder.toolchain import Toolchain, find_gpus
 from farm.errors import FarmError, StoreUnavailable, Transient
 from farm.records import Blob
-from farm.store.store import open_store
 from farm.system.cuda import Gpu
 from farm.util.files import cache_root
 from farm.util.progress import Event
-from farm.worker.build import run_build
+from farm.worker.settings import RunSettings
 from farm.worker.task_context import TaskContext
-from farm.worker.tasks import BuildTask, Result, RunSettings, Task
+from farm.worker.tasks import AnyTask, Completed, Failed, Result
 
 T = TypeVar("T")
 _EVENTS_APART = 0.1
@@ -33,24 +32,30 @@ _LOG_LIMIT = 16 << 20
 
 @dataclass(frozen=True)
 class Ready:
+    """A worker's word that it can take tasks, and on which GPU."""
+
     gpu: Gpu | None
 
 
 @dataclass(frozen=True)
 class Freed:
-    """The task goes on uploading, and the worker can take the next."""
+    """A worker's word that it can take the next task, while this one goes on uploading."""
 
     task: str
 
 
 @dataclass(frozen=True)
 class Done:
+    """A worker's word that the task of this key has ended."""
+
     task: str
-    result: Result
+    result: Result[Any]
 
 
 @dataclass(frozen=True)
 class Lost:
+    """The word that a worker is gone, or never opened."""
+
     cause: str
 
 
@@ -58,7 +63,10 @@ Message = Ready | Freed | Done | Lost | Event
 
 
 class Worker:
-    """`visible` sets `CUDA_VISIBLE_DEVICES` where Ray has not."""
+    """One GPU or one core, which runs a task at a time.
+
+    `visible` sets `CUDA_VISIBLE_DEVICES` where Ray has not.
+    """
 
     def __init__(
         self,
@@ -72,17 +80,17 @@ class Worker:
         if with_gpu and not gpus:
             raise FarmError("CUDA does not see the GPU that this worker was given.")
         self._settings, self._send, self._gpu = settings, send, gpus[0] if gpus else None
-        self._store = open_store(settings.store)
+        self._store = settings.open_store()
         self._folder = cache_root() / "work" / uuid.uuid4().hex
-        self._janitor = CleanupProcess(["rm", "-rf", "--", str(self._folder)])
+        self._cleanup = CleanupProcess(["rm", "-rf", "--", str(self._folder)])
         self._folder.mkdir(parents=True, mode=0o700)
         self._builder = Builder(self._folder, self._gpu, settings.environment, visible)
         send(Ready(self._gpu))
 
-    def start(self, task: Task, toolchain: Toolchain) -> None:
+    def start(self, task: AnyTask, toolchain: Toolchain | None) -> None:
         threading.Thread(target=self._work, args=(task, toolchain), daemon=True).start()
 
-    def _work(self, task: Task, toolchain: Toolchain) -> None:
+    def _work(self, task: AnyTask, toolchain: Toolchain | None) -> None:
         folder = self._folder / uuid.uuid4().hex[:8]
         sent: dict[tuple[str, str], float] = {}
 
@@ -92,19 +100,27 @@ class Worker:
                 sent[kind] = now
                 self._send(event)
 
+        started, freed = time.monotonic(), list[float]()
+
         def free() -> None:
-            self._send(Freed(task.id))
+            freed.append(time.monotonic())
+            self._send(Freed(task.key))
 
         context = TaskContext(
             self._settings, self._store, self._builder, toolchain, self._gpu, folder, progress, free
         )
-        result = _attempt(task, context)
-        if isinstance(task, BuildTask):
-            result = replace(result, log=self._keep_log(folder, result.error))
+        result: Result[Any]
+        try:
+            folder.mkdir()
+            record = task.run(context)
+            result = Completed(
+                record, min(freed or [time.monotonic()]) - started, self._keep_log(folder, None)
+            )
+        except Exception as error:
+            cause, retry = _describe(error, folder)
+            result = Failed(self._settings.redacted(cause), retry, self._keep_log(folder, cause))
         shutil.rmtree(folder, ignore_errors=True)
-        self._send(
-            Done(task.id, replace(result, error=result.error and self._settings.redacted(result.error)))
-        )
+        self._send(Done(task.key, result))
 
     def _keep_log(self, folder: Path, error: str | None) -> Blob | None:
         with suppress(FarmError, OSError):
@@ -117,27 +133,18 @@ class Worker:
     def close(self) -> None:
         self._builder.close()
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._janitor.dismiss()
+        self._cleanup.dismiss()
 
 
-def _attempt(task: Task, context: TaskContext) -> Result:
-    try:
-        context.folder.mkdir()
-        if isinstance(task, BuildTask):
-            return run_build(task, context)
-        from farm.worker.check import run_check
-
-        return run_check(task, context)
-    except FarmError as error:
+def _describe(error: Exception, folder: Path) -> tuple[str, bool]:
+    """The cause of a task's failure, and whether another try may do better."""
+    if isinstance(error, FarmError):
         # The store has been waited for already, and building again would not bring it back.
         passing = isinstance(error, Transient) and not isinstance(error, StoreUnavailable)
-        return Result(error=str(error), retry=passing or _is_full(error.__cause__))
-    except Exception as error:
-        with suppress(OSError), (context.folder / LOG_FILE).open("a") as log:
-            traceback.print_exc(file=log)
-        return Result(
-            error=f"{type(error).__name__}: {error}", retry=isinstance(error, OSError | MemoryError)
-        )
+        return str(error), passing or _is_full(error.__cause__)
+    with suppress(OSError), (folder / LOG_FILE).open("a") as log:
+        traceback.print_exc(file=log)
+    return f"{type(error).__name__}: {error}", isinstance(error, OSError | MemoryError)
 
 
 def _is_full(error: BaseException | None) -> bool:

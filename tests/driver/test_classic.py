@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import farm
+from farm.driver.driver import look_up, plan, publish
 from farm.store import layout
 from farm.store.store import open_store
 from tests.support import graphs
@@ -204,7 +205,9 @@ def test_a_later_failure_counts_in_every_slot_and_channel_until_a_pass_clears_it
 
 def test_a_running_submit_does_not_bring_back_what_was_withdrawn_meanwhile(machine, monkeypatch):
     unchecked_release(overflowing(Path("m.onnx")))
-    monkeypatch.setattr("farm.driver.driver.Driver._run", lambda self: farm.verify())
+    monkeypatch.setattr(
+        "farm.driver.driver.SUBMIT_STAGES", (plan, look_up, lambda run: farm.verify(), publish)
+    )
     assert statuses(farm.build()) == ["failed"]
     assert entries() == []
 

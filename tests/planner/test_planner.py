@@ -1,4 +1,4 @@
-"""The pure planner: rules for targets, the fewest builds, commands, and dispatch."""
+"""The pure planner: rules for targets, the fewest builds, and commands."""
 
 import os
 import re
@@ -10,22 +10,18 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.simulation import simulate
 from farm.builder.toolchain import Toolchain
 from farm.compat import gpus
 from farm.compat.device import Device
 from farm.config.models import ModelConfig, ShapeOptions, TargetConfig
 from farm.deploy.choose import EngineQuery, choose
-from farm.driver.build_cache import Found
 from farm.driver.results import BuildState
 from farm.errors import BadInput
 from farm.graph.info import GraphInfo, GraphTensor, Source, SourceFile
 from farm.planner.plan import ResolvedModel, plan_builds
 from farm.planner.profiles import resolve_profiles
-from farm.planner.requirements import Node, Requirements
 from farm.planner.targets import Defaults, resolve_target
 from farm.records import EngineArtifact
-from farm.scheduler.queue import TaskQueue, Ticket
 from farm.system.cuda import Gpu
 from farm.worker.build import built_for
 from tests.support import graphs
@@ -233,37 +229,9 @@ def test_whatever_is_planned_for_a_target_its_device_can_pull(targets, precision
         gpu = random.choice(able) if requirements.ccs else None
         place = built_for(build.recipe, Toolchain(requirements.runtime, requirements.version, 13), gpu)
         work = BuildState(build, "built")
-        work.fill(Found(EngineArtifact(sha256="1" * 64, size=1, built_for=place), build.recipe), "built")
+        work.fill(EngineArtifact(sha256="1" * 64, size=1, built_for=place), build.recipe, "built")
         for want in build.targets:
             runtimes = {want.runtime: want.version}
             device = Device(gpu=want.gpu, cc=want.cc, os=want.config.os, arch=want.arch, runtimes=runtimes)
             choice = choose(work.entries, "m", EngineQuery(device, allow_host_code=True))
             assert choice.ranked, choice.rejected
-
-
-CPU = Requirements("tensorrt-rtx")
-NODE = Node("a", "a", cpus=4, memory=10, toolchains=(Toolchain("tensorrt-rtx", "1.7.1.116"),))
-
-
-def test_the_longest_starts_first_unless_one_as_long_has_its_graph_at_hand():
-    queue = TaskQueue()
-    for name, seconds, graph in [("short", 1, "a"), ("long", 100, "b"), ("nearly", 90, "a")]:
-        queue.add(Ticket(name, CPU, seconds, graph=graph))
-    assert [queue.take(NODE, None, "a").task for _ in range(3)] == ["nearly", "long", "short"]
-
-
-def test_large_builds_queue_for_memory_and_a_huge_one_runs_alone():
-    queue = TaskQueue()
-    for name, memory in [("huge", 50), ("large", 7), ("other", 6), ("small", 3)]:
-        queue.add(Ticket(name, CPU, 10**memory, memory))
-    huge = queue.take(NODE, None)
-    assert (huge.task, queue.take(NODE, None)) == ("huge", None)
-    queue.release(NODE, huge)
-    assert [queue.take(NODE, None).task for _ in range(2)] == ["large", "small"]
-    assert queue.take(NODE, None) is None
-
-
-def test_a_simulated_fleet_ends_near_the_lower_bound():
-    """In simulated time, so the machine's speed plays no part."""
-    ended, bound = simulate(gpus=24, builds=400)
-    assert bound <= ended <= 1.1 * bound

@@ -16,7 +16,6 @@ import typer.main
 import farm
 from farm import records
 from farm.cli.main import make_app
-from farm.driver.options import SubmitOptions
 from tests.support.cli import farm_cli
 from tests.support.toolchains import ROOT
 
@@ -66,21 +65,11 @@ def commands():
                 yield f"command {name} {flag} {kind} {'required' if each.required else shown(each.default)}"
 
 
-def keywords(function, parameter):
-    """What `**options` takes."""
-    hint = parameter.annotation
-    if hint is typing.Any and function.__name__ in ("plan", "submit", "build", "models"):
-        return [field.name for field in dataclasses.fields(SubmitOptions)][1:]
-    return []
-
-
 def signature(name, function):
     for index, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.kind is each.VAR_KEYWORD:
-            yield from (f"{name} keyword {word}" for word in keywords(function, each))
-        elif each.kind is each.VAR_POSITIONAL:
+        if each.kind is each.VAR_POSITIONAL:
             yield f"{name} takes any number of arguments"
-        elif each.name != "self":
+        elif each.name != "self" and each.kind is not each.VAR_KEYWORD:
             yield f"{name} keyword {each.name}"
             if each.kind is not each.KEYWORD_ONLY:
                 yield f"{name} argument {index} {each.name}"

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import farm
-from farm.driver.check_cache import _basis, check_key
 from farm.graph.info import Rewrites
 from farm.graph.passes.pipeline import rewritten
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.records import Entry, Range, SideFile
 from farm.util.hashing import hash_file
+from farm.worker.check import check_basis, check_key
 from tests.support import graphs
 from tests.support.jobs import write_jobs
 
@@ -112,7 +112,7 @@ def check_keys():
         source={"address": "m.onnx", "sha256": "4" * 64},
         verify={"inputs": blob, "atol": 0.02},
     )
-    return [check_key(_basis(entry, graph), "NVIDIA L4", "10.16.1.11") for graph in (True, False)]
+    return [check_key(check_basis(entry, graph), "NVIDIA L4", "10.16.1.11") for graph in (True, False)]
 
 
 def test_every_field_of_a_recipe_is_pinned():

@@ -2,18 +2,18 @@
 
 import threading
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.simulation import TOOLCHAIN, SimulatedPool
+from benchmarks.simulation import TOOLCHAIN, SimulatedPool, made_up_task
 from farm.planner.requirements import Node, Requirements
 from farm.scheduler.autoscaling import await_nodes
-from farm.scheduler.queue import Ticket
 from farm.scheduler.scheduler import Scheduler
 from farm.system.cuda import Gpu
 from farm.util.progress import silent
-from farm.worker.tasks import BuildTask, Result
+from farm.worker.tasks import Completed, Estimate
 from farm.worker.worker import Done, Lost
 
 CCS = {"T4": "7.5", "L4": "8.9"}
@@ -53,22 +53,20 @@ def pool(monkeypatch):
 
 def run(pool, gpus, most=None):
     results = []
-    scheduler = Scheduler(
-        pool, lambda task, result: results.append(result), wait=900, most=most, progress=silent
-    )
+    scheduler = Scheduler(pool, wait=900, most=most, progress=silent)
     for gpu in gpus:
-        scheduler.add(Ticket(BuildTask(gpu, gpu, None, None, ()), NEEDS[gpu], 1))
+        scheduler.add(made_up_task(gpu, NEEDS[gpu], Estimate(1)), results.append)
     scheduler.run()
     return results
 
 
 def test_a_build_lost_after_longer_than_the_wait_is_still_tried_again(pool):
     pool.lose = 1
-    assert run(pool, ["L4"]) == [Result()]
+    assert run(pool, ["L4"]) == [Completed(None)]
 
 
 def test_time_held_back_by_concurrency_does_not_count_against_the_autoscaler(pool):
-    assert run(pool, ["L4", "T4"], most=1) == [Result()] * 2
+    assert run(pool, ["L4", "T4"], most=1) == [Completed(None)] * 2
 
 
 def test_a_node_that_came_and_went_is_remembered(pool, monkeypatch):
@@ -80,23 +78,23 @@ def test_a_node_that_came_and_went_is_remembered(pool, monkeypatch):
 def test_workers_get_their_next_task_while_a_result_is_being_written(pool):
     all_built, heard, written = threading.Event(), [], []
 
-    def finished(task, result):
-        heard.append(task.id)
+    def finished(key, result):
+        heard.append(key)
         if len(heard) == 3:
             all_built.set()
-        scheduler.background.add(lambda: (task.id, all_built.wait(60)), written.append)
+        scheduler.background.add(lambda: (key, all_built.wait(60)), written.append)
 
     pool._seconds.update(a=1, b=1, c=1)
-    scheduler = Scheduler(pool, finished, wait=0, most=1, progress=silent)
+    scheduler = Scheduler(pool, wait=0, most=1, progress=silent)
     for name in "abc":
-        scheduler.add(Ticket(BuildTask(name, name, None, None, ()), NEEDS["L4"], 1))
+        scheduler.add(made_up_task(name, NEEDS["L4"], Estimate(1)), partial(finished, name))
     scheduler.run()
     assert written == [("a", True), ("b", True), ("c", True)]
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
 def test_a_run_that_is_ended_still_makes_the_writes_that_wait(pool, error):
-    scheduler, written = Scheduler(pool, None, wait=0, most=None, progress=silent), []
+    scheduler, written = Scheduler(pool, wait=0, most=None, progress=silent), []
 
     def fail():
         raise error

@@ -10,7 +10,7 @@ from farm.cluster.join import join
 from farm.cluster.labels import node_labels
 from farm.util.extras import require
 from farm.worker.node_info import probe_machine
-from farm.worker.tasks import RunSettings
+from farm.worker.settings import RunSettings
 
 
 def command(

@@ -19,6 +19,8 @@ class StoredObject:
 
 @dataclass(frozen=True)
 class ObjectInfo:
+    """An object as a listing shows it."""
+
     key: str
     size: int
     modified: float

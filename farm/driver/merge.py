@@ -1,40 +1,32 @@
 """What a submit makes of a manifest. Pure, since it runs again whenever another writer wins."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
-from farm.driver.check_cache import with_checks
-from farm.driver.results import FAILURES, FINISHED, BuildState
+from farm.driver.check_results import with_checks
+from farm.driver.results import FINISHED, BuildState
 from farm.planner.plan import ResolvedModel
 from farm.records import Entry, Manifest, Slot
 
 
-def held_models(works: Iterable[BuildState], allow_partial: bool) -> set[str]:
-    """A model's slots move together."""
-    return (
-        set()
-        if allow_partial
-        else {work.build.model.config.name for work in works if work.status in FAILURES}
-    )
-
-
 def merged(
-    manifest: Manifest, works: Sequence[BuildState], *, withdrawn: Collection[Entry], prune: bool
+    manifest: Manifest, states: Sequence[BuildState], *, withdrawn: Collection[Entry], prune: bool
 ) -> Manifest:
-    """`works` are those of the models that move. `withdrawn` entries were found wrong after publication."""
+    """`states` are those of the models that move. `withdrawn` entries were found wrong after publication."""
     fresh: dict[Slot, list[Entry]] = defaultdict(list)
     incomplete: set[Slot] = set()
-    jobs: dict[str, list[ResolvedModel]] = defaultdict(list)
-    for work in works:
-        job = work.build.model
-        jobs[job.config.name].append(job)
-        if work.status in FINISHED:
-            for entry in work.entries:
+    models: dict[str, list[ResolvedModel]] = defaultdict(list)
+    for state in states:
+        model = state.build.model
+        models[model.name].append(model)
+        if state.status in FINISHED:
+            for entry in state.entries:
                 fresh[entry.slot].append(entry)
-        elif work.status != "skipped":
-            name = job.config.name
+        elif state.status != "skipped":
+            name = model.name
             incomplete.update(
-                Slot(name, job.precision, job.variant, w.config.name, w.written) for w in work.build.targets
+                Slot(name, model.precision, model.variant, w.config.name, w.written)
+                for w in state.build.targets
             )
     # When a target's version is written another way, its old slot would be a twin of the new.
     twins = {(*entry.slot[:4], entry.built_for.version) for entries in fresh.values() for entry in entries}
@@ -50,10 +42,10 @@ def merged(
             replaced = (*old.slot[:4], old.built_for.version) in twins and not old.imported
         if replaced or (old.slot, old.sha256) in wrong:
             continue
-        if old.model not in jobs:
+        if old.model not in models:
             kept.append(old)
-        elif not prune or old.imported or _is_asked(old, jobs[old.model]):
-            kept.append(_left_behind(old, jobs[old.model]))
+        elif not prune or old.imported or _is_asked(old, models[old.model]):
+            kept.append(_left_behind(old, models[old.model]))
     return manifest.with_engines([*kept, *(entry for entries in fresh.values() for entry in entries)])
 
 
@@ -67,30 +59,35 @@ def _continued(old: Entry, new: Entry) -> Entry:
     return with_checks(new, (*old.checks, *new.checks))
 
 
-def _is_asked(entry: Entry, jobs: list[ResolvedModel]) -> bool:
-    model = jobs[0].config
-    precisions = {*(model.precisions or (jobs[0].source.info.precision,)), *(job.precision for job in jobs)}
+def _is_asked(entry: Entry, models: list[ResolvedModel]) -> bool:
+    config = models[0].config
+    precisions = {
+        *(config.precisions or (models[0].source.info.precision,)),
+        *(model.precision for model in models),
+    }
     # Each machine stores the target "local" under its own description, which no job file holds.
     local = entry.target.endswith(f"-{entry.built_for.runtime}-{entry.built_for.version}")
     return entry.precision in precisions and (
         local
         or any(
-            (want.config.name, want.written) == (entry.target, entry.target_version)
-            and entry.precision in (want.config.precision or precisions)
-            for want in jobs[0].targets
+            (target.config.name, target.written) == (entry.target, entry.target_version)
+            and entry.precision in (target.config.precision or precisions)
+            for target in models[0].targets
         )
     )
 
 
-def _left_behind(entry: Entry, jobs: list[ResolvedModel]) -> Entry:
-    model = jobs[0].config
+def _left_behind(entry: Entry, models: list[ResolvedModel]) -> Entry:
+    config = models[0].config
     graphs = {
-        job.source.sha256 for job in jobs if isinstance(model.onnx, str) or job.precision == entry.precision
+        model.source.sha256
+        for model in models
+        if isinstance(config.onnx, str) or model.precision == entry.precision
     }
     changes: dict[str, object] = {}
     if entry.source and graphs:
         changes["stale"] = entry.source.sha256 not in graphs
-    if model.precisions:
-        ranked = [*model.precisions, entry.precision]
+    if config.precisions:
+        ranked = [*config.precisions, entry.precision]
         changes["rank"] = ranked.index(entry.precision)
     return entry.model_copy(update=changes)

@@ -1,0 +1,87 @@
+"""What the stages of one submit share."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from farm.driver.check_results import CheckResults
+from farm.driver.durations import Durations
+from farm.driver.pools import Pools
+from farm.driver.resolve import ResolvedSubmit
+from farm.driver.results import BuildState
+from farm.driver.runner import TaskRunner
+from farm.graph.info import Source
+from farm.graph.sources.resolve import share
+from farm.planner.plan import Build
+from farm.records import Blob, Entry
+from farm.scheduler.scheduler import Scheduler
+from farm.store.channels import Release
+from farm.store.leases import Lease
+from farm.store.signing import Keys
+from farm.store.store import Store
+from farm.store.task_cache import TaskCache
+from farm.util.progress import Progress
+from farm.worker.options import RunOptions
+
+
+@dataclass
+class SubmitRun:
+    """One submit under way. A plan has no `lease`, and writes nothing.
+
+    `before` and `after` are the channel's releases. Each stage advances the `states` of the builds.
+    """
+
+    resolved: ResolvedSubmit
+    store: Store
+    keys: Keys
+    pools: Pools
+    progress: Progress
+    before: Release | None
+    lease: Lease | None = None
+    after: Release | None = None
+    builds: list[Build] = field(default_factory=list)
+    states: list[BuildState] = field(default_factory=list)
+    held: set[str] = field(default_factory=set)
+    _shared: set[str] = field(default_factory=set)
+
+    @property
+    def options(self) -> RunOptions:
+        return self.resolved.options
+
+    @property
+    def published(self) -> tuple[Entry, ...]:
+        return self.before.manifest.engines if self.before else ()
+
+    @cached_property
+    def cache(self) -> TaskCache:
+        return TaskCache(self.store, self.keys)
+
+    @cached_property
+    def checks(self) -> CheckResults:
+        insist = self.options.check_level == "compared"
+        return CheckResults(self.cache, again=self.options.rebuild, insist=insist)
+
+    @cached_property
+    def durations(self) -> Durations:
+        return Durations(self.store)
+
+    @cached_property
+    def runner(self) -> TaskRunner:
+        def make_scheduler() -> Scheduler:
+            pool = self.pools.workers(building=any(state.status == "to-build" for state in self.states))
+            options = self.options
+            return Scheduler(
+                pool, wait=options.wait_seconds, most=options.concurrency, progress=self.progress
+            )
+
+        return TaskRunner(make_scheduler, self.cache)
+
+    def is_ours(self, build: Build) -> bool:
+        """Whether this run may make the engine: an external target's is made on its device."""
+        return build.recipe is not None and (self.pools.on_device or not build.external)
+
+    def share(self, source: Source) -> None:
+        """Put a local graph into the store, if a task for it goes to another machine."""
+        if self.pools.is_remote and source.is_local and source.sha256 not in self._shared:
+            self._shared.add(source.sha256)
+            if self.store.missing(Blob(sha256=file.sha256, size=file.size) for file in source.files):
+                share(source, self.store, self.progress)
