@@ -16,7 +16,7 @@ _MODELS_BY_CC = {
     "8.9": ["L4", "L40", "L40S", "RTX 6000 Ada"] + [f"RTX 40{n}0" for n in (5, 6, 7, 8, 9)],
     "9.0": ["H100", "H100 PCIe", "H100 NVL", "H200", "H200 NVL", "GH200"],
     "10.0": ["B200", "GB200"],
-    "10.3": ["B300"],
+    "10.3": ["B300", "GB300"],
     "11.0": ["Jetson Thor", "Jetson AGX Thor"],
     "12.0": ["RTX PRO 6000"] + [f"RTX 50{n}0" for n in (5, 6, 7, 8, 9)],
     "12.1": ["GB10"],
@@ -31,9 +31,14 @@ DROPPED_IN = {"7.0": "10.5"}
 
 # CUDA calls every Jetson of a generation by the chip's name.
 _ANY_JETSON = ("Jetson Xavier", "Jetson Orin", "Jetson Thor")
+_BESIDE_ARM = ("GH200", "GB200", "GB300", "GB10")
 _VENDOR_WORDS = {"NVIDIA", "GEFORCE", "TESLA", "JETSON", "GPU"}
 # These name another chip than the model without them; memory sizes and the like do not.
 _EDITIONS = {"TI": "Ti", "SUPER": "Super", "LAPTOP": "Laptop"}
+# What a driver adds to a name, and people leave out.
+_TRIMMINGS = re.compile(r"GRID|QUADRO|GENERATION|BLACKWELL|EDITION|\d+GB|SXM\d?|HBM\dE?")
+_MIG = re.compile(r"\bMIG\b(?:\W*(\d+G)\W(\d+GB))?.*")
+_VGPU = re.compile(r"(?:[-\s](\d))?[-\s](\d{1,3}[ABCQ])$")
 
 
 def _words(name: str) -> list[str]:
@@ -49,24 +54,52 @@ def _known_model(name: str) -> str | None:
     return max(fitting, key=lambda model: len(_words(model)), default=None)
 
 
+def _card_and_slice(name: str) -> tuple[str, str]:
+    """A name without, and then only, the profile of a MIG slice or vGPU: `MIG 1g.5gb`, `16Q`."""
+    name = name.upper().strip()
+    if mig := _MIG.search(name):
+        return name[: mig.start()], f"MIG {mig[1].lower()}.{mig[2].lower()}" if mig[1] else "MIG"
+    if vgpu := _VGPU.search(name):
+        return name[: vgpu.start()], "-".join(filter(None, vgpu.groups()))
+    return name, ""
+
+
 @cache
 def gpu_model(name: str) -> str:
-    """One spelling per model: `l4` and `NVIDIA L4` give `L4`, `NVIDIA A100-SXM4-40GB` gives `A100`."""
-    model = _known_model(name)
+    """A model's short name: `l4` and `NVIDIA L4` give `L4`, `NVIDIA A100-SXM4-40GB` gives `A100`.
+
+    It is part of build keys, so a name outside the table keeps its words. Compare with `same_gpu`.
+    """
+    card, part = _card_and_slice(name)
+    model = _known_model(card)
     if model is None:
         return " ".join(_words(name))
-    if not model.startswith("RTX"):
-        return model
-    return " ".join([model, *(_EDITIONS[word] for word in _words(name) if word in _EDITIONS)])
+    editions = [_EDITIONS[word] for word in _words(card) if word in _EDITIONS and model.startswith("RTX")]
+    return " ".join([model, *editions, part]).strip()
+
+
+@cache
+def gpu_identity(name: str) -> str:
+    """What all spellings of one model share: `GRID T4-16Q` and `t4-16q` give `T4 16Q`."""
+    card, part = _card_and_slice(name)
+    words = _words(re.sub(r"(?<=\d)(?=ADA)|(?<=RTX)(?=A\d)", " ", card))
+    return f"{gpu_model(' '.join(word for word in words if not _TRIMMINGS.fullmatch(word)))} {part}".strip()
 
 
 def cc_of(name: str) -> str | None:
-    """A model's compute capability, if it is in the table."""
-    return MODELS.get(_known_model(name) or "")
+    """A model's compute capability, if it or the card that it is a slice of is in the table."""
+    return MODELS.get(_known_model(gpu_identity(name)) or "")
+
+
+def default_arch(gpu: str | None, cc: str | None) -> str:
+    """The CPU architecture to assume: Jetsons and the superchips come with an Arm CPU."""
+    on_arm = (cc or cc_of(gpu or "")) in (*JETSON_CCS, "12.1") or _known_model(gpu or "") in _BESIDE_ARM
+    return "aarch64" if on_arm else "x86_64"
 
 
 def same_gpu(first: str, second: str) -> bool:
-    models = {gpu_model(first), gpu_model(second)}
+    """Whether two names mean one model. A slice is neither its card nor a slice of another size."""
+    models = {gpu_identity(first), gpu_identity(second)}
     return len(models) == 1 or (bool(models.intersection(_ANY_JETSON)) and cc_of(first) == cc_of(second))
 
 

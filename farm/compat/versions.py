@@ -1,11 +1,19 @@
 """TensorRT's four-part versions, and the names of runtimes and platforms."""
 
 import re
+from collections.abc import Mapping
 
 from farm.errors import BadInput
 from farm.records import CLASSIC, RTX
 from farm.util.text import suggest
 
+# The runtime alone, which loads only forward-compatible engines. A device may have it; no engine names it.
+LEAN = "tensorrt-lean"
+
+_DOTTED = re.compile(r"v?(\d+(?:\.\d+){0,3})(?:\.post\d+|\.[*x]|(?:-\d+)?(?:[+.]cuda[\w.]+)?)")
+# "[TensorRT v8601]" is 8.6.1, and "[TensorRT v101601] [b11]" is 10.16.1.11.
+_TRTEXEC = re.compile(r"v?(?:([7-9])(\d)|(1\d)(\d\d))(\d\d)\]?(?:\s*\[b(\d+)\])?")
+_CONTAINER_TAG = re.compile(r"(?:\S+:|[rv])?(?:1[89]|[23]\d)\.(?:0?[1-9]|1[0-2])(?:\.\d)?(?:-[\w.-]+)?")
 _RUNTIMES = {"tensorrt": CLASSIC, "trt": CLASSIC, "tensorrt-rtx": RTX, "trt-rtx": RTX, "rtx": RTX}
 _SYSTEMS = {"linux": "linux", "windows": "windows", "win32": "windows"}
 _ARCHITECTURES = {
@@ -18,11 +26,20 @@ _ARCHITECTURES = {
 
 
 def clean_version(text: str) -> str:
-    """A version or a prefix of one, without a leading `v`, pip's `.postN` or a trailing `.*`."""
-    match = re.fullmatch(r"v?(\d+(?:\.\d+){0,3})(?:\.post\d+|\.[*x])?", text.strip().lower())
-    if not match:
+    """A version or a prefix of one, from the form that pip, apt, dnf or trtexec shows it in."""
+    typed = re.sub(r"^\[?(tensorrt(\.trtexec)?[\s\[]*)*(version:?\s*)?", "", text.strip().lower())
+    if _CONTAINER_TAG.fullmatch(typed):
+        raise BadInput(
+            f'"{text}" is the tag of an NVIDIA container, not a TensorRT version. To see the version in '
+            'it, run there:  python3 -c "import tensorrt; print(tensorrt.__version__)"'
+        )
+    if match := _TRTEXEC.fullmatch(typed):
+        parts = [part for part in match.groups() if part]
+    elif match := _DOTTED.fullmatch(typed):
+        parts = match[1].split(".")
+    else:
         raise BadInput(f'"{text}" is not a TensorRT version. Write it like "10.16" or "10.16.1.11".')
-    return ".".join(str(int(part)) for part in match[1].split("."))
+    return ".".join(str(int(part)) for part in parts)
 
 
 def numbers(version: str) -> tuple[int, ...]:
@@ -36,7 +53,25 @@ def is_exact(version: str) -> bool:
 
 def starts_with(version: str, prefix: str) -> bool:
     """Whether `version` is one of those that `prefix` names; the empty prefix names all."""
-    return numbers(version)[: len(numbers(prefix))] == numbers(prefix)
+    length = 3 if _lacks_build(version) or _lacks_build(prefix) else 4
+    return numbers(version)[: min(length, len(numbers(prefix)))] == numbers(prefix)[:length]
+
+
+def _lacks_build(version: str) -> bool:
+    """Before 10.8 the Python package tells three numbers. A 0 stands for the fourth if nothing else does."""
+    return (8,) <= numbers(version) < (10, 8) and numbers(version)[3:] == (0,)
+
+
+def same_release(first: str, second: str) -> bool:
+    """Whether two versions agree in three numbers, and in the fourth where both have it."""
+    return min(map(len, map(numbers, (first, second)))) >= 3 and (
+        starts_with(first, second) or starts_with(second, first)
+    )
+
+
+def version_in(runtimes: Mapping[str, str], runtime: str) -> str | None:
+    """The version that would load an engine of `runtime`, among those that a device has."""
+    return runtimes.get(runtime) or (runtimes.get(LEAN) if runtime == CLASSIC else None)
 
 
 def surely_before(prefix: str, release: str) -> bool:
@@ -55,6 +90,10 @@ def clean_runtime(text: str) -> str:
     return _pick("runtime", text, _RUNTIMES)
 
 
+def clean_device_runtime(text: str) -> str:
+    return _pick("runtime", text, _RUNTIMES | dict.fromkeys((LEAN, "trt-lean", "lean"), LEAN))
+
+
 def clean_os(text: str) -> str:
     return _pick("operating system", text, _SYSTEMS)
 
@@ -64,4 +103,4 @@ def clean_arch(text: str) -> str:
 
 
 def runtime_title(runtime: str) -> str:
-    return "TensorRT-RTX" if runtime == RTX else "TensorRT"
+    return {RTX: "TensorRT-RTX", LEAN: "TensorRT's lean runtime"}.get(runtime, "TensorRT")

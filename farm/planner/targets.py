@@ -11,7 +11,6 @@ from farm.planner.requirements import Requirements
 from farm.records import CLASSIC, RTX
 from farm.util.text import suggest
 
-_ARM_GPUS = ("GH200", "GB200", "GB10")
 _AMPERE_PLUS_CCS = tuple(cc for cc in gpus.KNOWN_CCS if numbers(cc) >= (8, 0) and cc not in gpus.JETSON_CCS)
 
 
@@ -156,7 +155,8 @@ def _target(
         version=version,
         cc=cc,
         gpu=gpu,
-        arch=config.arch or ("aarch64" if cc in gpus.JETSON_CCS or gpu in _ARM_GPUS else "x86_64"),
+        # One build serves CC 12.1 along with others, so in a target that CC alone does not mean Arm.
+        arch=config.arch or gpus.default_arch(gpu, cc if cc in gpus.JETSON_CCS else None),
         forward_compatible=flags["forward_compatible"],
         same_cc_compatible=flags["same_cc_compatible"],
         image=config.image or defaults.image,
@@ -186,8 +186,10 @@ def _obstacles(config: TargetConfig, version: str, cc: str | None) -> dict[str, 
         }
     jetson = "a Jetson has no hardware compatibility" if cc in gpus.JETSON_CCS else None
     wider = "ampere_plus already covers more" if config.ampere_plus else None
+    cross = config.os == "windows" and not config.external
+    windows = "a build on Linux cannot embed the runtime for Windows (with external: true, Windows builds it)"
     return {
-        "forward_compatible": older("8.6"),
+        "forward_compatible": older("8.6") or (windows if cross else None),
         "same_cc_compatible": jetson or wider or below("7.5") or older("10.9"),
         "ampere_plus": jetson or below("8.0") or older("8.6"),
     }
