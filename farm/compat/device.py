@@ -85,11 +85,3 @@ def clean_runtimes(fields: list[DeviceField]) -> dict[str, str]:
                 raise BadInput(f'runtime "{runtime}" takes a version, like "10.16.1.11".')
             versions[runtime] = clean_version(value) if value else None
     return {runtime: version for runtime, version in versions.items() if version}
-
-
-def read_device(device: DeviceLike) -> Device:
-    """The former place of `farm.config.devices.read_device`."""
-    from importlib import import_module
-
-    found: Device = import_module("farm.config.devices").read_device(device)
-    return found
