@@ -19,6 +19,7 @@ CLASSIC = "tensorrt"
 
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Level = Literal["loaded", "compared"]
+InputKind = Literal["samples", "synthetic"]
 
 
 class Value(BaseModel):
@@ -120,13 +121,17 @@ class Latency(Value):
 
 
 class Check(Value):
-    """What one GPU found when it ran an engine. `note` says what was left unchecked, and why."""
+    """What one GPU found when it ran an engine. `note` says what was left unchecked, and why.
+
+    `inputs` says whether the user's samples were among its inputs; older checks do not tell.
+    """
 
     key: str
     cc: str
     gpu: str
     version: str
     level: Level
+    inputs: InputKind | None = None
     errors: dict[str, Deviation] = {}
     latency_ms: Latency | None = None
     device_memory: int | None = None
@@ -134,13 +139,37 @@ class Check(Value):
     note: str = ""
 
 
+class Analysis(Value):
+    """What a run of the graph on the CPU found, with the rounding of the engine's precision.
+
+    `kept_fp32` has the nodes that it left in fp32. `note` says what was left unmeasured, and why.
+    """
+
+    key: str
+    inputs: InputKind
+    errors: dict[str, Deviation] = {}
+    kept_fp32: tuple[str, ...] = ()
+    note: str = ""
+
+
 class Verification(Value):
-    """The job file's samples and tolerances, so that any machine can check an entry the same way."""
+    """The job file's samples and tolerances, so that any machine can check an entry the same way.
+
+    The private blobs lie where devices may not read. Older entries have theirs among the other blobs.
+    """
 
     inputs: Blob | None = None
     outputs: Blob | None = None
+    private_inputs: Blob | None = None
+    private_outputs: Blob | None = None
     atol: float | None = None
     rtol: float | None = None
+
+    @property
+    def samples(self) -> tuple[str | None, str | None]:
+        """The hashes of the inputs and of the expected outputs, wherever they lie."""
+        inputs, outputs = self.private_inputs or self.inputs, self.private_outputs or self.outputs
+        return inputs.sha256 if inputs else None, outputs.sha256 if outputs else None
 
 
 class Slot(NamedTuple):
@@ -161,6 +190,7 @@ class EngineArtifact(Blob):
     outputs: tuple[Tensor, ...] = ()
     profiles: tuple[Profile, ...] = ()
     built_for: BuiltFor
+    analysis: Analysis | None = None
 
 
 class Entry(EngineArtifact):
@@ -169,6 +199,7 @@ class Entry(EngineArtifact):
     `target_version` is the version as the job file wrote it. `request` has a short hash for each
     input of the build, to tell later which one changed. `unchecked` lists the compute capabilities
     on which the engine has not run. `stale` marks a slot left behind on other weights.
+    `narrowed_from` is where the engine was built to load, if a failed check took some of that away.
     """
 
     model: str
@@ -176,6 +207,7 @@ class Entry(EngineArtifact):
     variant: str = ""
     target: str
     target_version: str = ""
+    target_cc: tuple[str, ...] = ()
     rank: int = 0
     key: str | None = None
     source: SourceRef | None = None
@@ -184,6 +216,7 @@ class Entry(EngineArtifact):
     verify: Verification | None = None
     checks: tuple[Check, ...] = ()
     unchecked: tuple[str, ...] = ()
+    narrowed_from: BuiltFor | None = None
     imported: bool = False
     stale: bool = False
 
@@ -192,7 +225,7 @@ class Entry(EngineArtifact):
         return Slot(self.model, self.precision, self.variant, self.target, self.target_version)
 
     def blobs(self) -> Iterator[Blob]:
-        """Every blob that this entry names."""
+        """Every blob that this entry names, but for the private ones."""
         yield self
         yield from self.files
         yield from (check.kernel_cache for check in self.checks if check.kernel_cache)
@@ -286,14 +319,39 @@ class CheckRecord(TaskRecord):
         return [name.partition("-")[0] for name in names] == [self.engine, self.check.key]
 
 
+class KeyedRecord(TaskRecord):
+    """The record of a task on a graph, named by the task's key. `source` is the graph's hash."""
+
+    key: Digest
+    source: Digest
+
+    def is_named(self, names: list[str]) -> bool:
+        return names == [self.key]
+
+
+class AnalysisRecord(KeyedRecord):
+    """An analysis, or the `failure` that it found in the graph."""
+
+    analysis: Analysis | None = None
+    failure: str | None = None
+
+
+class ReferenceRecord(KeyedRecord):
+    """The private blob that holds a check's inputs and their right outputs. `note` says which it lacks."""
+
+    reference: Blob
+    note: str = ""
+
+
 class LogRecord(Record):
-    """Where the log of a key's last build is."""
+    """Where the log of a key's last build is, or with `engine` that of a check of that engine."""
 
     key: str
     status: str
     log: Blob
     precision: str = ""
     targets: tuple[str, ...] = ()
+    engine: Digest | None = None
 
 
 R = TypeVar("R", bound=Record)

@@ -26,6 +26,8 @@ class ShapeOptions:
 
 
 class Config(BaseModel):
+    """A frozen part of a job file, which refuses keys that it does not know."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 
     @model_validator(mode="before")

@@ -21,7 +21,7 @@ class GraphTensor:
 
 @dataclass(frozen=True)
 class GraphInfo:
-    """`inputs` leaves out weights that old exports list as inputs.
+    """What a graph says of itself. `inputs` leaves out weights that old exports list as inputs.
 
     `float_precision` is fp32, fp16 or bf16: what most floating-point weights are. `quantised` holds
     those of fp8, fp4 and int8 that the graph quantises to. `doubles` names tensors of that type,
@@ -44,7 +44,7 @@ class GraphInfo:
 
 @dataclass(frozen=True)
 class SourceFile:
-    """`name` is relative to the graph's folder."""
+    """A graph's file or one of its external data. `name` is relative to the graph's folder."""
 
     name: str
     sha256: str
