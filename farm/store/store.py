@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,8 +19,10 @@ from farm.util.text import format_size, require_two_slashes
 
 DEFAULT_STORE = ".farm/store"
 PART_SIZE = 64 << 20
-# Past this many objects, listing them takes fewer requests than asking for each.
-_FEW = 48
+# Up to this many things are asked for one by one, whatever else the store holds.
+_FEW = 256
+# For more, a listing is cheaper, unless it has to pass this many objects for each that is wanted.
+_LISTED_FOR_EACH = 20
 
 
 def open_backend(url: str) -> Backend:
@@ -64,6 +67,11 @@ def describe_file(path: Path) -> Blob:
             offset += size
 
 
+def _is_record(info: ObjectInfo) -> bool:
+    """File managers and editors leave other files beside them."""
+    return info.key.endswith(".json") and "/._" not in info.key
+
+
 class Store:
     """Blobs named by their hash and records named by key, in one back end.
 
@@ -101,17 +109,35 @@ class Store:
         return True
 
     def records(self, prefix: str) -> list[ObjectInfo]:
-        """The records below `prefix`, without what file managers and editors leave beside them."""
-        listed = self.backend.list(prefix)
-        return [info for info in listed if info.key.endswith(".json") and "/._" not in info.key]
+        """The records below `prefix`."""
+        return list(filter(_is_record, self.backend.list(prefix)))
 
     def sizes(self, prefix: str, keys: Iterable[str]) -> dict[str, int]:
         """The size of each of `keys` that exists. All of them lie below `prefix`."""
         wanted = set(keys)
-        if len(wanted) > _FEW:
-            return {info.key: info.size for info in self.backend.list(prefix) if info.key in wanted}
+        listed, whole = self._short_listing(prefix, len(wanted))
+        found = {info.key: info.size for info in listed if info.key in wanted}
         with ThreadPoolExecutor(16) as pool:
-            return {info.key: info.size for info in pool.map(self.backend.stat, wanted) if info}
+            others = pool.map(self.backend.stat, () if whole else wanted - found.keys())
+            return found | {info.key: info.size for info in others if info}
+
+    def records_in(self, prefix: str, folders: Iterable[str]) -> list[ObjectInfo]:
+        """The records in those folders of `prefix`, such as the checks of some engines."""
+        wanted = {f"{prefix}{folder}/" for folder in folders}
+        listed, whole = self._short_listing(prefix, len(wanted))
+        if whole:
+            return [
+                info for info in listed if info.key.rpartition("/")[0] + "/" in wanted and _is_record(info)
+            ]
+        with ThreadPoolExecutor(16) as pool:
+            return [info for infos in pool.map(self.records, sorted(wanted)) for info in infos]
+
+    def _short_listing(self, prefix: str, wanted: int) -> tuple[list[ObjectInfo], bool]:
+        """As much of a listing as is worth reading for so many things, and whether that is all of it."""
+        if wanted <= _FEW:
+            return [], False
+        listed = list(islice(self.backend.list(prefix), wanted * _LISTED_FOR_EACH))
+        return listed, len(listed) < wanted * _LISTED_FOR_EACH
 
     def missing(self, blobs: Iterable[Blob], *, private: bool = False) -> set[str]:
         """The digests of those blobs that are absent, or not of their size."""
@@ -131,6 +157,14 @@ class Store:
         blob = blob or describe_file(path)
         self.backend.upload(layout.blob_key(blob.sha256, private=private), path, sent)
         return blob
+
+    def discard(self, digest: str, *, private: bool = False) -> None:
+        """Undo the upload of a file that changed on the way, or nobody would upload the right bytes."""
+        key = layout.blob_key(digest, private=private)
+        try:
+            self.backend.delete(key)
+        except BadInput:  # builders may not delete blobs, and one of another size counts as missing
+            self.backend.write(key, b"")
 
     def get_bytes(self, digest: str) -> bytes:
         """A small blob, checked."""

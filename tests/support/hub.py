@@ -13,6 +13,7 @@ class Hub(ThreadingHTTPServer):
     """Serves `REPO`. Setting `token` gates it, `status` fails every request, and `spoil` edits downloads.
 
     With `lfs`, files are tagged with their SHA-256 and served after a redirect, as large files are.
+    `busy` is the number of downloads to turn away with "too many requests".
     """
 
     daemon_threads = True
@@ -23,7 +24,7 @@ class Hub(ThreadingHTTPServer):
         self.revisions, self.commits = {}, {}
         self.requests, self.downloads = [], []
         self.token = self.status = None
-        self.lfs = True
+        self.lfs, self.busy = True, 0
         self.spoil = lambda data: data
 
     def commit(self, folder, revision="main"):
@@ -57,10 +58,16 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "X-Linked-ETag" if hub.lfs else "ETag": f'"{tag}"'}
         if hub.lfs and route == "resolve" and self.command == "GET":
             return self.answer(302, headers | {"Location": self.path.replace("/resolve/", "/cdn/", 1)})
-        self.answer(200, headers, len(data))
-        if self.command == "GET":
-            hub.downloads.append(name)
-            self.wfile.write(hub.spoil(data))
+        if self.command == "HEAD":
+            return self.answer(200, headers, len(data))
+        if hub.busy:
+            hub.busy -= 1
+            return self.answer(429)
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        headers |= {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
+        self.answer(206 if start else 200, headers, len(data) - start)
+        hub.downloads.append(f"{name} from {start}" if start else name)
+        self.wfile.write(hub.spoil(data[start:]))
 
     do_GET = do_HEAD = serve
 

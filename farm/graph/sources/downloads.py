@@ -5,8 +5,8 @@ sources/loose/<file hash>   downloaded for planning, and moved into its source a
 sources/locks/, partial/    one download of a thing at a time, and its bytes so far
 """
 
-import hashlib
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from farm.errors import FarmError
 from farm.graph.info import Source, SourceFile
-from farm.graph.sources.remote import Remote
+from farm.graph.sources.remote import Remote, RemoteFile
 from farm.util.files import cache_root
 from farm.util.hashing import hash_value, remembered_hash
 from farm.util.progress import Activity, Event, Progress
@@ -41,20 +41,15 @@ def exclusively(key: object) -> Iterator[Path]:
     name = hash_value(key)
     partial = _root() / "partial" / name
 
-    def clear() -> None:
-        for leftover in partial.iterdir():
-            leftover.unlink()
-
     try:
         (_root() / "locks").mkdir(parents=True, exist_ok=True)
         with FileLock(_root() / "locks" / name):
-            partial.mkdir(parents=True, exist_ok=True)
-            clear()
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
             try:
                 yield partial
             finally:
-                clear()
-                partial.rmdir()
+                shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise FarmError(
             f"{_root()} cannot take a download: {error.strerror or error}.\n"
@@ -81,15 +76,12 @@ def transfer(
         progress(Event(activity, name, done, total, finished=True))
 
 
-def download(remote: Remote, name: str, size: int | None, path: Path, progress: Progress) -> SourceFile:
-    """Stream a file to `path`, and say what arrived."""
-    digest = hashlib.sha256()
-    with transfer("download", remote.url(name), size, progress) as moved, path.open("wb") as file:
-        for chunk in remote.stream(name):
-            digest.update(chunk)
-            file.write(chunk)
-            moved(len(chunk))
-        return SourceFile(name, digest.hexdigest(), file.tell())
+def download(
+    remote: Remote, name: str, expected: RemoteFile | SourceFile, path: Path, progress: Progress
+) -> SourceFile:
+    """Fetch a file to `path`, and say what arrived."""
+    with transfer("download", remote.url(name), expected.size, progress) as moved:
+        return SourceFile(name, remote.fetch(name, path, moved, expected.sha256), path.stat().st_size)
 
 
 def keep_loose(path: Path, file: SourceFile) -> None:

@@ -1,16 +1,20 @@
 """Graphs at hf://org/repo@revision/path, on the model hub."""
 
+import errno
 import os
 import re
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from farm.errors import BadInput, FarmError, IntegrityError, Transient
 from farm.graph.sources.remote import NoSuchFile, RemoteFile
 from farm.util.extras import require
-from farm.util.hashing import CHUNK
+from farm.util.hashing import hash_file
 
 _ADDRESS = re.compile(
     r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?/(?P<path>.+)"
@@ -18,6 +22,7 @@ _ADDRESS = re.compile(
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # Large files are tagged with their SHA-256, and small ones with Git's SHA-1.
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
 
 
 class HubFolder:
@@ -35,6 +40,7 @@ class HubFolder:
         self.graph = self._path.rpartition("/")[2]
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self._token = (token or "").strip() or None
+        self._cache_only = False
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -57,39 +63,59 @@ class HubFolder:
     def url(self, name: str) -> str:
         return f"hf://{self._repo}/{self._in_repo(name)}"
 
-    def _link(self, name: str) -> str:
-        from huggingface_hub import hf_hub_url
-
-        return hf_hub_url(self._repo, self._in_repo(name), revision=self.revision, endpoint=self._endpoint)
-
     def _metadata(self, name: str) -> Any:
         with self._explained(name):
-            from huggingface_hub import get_hf_file_metadata
+            from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-            return get_hf_file_metadata(self._link(name), token=self._token, endpoint=self._endpoint)
+            url = hf_hub_url(self._repo, self._in_repo(name), revision=self.revision, endpoint=self._endpoint)
+            return get_hf_file_metadata(url, token=self._token, endpoint=self._endpoint)
+
+    def _cached(self, name: str) -> Path | None:
+        """The file in the user's hub cache, where other tools may have left it."""
+        require("build", "huggingface_hub")
+        from huggingface_hub import try_to_load_from_cache
+
+        with self._explained(name):
+            found = try_to_load_from_cache(self._repo, self._in_repo(name), revision=self.revision)
+        return Path(found) if isinstance(found, str) else None
+
+    def keep_to_cache(self) -> bool:
+        """Pin to the commit at which the user's hub cache has the graph, and ask the hub about it no more."""
+        if cached := self._cached(self.graph):
+            self.revision, self._cache_only = cached.parents[self._path.count("/")].name, True
+        return self._cache_only
 
     def look(self, name: str) -> RemoteFile:
+        if self._cache_only and (cached := self._cached(name)):
+            return RemoteFile((self._endpoint, self.url(name), self.revision), size=cached.stat().st_size)
         metadata = self._metadata(name)
         digest = metadata.etag if _SHA256.fullmatch(metadata.etag or "") else None
         return RemoteFile(
             (self._endpoint, self.url(name), metadata.etag or self.revision), digest, metadata.size
         )
 
-    def stream(self, name: str) -> Iterator[bytes]:
-        with self._explained(name):
-            from huggingface_hub import constants, get_session
-            from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+    def fetch(self, name: str, path: Path, moved: Callable[[int], None], expected: str | None) -> str:
+        if cached := self._cached(name):
+            # A copy, since ONNX refuses external data behind a link of either kind.
+            shutil.copyfile(cached, path)
+            if expected in (None, digest := hash_file(path)):
+                moved(path.stat().st_size)
+                return digest
+        with self._explained(name), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            from huggingface_hub import hf_hub_download
 
-            # The client drops the token when a redirect leads to another host.
-            with get_session().stream(
-                "GET",
-                self._link(name),
-                headers=build_hf_headers(token=self._token),
-                follow_redirects=True,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            ) as response:
-                hf_raise_for_status(response)
-                yield from response.iter_bytes(CHUNK)
+            arrived = hf_hub_download(
+                self._repo,
+                self._in_repo(name),
+                revision=self.revision,
+                token=self._token,
+                endpoint=self._endpoint,
+                local_dir=folder,
+                cache_dir=folder,  # or it would take the copy that has just proved wrong
+                tqdm_class=_silent_bar(moved),
+            )
+            os.replace(arrived, path)
+        return hash_file(path)
 
     def mismatch(self, name: str) -> FarmError:
         return IntegrityError(
@@ -111,7 +137,10 @@ class HubFolder:
         # Releases of huggingface_hub differ in their HTTP library; this is the base of its errors.
         network_fault: type[Exception] = errors.HfHubHTTPError.__bases__[0]
         try:
-            yield
+            try:
+                yield
+            except errors.LocalEntryNotFoundError as error:  # it wraps whatever kept the file from coming
+                raise error.__cause__ or error from None
         except errors.HfHubHTTPError as error:
             raise self._refusal(name, error.response) from None
         except errors.HFValidationError as error:
@@ -119,6 +148,8 @@ class HubFolder:
         except errors.OfflineModeIsEnabled:
             raise Transient(f"{self.url(name)}: the hub is not asked while HF_HUB_OFFLINE is set.") from None
         except (network_fault, OSError) as error:
+            if getattr(error, "errno", None) in _DISK_FAULTS:
+                raise
             raise Transient(
                 f"{self.url(name)}: {self._endpoint} cannot be reached ({type(error).__name__}: {error}).\n"
                 "Check the network, and try again."
@@ -148,3 +179,23 @@ class HubFolder:
                 f"See its files at {page}/tree/{self.revision}"
             )
         return FarmError(f"{place}: the hub answered with status {status}.\nSee {page}")
+
+
+def _silent_bar(moved: Callable[[int], None]) -> Any:
+    """A tqdm class that prints nothing and tells `moved`. Of a download's bars, the furthest counts."""
+    from tqdm import tqdm
+
+    told = 0
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+        def update(self, n: int = 1) -> None:
+            nonlocal told
+            self.n += n
+            if (more := self.n - told) > 0:
+                told += more
+                moved(more)
+
+    return Bar

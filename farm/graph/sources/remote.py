@@ -1,7 +1,8 @@
 """What the hub and S3 have in common as homes of graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from farm.errors import BadInput, FarmError
@@ -26,7 +27,8 @@ class Remote(Protocol):
     def look(self, name: str) -> RemoteFile:
         """Raises `NoSuchFile` if the file is not there."""
 
-    def stream(self, name: str) -> Iterator[bytes]: ...
+    def fetch(self, name: str, path: Path, moved: Callable[[int], None], expected: str | None) -> str:
+        """Write a file to `path` and return its SHA-256. A local copy must match `expected`, if given."""
 
     def mismatch(self, name: str) -> FarmError:
         """The error for a download with other bytes than were expected."""

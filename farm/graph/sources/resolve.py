@@ -19,7 +19,6 @@ from farm.graph.sources.remote import NoSuchFile, Remote, RemoteFile
 from farm.graph.sources.s3 import BucketFolder
 from farm.graph.summary import GraphSummary, reading_graph
 from farm.records import Blob
-from farm.store.layout import blob_key
 from farm.util.hashing import fingerprint, hash_value, remembered_hash
 from farm.util.progress import Event, Progress, silent
 
@@ -77,8 +76,7 @@ def share(source: Source, store: Store, progress: Progress = silent) -> None:
         with transfer("upload", str(path), file.size, progress) as moved, reading_graph(path, str(path)):
             store.put_file(path, moved, blob=_blob(file))
         if not holds(path, file):
-            # What went up is not what its name says, and nobody would upload it again.
-            store.backend.delete(blob_key(file.sha256))
+            store.discard(file.sha256)
             raise _changed(path)
 
 
@@ -116,11 +114,15 @@ def _resolve_hub(address: str, token: str | None, progress: Progress) -> Source:
         source = source or remember(_resolve_remote(hub, address, hub.revision, progress), hub.identity)
     except Transient as error:
         # Once the hub has named a newer commit, the earlier one is known to be stale.
-        if earlier is None or hub.identity != asked:
+        if hub.identity != asked:
             raise
-        cause = str(error).splitlines()[0]
-        progress(Event("warning", f"{cause} Using commit {earlier.revision}, as found earlier."))
-        source = earlier
+        if earlier:
+            source, found = earlier, "as found earlier"
+        elif hub.keep_to_cache():
+            source, found = _resolve_remote(hub, address, hub.revision, progress), "from the hub's cache"
+        else:
+            raise
+        progress(Event("warning", f"{str(error).splitlines()[0]} Using commit {source.revision}, {found}."))
     if source != earlier:
         remember(source, asked)
     return replace(source, address=address)
@@ -165,7 +167,7 @@ def _known(name: str, listing: RemoteFile) -> SourceFile | None:
 
 def _learn(remote: Remote, name: str, listing: RemoteFile, path: Path, progress: Progress) -> SourceFile:
     """Download a file to `path`, and remember its hash."""
-    file = download(remote, name, listing.size, path, progress)
+    file = download(remote, name, listing, path, progress)
     if listing.sha256 and listing.sha256 != file.sha256:
         raise remote.mismatch(name)
     if not listing.sha256 and (listing.size not in (None, file.size) or remote.look(name) != listing):
@@ -178,10 +180,10 @@ def _materialise_remote(source: Source, token: str | None, progress: Progress) -
     def remote() -> Remote:
         if source.address.startswith("hf://"):
             return HubFolder(source.address, token, source.revision)
-        return BucketFolder(source.address)
+        return BucketFolder(source.address, patient=True)
 
     def fetch(file: SourceFile, path: Path) -> None:
-        if download(remote(), file.name, file.size, path, progress) != file:
+        if download(remote(), file.name, file, path, progress) != file:
             raise remote().mismatch(file.name)
 
     return assemble(source, fetch)

@@ -1,15 +1,18 @@
 """Graphs at s3://bucket/key."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
 
 from farm.errors import BadInput, FarmError
 from farm.graph.sources.remote import NoSuchFile, RemoteFile
+from farm.store.backends.retry import RetryingBackend
 
 
 class BucketFolder:
-    """A graph's folder in an S3 bucket."""
+    """A graph's folder in an S3 bucket. With `patient`, a download waits out an outage and resumes."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, *, patient: bool = False) -> None:
         bucket, _, key = address.removeprefix("s3://").partition("/")
         self.graph = key.rpartition("/")[2]
         if not bucket or self.graph in ("", ".", ".."):
@@ -17,6 +20,7 @@ class BucketFolder:
         from farm.store.backends.s3 import S3Backend
 
         self._backend = S3Backend(f"s3://{bucket}")
+        self._reader = RetryingBackend(self._backend) if patient else self._backend
         self._prefix = key.removesuffix(self.graph)
 
     def url(self, name: str) -> str:
@@ -29,11 +33,16 @@ class BucketFolder:
             raise self._absent(name)
         return RemoteFile((self._backend.client.meta.endpoint_url, self.url(name), tag), size=stat.size)
 
-    def stream(self, name: str) -> Iterator[bytes]:
-        try:
-            yield from self._backend.stream(self._prefix + name)
-        except FileNotFoundError:
-            raise self._absent(name) from None
+    def fetch(self, name: str, path: Path, moved: Callable[[int], None], expected: str | None) -> str:
+        digest = hashlib.sha256()
+        with path.open("wb") as file:
+            try:
+                for chunk in self._reader.stream(self._prefix + name):
+                    digest.update(chunk)
+                    moved(file.write(chunk))
+            except FileNotFoundError:
+                raise self._absent(name) from None
+        return digest.hexdigest()
 
     def mismatch(self, name: str) -> FarmError:
         return FarmError(f"{self.url(name)} has changed since the build was planned.\nSubmit again.")

@@ -1,11 +1,15 @@
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
+from huggingface_hub import constants, file_download, hf_hub_download
+from huggingface_hub.utils import _http
 
 from farm.errors import BadInput, FarmError, IntegrityError, Transient
 from farm.graph.sources.resolve import materialise, resolve, share
@@ -14,7 +18,7 @@ from farm.util.files import cache_root
 from farm.util.hashing import hash_file
 from tests.support import graphs
 from tests.support.hub import hub_server
-from tests.support.s3 import free_port
+from tests.support.s3 import free_port, proxy_for
 
 ADDRESS = "hf://org/repo/onnx/model.onnx"
 TOKEN = "hf_secret123"
@@ -37,6 +41,10 @@ def downloaded(events):
 def hub(monkeypatch):
     """A hub whose main branch has a graph with external data. It never sees the user's own token."""
     monkeypatch.setenv("HF_TOKEN", "hf_other")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hub-cache").absolute()))
+    # The client waits a second or more before each new try.
+    for module in (file_download, _http):
+        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     with hub_server() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.endpoint)
         model()
@@ -175,7 +183,7 @@ def test_a_damaged_copy_is_fetched_again(hub):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "error"), [(lambda data: data[:50], Transient), (lambda data: data[::-1], IntegrityError)]
+    ("spoil", "error"), [(lambda data: b"", Transient), (lambda data: data[::-1], IntegrityError)]
 )
 def test_a_bad_download_is_never_kept(hub, spoil, error):
     whole, hub.spoil = hub.spoil, spoil
@@ -189,6 +197,49 @@ def test_a_bad_download_is_never_kept(hub, spoil, error):
     assert list((cache_root() / "sources/partial").iterdir()) == []
     hub.spoil = whole
     assert_whole(materialise(source), source)
+
+
+def test_a_download_waits_its_turn_and_resumes(hub, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 10)
+    source, events, cuts = resolve(ADDRESS), [], [50]
+    hub.busy, hub.spoil = 2, lambda data: data[: cuts.pop()] if cuts else data
+    assert_whole(materialise(source, progress=events.append), source)
+    assert (hub.busy, hub.downloads[1:]) == (0, ["onnx/data/w.bin", "onnx/data/w.bin from 50"])
+    assert (events[1].done, events[-1].done) == (10, source.files[1].size)
+
+
+def fill_hub_cache(hub):
+    names = ("onnx/model.onnx", "onnx/data/w.bin")
+    paths = [Path(hf_hub_download("org/repo", name, endpoint=hub.endpoint)) for name in names]
+    hub.downloads.clear()
+    return paths
+
+
+def test_the_users_hub_cache_spares_a_download_unless_it_is_damaged(hub, another_machine):
+    _, data = fill_hub_cache(hub)
+    source = resolve(ADDRESS)
+    assert_whole(materialise(source), source)
+    assert hub.downloads == []
+    data.write_bytes(bytes(data.stat().st_size))
+    another_machine()
+    assert_whole(materialise(source), source)
+    assert hub.downloads == ["onnx/data/w.bin"]
+
+
+def test_the_users_hub_cache_serves_offline(hub):
+    fill_hub_cache(hub)
+    hub.status, events = 503, []
+    source = resolve(ADDRESS, progress=events.append)
+    assert (source.revision, source.sha256) == (hub.revisions["main"], resolve(str(model())).sha256)
+    assert "from the hub's cache" in events[-1].name
+    assert_whole(materialise(source), source)
+
+
+@pytest.mark.parametrize(("status", "error"), [(503, Transient), (403, BadInput)])
+def test_a_worker_tells_an_outage_from_a_refusal(hub, status, error):
+    source, hub.status = resolve(ADDRESS), status
+    with pytest.raises(error, match=f"status {status}"):
+        materialise(source)
 
 
 def test_a_gated_repository(hub, monkeypatch):
@@ -275,3 +326,15 @@ def test_s3(s3_url, another_machine):
     another_machine()
     with pytest.raises(FarmError, match=r"w\.bin has changed since the build was planned"):
         materialise(source)
+
+
+def test_a_worker_waits_out_an_outage_of_the_graphs_bucket(s3_url, s3_endpoint, another_machine, monkeypatch):
+    S3Backend(s3_url).upload("m.onnx", Path(graphs.matmul("m.onnx")))
+    source, faults = resolve(f"{s3_url}/m.onnx"), [503]
+    another_machine()
+    with proxy_for(s3_endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        proxy.rule = lambda *request: faults.pop() if faults else None
+        assert_whole(materialise(source), source)
+    assert len(proxy.requests) == 2
