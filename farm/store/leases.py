@@ -58,16 +58,30 @@ class Lease:
                 "stopped short of changing anything further. Run the same command again."
             )
 
+    def _not_renewed(self, error: Exception) -> str:
+        minutes = max(0, self._expires - MARGIN - time.time()) / 60
+        return (
+            f"The lease on {self.store.url} could not be renewed. Unless that works within {minutes:.0f} "
+            f"minutes, this run stops short of changing anything further.\n{error}"
+        )
+
     @contextmanager
-    def kept(self, claim: Claim) -> Iterator["Lease"]:
+    def kept(self, claim: Claim, progress: Progress) -> Iterator["Lease"]:
         """Renew a claim that was just written, and withdraw it at the end."""
         self._expires, done = claim.expires, threading.Event()
 
         def renew() -> None:
+            failing = False
             while not done.wait(LIFETIME / 10) and self.is_held():
-                with suppress(FarmError, OSError):
-                    renewed = self.claim()
+                renewed = self.claim()
+                try:
                     self.store.backend.write(self.key, renewed.encode())
+                except (FarmError, OSError) as error:
+                    if not failing:
+                        progress(Event("warning", self._not_renewed(error)))
+                    failing = True
+                else:
+                    failing = False
                     if self.is_held():
                         self._expires = renewed.expires
 
@@ -92,7 +106,7 @@ def writing(store: Store, progress: Progress = silent) -> Iterator[Lease]:
     claim = lease.claim()
     store.backend.write(lease.key, claim.encode())
     store.hide_from_git()
-    with lease.kept(claim):
+    with lease.kept(claim, progress):
         told = False
         while (lock := store.backend.read(layout.GC_LOCK)) and _is_live(lock.data):
             if not told:
@@ -103,7 +117,7 @@ def writing(store: Store, progress: Progress = silent) -> Iterator[Lease]:
 
 
 @contextmanager
-def collecting(store: Store) -> Iterator[Lease]:
+def collecting(store: Store, progress: Progress = silent) -> Iterator[Lease]:
     """Have the store to oneself, or refuse because a writer or another collector is at work."""
     store.require_safe_writes()
     lease = Lease(store, layout.GC_LOCK)
@@ -115,7 +129,7 @@ def collecting(store: Store) -> Iterator[Lease]:
             raise StoreUnavailable(
                 f"Another clean-up is at work on {store.url}. Try again when it has ended. {_IF_KILLED}"
             )
-    with lease.kept(claim):
+    with lease.kept(claim, progress):
         for info in store.records(layout.LEASES):
             stored = store.backend.read(info.key)
             if stored and _is_live(stored.data):

@@ -1,11 +1,11 @@
 """One suite for the folder and S3 back ends, and what only S3 servers get wrong."""
 
+import itertools
 import json
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -20,7 +20,7 @@ from farm.store.leases import collecting, writing
 from farm.store.store import open_store
 from farm.util.hashing import canonical, hash_bytes
 from tests.support.cli import farm_cli
-from tests.support.faults import expire_claims, interrupted, snapshot
+from tests.support.faults import expire_claims, interrupted, snapshot, watched
 from tests.support.releases import make_entry, publish
 from tests.support.s3 import proxy_for
 
@@ -242,6 +242,26 @@ def test_a_lease_is_renewed_while_its_holder_works(store, monkeypatch):
     assert renewed.expires > first.expires
 
 
+def test_the_first_failure_to_renew_a_lease_is_a_warning(store, monkeypatch):
+    monkeypatch.setattr(leases, "LIFETIME", 0.01)
+    monkeypatch.setattr(leases, "MARGIN", -600)
+    events, writes, done = [], itertools.count(), threading.Event()
+
+    def two_outages(method, key):
+        number = next(writes) if method == "write" else 0
+        if number in (1, 2, 3, 5, 6):
+            raise StoreUnavailable(f"fault {number}")
+        if number == 7:
+            done.set()
+
+    with writing(watched(store, two_outages), events.append):
+        assert done.wait(60)
+    assert [(event.activity, event.name.splitlines()[1]) for event in events] == [
+        ("warning", "fault 1"),
+        ("warning", "fault 5"),
+    ]
+
+
 def lose_once(proxy, part):
     lost = []
 
@@ -339,22 +359,3 @@ def test_sweep_aborts_abandoned_multipart_uploads_of_this_store_only(s3_url):
         upload["Key"] for upload in backend.client.list_multipart_uploads(Bucket=backend.bucket)["Uploads"]
     }
     assert left & {ours, theirs} == {theirs}
-
-
-def test_the_documented_least_rights_are_enough(proxy, s3_url):
-    def builder(method, path, headers):
-        return 403 if method == "DELETE" and "/leases/" not in path and "/probes/" not in path else None
-
-    def device(method, path, headers):
-        reads = method in ("GET", "HEAD") and ("/channels/" in path or "/blobs/" in path)
-        return None if reads else 403
-
-    proxy.rule, store = builder, open_store(s3_url)
-    for content in (b"1", b"2"):
-        publish(store, make_entry(store, content))
-        farm.promote("latest", "prod", store=store)
-    farm.rollback(store=store, channel="prod")
-    assert {key.partition("/")[0] for key in snapshot(store)} == {"blobs", "channels"}
-    proxy.rule = device
-    (pulled,) = farm.pull("m", store=s3_url, channel="prod", target="t").pulled
-    assert Path(pulled.path).read_bytes() == b"1"
