@@ -1,5 +1,6 @@
 """Engines that a GPU found wrong after they were published."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,19 +15,18 @@ from farm.store.store import Store
 def failed_entries(store: Store, entries: Iterable[Entry], keys: Keys) -> list[Entry]:
     """The entries with a failed check, but for those that passed on that CC under other settings."""
 
-    def failures(engine: str) -> list[Check]:
-        found = []
-        for info in store.records(f"{layout.CHECKS}{engine}/"):
-            with suppress(IntegrityError):
-                record = store.get_record(CheckRecord, info.key)
-                if record and record.failure and record.engine == engine and keys.is_trusted(record):
-                    found.append(record.check)
-        return found
+    def failure(key: str) -> CheckRecord | None:
+        with suppress(IntegrityError):
+            record = store.get_record(CheckRecord, key)
+            if record and record.failure and f"/{record.engine}/" in key and keys.is_trusted(record):
+                return record
+        return None
 
-    entries = list(entries)
-    engines = list({entry.sha256 for entry in entries})
+    entries, failed = list(entries), defaultdict[str, list[Check]](list)
+    listed = store.records_in(layout.CHECKS, (entry.sha256 for entry in entries))
     with ThreadPoolExecutor(16) as pool:
-        failed = dict(zip(engines, pool.map(failures, engines), strict=True))
+        for record in filter(None, pool.map(failure, (info.key for info in listed))):
+            failed[record.engine].append(record.check)
     return [entry for entry in entries if any(stands(each, entry) for each in failed[entry.sha256])]
 
 
