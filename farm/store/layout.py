@@ -32,6 +32,10 @@ def blob_key(digest: str, *, private: bool = False) -> str:
     return (PRIVATE if private else BLOBS) + digest
 
 
+def is_private(key: str) -> bool:
+    return key.removeprefix(DAMAGED).startswith(PRIVATE)
+
+
 def build_key(recipe: str, toolchain: str) -> str:
     return f"{BUILDS}{recipe}/{toolchain}.json"
 

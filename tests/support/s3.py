@@ -1,5 +1,6 @@
 """A real S3 server on loopback, and a proxy in front of it that can misbehave."""
 
+import base64
 import http.client
 import os
 import shutil
@@ -34,6 +35,7 @@ def s3_server(folder):
     settings = {
         "MINIO_UPDATE": "off",
         "MINIO_BROWSER": "off",
+        "MINIO_KMS_SECRET_KEY": f"tests:{base64.b64encode(os.urandom(32)).decode()}",
         "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
         "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
     }
@@ -58,7 +60,8 @@ def s3_server(folder):
 
 class Proxy(ThreadingHTTPServer):
     """Passes requests on and lists them. `rule(method, path, headers)` may edit the headers, and
-    may return a status to answer with instead, or "lose" to pass the request on and lose the answer."""
+    may return a status or (status, S3's error code) to answer with instead, or "lose" to pass the
+    request on and lose the answer."""
 
     daemon_threads = True
     request_queue_size = 128
@@ -85,6 +88,9 @@ class _Forward(BaseHTTPRequestHandler):
         verdict = self.server.rule(self.command, self.path, headers)
         if isinstance(verdict, int):
             return self.answer(verdict, [("Content-Length", "0")], b"")
+        if isinstance(verdict, tuple):
+            error = b"" if self.command == "HEAD" else f"<Error><Code>{verdict[1]}</Code></Error>".encode()
+            return self.answer(verdict[0], [("Content-Length", str(len(error)))], error)
         upstream = http.client.HTTPConnection(self.server.upstream)
         upstream.request(self.command, self.path, body, headers)
         reply = upstream.getresponse()

@@ -75,8 +75,19 @@ class FolderBackend(Backend):
 
     def write(self, key: str, data: bytes) -> None:
         with self._explained():
-            write_atomic(self.root / key, data, durable=True)
+            write_atomic(self._place(key), data, durable=True)
         self._settle(key)
+
+    def _place(self, key: str) -> Path:
+        """Where to write. Users who may only read the store, as a web server does, get no private blob."""
+        if layout.is_private(key):
+            folder = (self.root / key).parent
+            with suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                if not (mode := folder.stat().st_mode) & stat.S_IWOTH:
+                    with suppress(PermissionError):  # some file systems have no modes
+                        folder.chmod(mode & ~stat.S_IRWXO)
+        return self.root / key
 
     def _settle(self, key: str) -> None:
         """Make a rename last, so that a power cut cannot keep a channel's move and lose its blobs."""
@@ -100,7 +111,7 @@ class FolderBackend(Backend):
     def upload(self, key: str, path: Path, sent: Sent | None = None) -> None:
         with (
             self._explained(),
-            replacing(self.root / key) as temporary,
+            replacing(self._place(key)) as temporary,
             path.open("rb") as source,
             temporary.open("wb") as copy,
         ):
@@ -114,7 +125,7 @@ class FolderBackend(Backend):
 
     def move(self, key: str, destination: str) -> None:
         with self._explained():
-            (self.root / destination).parent.mkdir(parents=True, exist_ok=True)
+            self._place(destination).parent.mkdir(parents=True, exist_ok=True)
             os.replace(self.root / key, self.root / destination)
         with suppress(PermissionError):
             os.utime(self.root / destination)
@@ -129,7 +140,7 @@ class FolderBackend(Backend):
                 sent(path.stat().st_size)
 
     def _link(self, key: str, path: Path) -> None:
-        with replacing(self.root / key) as temporary:
+        with replacing(self._place(key)) as temporary:
             temporary.touch()
             if len({(s.st_uid, s.st_gid, s.st_mode) for s in (temporary.stat(), path.stat())}) > 1:
                 raise PermissionError("a link would not get the rights that this folder gives new files")
@@ -150,7 +161,7 @@ class FolderBackend(Backend):
                 if path.name.startswith(TEMPORARY_PREFIX) and path.stat().st_mtime < before:
                     path.unlink()
                     removed += 1
-        for prefix in (layout.BUILDS, layout.CHECKS, layout.LOGS):
+        for prefix in (layout.ANALYSES, layout.BUILDS, layout.CHECKS, layout.LOGS, layout.REFERENCES):
             for folder in (self.root / prefix).glob("*"):
                 with suppress(OSError):  # only empty ones go
                     folder.rmdir()

@@ -1,6 +1,5 @@
 """A store in an S3 bucket, on AWS or on any server that speaks its protocol."""
 
-import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -9,26 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import botocore.session
 from botocore import exceptions
-from botocore.config import Config
-from urllib3.exceptions import HTTPError
 
 from farm.errors import BadInput, FarmError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, Sent, StoredObject
+from farm.store.backends.s3_client import make_client
+from farm.store.backends.s3_errors import ABSENT, CredentialsExpired, error_code, explained
 from farm.util.hashing import CHUNK
 
-_ABSENT = {"NoSuchKey", "404", "NotFound"}
 _LOST = {"PreconditionFailed", "412"}
 _CONFLICT = {"ConditionalRequestConflict", "409"}
 _UNSUPPORTED = {"NotImplemented", "501"}
 _UPLOAD_PART = 32 << 20
-
-
-def _code(error: Any) -> str:
-    return str(error.response.get("Error", {}).get("Code", ""))
 
 
 class S3Backend(Backend):
@@ -40,45 +33,28 @@ class S3Backend(Backend):
             raise BadInput(f'"{url}" names no bucket. Write it like s3://bucket/prefix.')
         self.prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
         self.url = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
-        attempts = os.environ.get("AWS_MAX_ATTEMPTS") or "4"
-        if not attempts.isdecimal() or not int(attempts):
-            raise BadInput(f'AWS_MAX_ATTEMPTS is "{attempts}". Set it to a number, 1 or more.')
-        config = Config(
-            connect_timeout=5,
-            read_timeout=60,
-            max_pool_connections=32,
-            retries={"mode": "standard", "total_max_attempts": int(attempts)},
-            # The default checksums break some servers, and blobs are checked by their own hash.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
-        with self._explained(""):
-            self.client = botocore.session.get_session().create_client("s3", config=config)
+        self._temporary = self._expired = self._versioned = False
+        with explained(self.url):
+            self._connect()
+
+    def _connect(self) -> None:
+        client = make_client()
+        client.meta.events.register("before-send.s3", self._note_token)
+        self.client, self._expired = client, False
+
+    def _note_token(self, request: Any, **_: Any) -> None:
+        self._temporary = "X-Amz-Security-Token" in request.headers
 
     @contextmanager
     def _explained(self, key: str) -> Iterator[None]:
         try:
-            yield
-        except exceptions.ClientError as error:
-            code, status = _code(error), error.response["ResponseMetadata"].get("HTTPStatusCode", 500)
-            if code in _ABSENT:
-                raise FileNotFoundError(f"{self.url}/{key}") from error
-            if code == "NoSuchBucket":
-                raise BadInput(f'The bucket "{self.bucket}" does not exist. Create it first.') from error
-            if status >= 500 or status in (408, 429) or code == "RequestTimeout":
-                raise StoreUnavailable(f"{self.url} failed: {error}") from error
-            raise BadInput(
-                f"{self.url}/{key} was refused: {error}\nCheck the credentials and their rights:  farm doctor"
-            ) from error
-        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
-            raise BadInput(
-                f"{self.url} needs AWS credentials, and none were found.\n"
-                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-            ) from error
-        except (exceptions.ParamValidationError, exceptions.ProfileNotFound, ValueError) as error:
-            raise BadInput(f"{self.url} cannot be used: {error}") from error
-        except (exceptions.BotoCoreError, HTTPError) as error:
-            raise StoreUnavailable(f"{self.url} cannot be reached: {error}") from error
+            with explained(self.url, key, temporary=lambda: self._temporary):
+                if self._expired:  # a client reads the credentials file only once
+                    self._connect()
+                yield
+        except CredentialsExpired:
+            self._expired = True
+            raise
 
     def _at(self, key: str) -> dict[str, str]:
         return {"Bucket": self.bucket, "Key": self.prefix + key}
@@ -86,6 +62,7 @@ class S3Backend(Backend):
     def read(self, key: str) -> StoredObject | None:
         with suppress(FileNotFoundError), self._explained(key):
             answer = self.client.get_object(**self._at(key))
+            self._versioned |= answer.get("VersionId", "null") != "null"
             data = bytearray()
             with closing(answer["Body"]) as body:
                 while len(data) <= MAX_RECORD_BYTES and (chunk := body.read(CHUNK)):
@@ -101,7 +78,7 @@ class S3Backend(Backend):
             try:
                 answer = self.client.get_object(**self._at(key), **(span if offset or size else {}))
             except exceptions.ClientError as error:
-                if _code(error) == "InvalidRange":
+                if error_code(error) == "InvalidRange":
                     return
                 raise
             with closing(answer["Body"]) as body:
@@ -109,7 +86,13 @@ class S3Backend(Backend):
 
     def _head(self, key: str) -> Any:
         with suppress(FileNotFoundError), self._explained(key):
-            return self.client.head_object(**self._at(key))
+            try:
+                return self.client.head_object(**self._at(key))
+            except exceptions.ClientError as error:
+                if error_code(error) in ("400", "403"):
+                    # The answer to a HEAD has no body, and so no cause. That to a GET tells it.
+                    self.client.get_object(**self._at(key))["Body"].close()
+                raise
         return None
 
     def stat(self, key: str) -> ObjectInfo | None:
@@ -134,6 +117,7 @@ class S3Backend(Backend):
         put = self.client.put_object(
             **self._at(key), Body=data, CacheControl=_cache_control(key), **condition
         )
+        self._versioned |= put.get("VersionId", "null") != "null"
         return str(put.get("ETag", ""))
 
     def write(self, key: str, data: bytes) -> None:
@@ -148,9 +132,9 @@ class S3Backend(Backend):
                     self._put(key, data, **condition)
                     return True
                 except exceptions.ClientError as error:
-                    if _code(error) in _LOST | _ABSENT:
+                    if error_code(error) in _LOST | ABSENT:
                         return False
-                    if _code(error) not in _CONFLICT:
+                    if error_code(error) not in _CONFLICT:
                         raise
                 time.sleep(0.05 * 2**attempt)
         raise StoreUnavailable(f"{self.url}/{key} kept meeting other writes. Try again.")
@@ -178,6 +162,9 @@ class S3Backend(Backend):
         with suppress(FileNotFoundError), self._explained(key):
             self.client.delete_object(**self._at(key))
 
+    def keeps_versions(self) -> bool:
+        return self._versioned
+
     def honours_conditions(self) -> bool:
         return self._probe
 
@@ -193,7 +180,7 @@ class S3Backend(Backend):
             return self.swap(key, b"won", tag) or b"".join(self.stream(key)) == b"won"
         except FarmError as error:
             cause = error.__cause__
-            if isinstance(cause, exceptions.ClientError) and _code(cause) in _UNSUPPORTED:
+            if isinstance(cause, exceptions.ClientError) and error_code(cause) in _UNSUPPORTED:
                 return False
             raise
         finally:
@@ -221,4 +208,6 @@ class S3Backend(Backend):
 
 
 def _cache_control(key: str) -> str:
+    if layout.is_private(key):
+        return "private, no-store"
     return "public, max-age=31536000, immutable" if key.startswith(layout.BLOBS) else "no-cache"
