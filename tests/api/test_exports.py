@@ -29,6 +29,8 @@ reveal_type(result.pulled[0].engine)  # farm.records.Entry
 reveal_type(farm.load("m"))  # farm.runtime.engine.Engine
 reveal_type(farm.submit("all", rebuild=True).builds[0])  # farm.driver.results.BuildReport
 reveal_type(farm.promote("latest", "prod").moved)  # bool
+farm.submit("all", rebuidl=True)  # Unexpected keyword argument "rebuidl"
+farm.plan("all", concurrency="4")  # Argument "concurrency" to "plan" has incompatible type
 farm.pull("m", ofline=True)  # Unexpected keyword argument "ofline"
 farm.pull("m", batch_size="8")  # Argument "batch_size" to "pull" has incompatible type
 farm.ls().engine  # "LsResult" has no attribute "engine"
