@@ -81,6 +81,10 @@ class Backend(ABC):
         """Whether `swap` really refuses a writer that lost."""
         return True
 
+    def keeps_versions(self) -> bool:
+        """Whether answers so far have shown that `delete` only hides an object, and frees no space."""
+        return False
+
     def sweep(self, before: float) -> int:
         """Remove what killed writers left half-written before that time, and say how many."""
         return 0
