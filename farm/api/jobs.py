@@ -17,6 +17,7 @@ from farm.errors import BadInput
 from farm.graph.info import GraphTensor, Source
 from farm.graph.sources.resolve import resolve
 from farm.planner import job_template
+from farm.planner.dependent_dims import DependentDims
 from farm.planner.profiles import as_key, names_batch, resolve_profiles, under_options
 from farm.util.progress import Progress, silent
 from farm.util.text import suggest
@@ -55,7 +56,11 @@ def models(options: SubmitOptions) -> list[ModelInfo]:
         values = {
             n: dict(zip(bounds, map(list, span), strict=True)) for n, span in profiles[0].values.items()
         }
-        dims, shapes = _dims(profiles[0], shape_options), _shapes(model, shape_options)
+        try:
+            dims = _dims(profiles[0], shape_options)
+        except BadInput as error:
+            raise BadInput(f"{model.subject} {error}") from None
+        shapes = _shapes(model, shape_options)
         targets = list(model.targets or registry.targets)
         for precision in precisions_of(model, asked):
             graph = model.graph(precision)
@@ -67,9 +72,13 @@ def models(options: SubmitOptions) -> list[ModelInfo]:
 
 def _dims(profile: ProfileConfig, options: ShapeOptions) -> dict[str, list[int]]:
     """Only the graph tells which is the batch if no name does, and then the options for it are left out."""
-    dims = {name: options.dims.get(name, sizes) for name, sizes in profile.dims.items()}
+    asked = {name: options.dims.get(name, sizes) for name, sizes in profile.dims.items()}
+    dependent = DependentDims((), asked)
+    dependent.reconcile({name: sizes for name, sizes in profile.dims.items() if not isinstance(sizes, str)})
+    dims = {name: sizes for name, sizes in asked.items() if not isinstance(sizes, str)}
     if any(map(names_batch, dims)):
         dims = {name: under_options(sizes, options, batch=names_batch(name)) for name, sizes in dims.items()}
+    dims |= dependent.derive(dims)
     return {name: list(sizes) for name, sizes in dims.items()}
 
 

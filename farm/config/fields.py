@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, WithJsonSchema
 from farm.compat.gpus import clean_cc
 from farm.compat.precisions import clean_precision
 from farm.compat.versions import clean_arch, clean_os, clean_runtime, clean_version
+from farm.config.formulas import parse_formula
 from farm.errors import BadInput
 from farm.util.text import parse_size, split_list, suggest
 
@@ -86,11 +87,65 @@ def _three(value: object, read: Callable[[object], tuple[int, ...]]) -> list[tup
     return [read(value)] * 3
 
 
-def clean_dim(value: object) -> tuple[int, ...]:
+def clean_dim(value: object) -> tuple[int, int, int] | str:
+    """[min, opt, max], or the text of a formula."""
+    if isinstance(value, str) and parse_formula(value):
+        return value.strip()
+    if isinstance(value, str) and re.match(r"[\W\d]*[a-wyz_]", value, re.IGNORECASE):
+        raise BadInput(
+            f'"{value}" is neither sizes, like [1, 8, 16], nor a formula, like 2*batch or past + 1.'
+        )
     sizes = sum(_three(value, _sizes), ()) if isinstance(value, dict) else _sizes(value)
     if len(sizes) not in (1, 3):
         raise BadInput(f"{list(sizes)} is neither one size nor [min, opt, max].")
-    return sizes * (3 // len(sizes))
+    least, best, most = sizes * (3 // len(sizes))
+    return least, best, most
+
+
+def _named_shapes(value: object) -> dict[str, str] | None:
+    """The shapes of trtexec's "x:1x3x4x4,'y:0':1x8", also from a list. None for anything else."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not items or not all(isinstance(item, str) and ":" in item for item in items):
+        return None
+    pairs = [
+        part.rpartition(":") for item in items for part in re.split(r"[,\s]+(?=[^,\s]*:)", str(item).strip())
+    ]
+    shapes = {name.strip("'\""): shape for name, _, shape in pairs}
+    if len(shapes) < len(pairs):
+        raise BadInput("an input is given twice. Keep one.")
+    return shapes
+
+
+def _without_name(name: str, value: object) -> object:
+    """A shape or range of input `name`, in which trtexec's spelling may repeat that name."""
+    if isinstance(value, dict):
+        return {key: _without_name(name, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_name(name, item) for item in value]
+    if (named := _named_shapes(value)) and list(named) != [name]:
+        raise BadInput(f'"{value}" stands under input "{name}", and names another. Write the shape alone.')
+    return named[name] if named else value
+
+
+def _by_input(value: object) -> object:
+    """Ranges by input name, from any place in which people paste trtexec's shapes."""
+    if isinstance(value, dict) and value and all(item is None for item in value.values()):
+        value = _named_shapes(list(value)) or value  # to YAML, {x:1x3} is a key with no value
+    if not isinstance(value, dict):
+        return _named_shapes(value) or value
+    bounds = {re.sub(r"^-*|Shapes$", "", str(key)): _named_shapes(item) or {} for key, item in value.items()}
+    if bounds.keys() <= {"min", "opt", "max"} and all(bounds.values()):
+        names = dict.fromkeys(name for shapes in bounds.values() for name in shapes)
+        return {
+            name: {key: shapes[name] for key, shapes in bounds.items() if name in shapes} for name in names
+        }
+    return {name: _without_name(name, item) for name, item in value.items()}
+
+
+def _float_precision(value: object) -> str:
+    if (precision := clean_precision(_text(value))) not in ("fp32", "fp16", "bf16"):
+        raise BadInput(f"an input or output can be fp32, fp16 or bf16, not {precision}.")
+    return precision
 
 
 def _version(value: object) -> tuple[str, ...]:
@@ -153,6 +208,10 @@ Runtime = Annotated[str, cleaned(lambda value: clean_runtime(_text(value)))]
 System = Annotated[str, cleaned(lambda value: clean_os(_text(value)))]
 Architecture = Annotated[str, cleaned(lambda value: clean_arch(_text(value)))]
 Bytes = Annotated[int, cleaned(_memory), _schema(_WORD)]
-Dim = Annotated[tuple[int, int, int], cleaned(clean_dim), _schema(_WORD, _LIST, _RANGE)]
+FloatPrecision = Annotated[str, cleaned(_float_precision)]
+Dim = Annotated[tuple[int, int, int] | str, cleaned(clean_dim), _schema(_WORD, _LIST, _RANGE)]
 Shapes = Annotated[Span, cleaned(lambda value: _three(value, _sizes)), _RANGED]
 Values = Annotated[Span, cleaned(lambda value: _three(value, _integers)), _RANGED]
+_BY_INPUT = _schema({"type": "object", "additionalProperties": _RANGED.json_schema}, _WORD, _LIST)
+ShapesByInput = Annotated[dict[str, Shapes], cleaned(_by_input), _BY_INPUT]
+ValuesByInput = Annotated[dict[str, Values], cleaned(_by_input), _BY_INPUT]

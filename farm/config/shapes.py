@@ -42,10 +42,9 @@ def shape_options(
         numbers[name] = int(str(value))
     for name, value in _pairs("--dim", dims).items():
         try:
-            least, best, most = clean_dim(value)
+            ranges[name] = clean_dim(value)
         except BadInput as error:
             raise BadInput(f"--dim {name}: {error}") from None
-        ranges[name] = (least, best, most)
     return ShapeOptions(batch_size, static_batch, static_shape, numbers, ranges)
 
 
@@ -76,7 +75,8 @@ def variant_name(options: ShapeOptions) -> str:
         if static is not None:
             words.append(f"{'static' if static else 'dynamic'}-{what}")
     words += [f"{name}{value}" for name, value in sorted(options.settings.items())]
-    words += [f"{name}{'_'.join(map(str, sizes))}" for name, sizes in sorted(options.dims.items())]
+    for name, sizes in sorted(options.dims.items()):
+        words.append(f"{name}={sizes}" if isinstance(sizes, str) else f"{name}{'_'.join(map(str, sizes))}")
     name = "-".join(words)
     safe = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:80]
     return name if safe == name else f"{safe}-{hash_bytes(name.encode())[:8]}"

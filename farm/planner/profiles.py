@@ -4,32 +4,37 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from farm.config.fields import Span
+from farm.config.formulas import Sizes
 from farm.config.models import ModelConfig, ProfileConfig, ShapeOptions
 from farm.config.shapes import asked_profiles
 from farm.errors import BadInput
 from farm.graph.info import Dimension, GraphTensor
+from farm.planner.dependent_dims import DependentDims, dimension_names
 from farm.records import Profile, Range
 from farm.util.text import nearest
 
-Sizes = tuple[int, int, int]
 # Names that exporters give to any dimension of unknown size.
 _PLACEHOLDER = re.compile(r"\W*|-?\d+|none|null|unk|unknown|dyn|dynamic|any|_+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class ResolvedProfiles:
-    """`valued` are the inputs whose ranges hold values, and `fixed` those whose shapes the graph fixes.
+    """A model's optimisation profiles, and what they mean for its graph.
 
-    `unname_dims` are names that TensorRT must not take as a promise of equal sizes.
+    `valued` are the inputs whose ranges hold values, and `fixed` those whose shapes the graph fixes.
+    `unname_dims` are names that TensorRT must not take as a promise of equal sizes. `open_batch` are
+    the inputs whose fixed axis 0 the job file opens. `warning` is for an option that had no effect.
     """
 
     profiles: tuple[Profile, ...]
     valued: tuple[str, ...]
     fixed: tuple[str, ...]
     unname_dims: tuple[str, ...]
+    open_batch: tuple[str, ...] = ()
+    warning: str | None = field(default=None, compare=False)
 
 
 def is_named(dimension: Dimension) -> bool:
@@ -91,6 +96,8 @@ def resolve_profiles(
 ) -> ResolvedProfiles:
     asked = asked_profiles(model, options)
     valued = tuple(t.name for t in inputs if t.shape_tensor or any(t.name in each.values for each in asked))
+    opened = tuple(t.name for t in inputs if t.name not in valued and _opens_batch(t, asked))
+    inputs = [replace(t, shape=(None, *(t.shape or ())[1:])) if t.name in opened else t for t in inputs]
     resolvers = [_Resolver(model, inputs, valued, each, options) for each in asked]
     profiles = tuple(resolver.profile() for resolver in resolvers)
     names = Counter(size for tensor in inputs for size in tensor.shape or () if isinstance(size, str))
@@ -104,9 +111,29 @@ def resolve_profiles(
     )
     if len(profiles) > 1 and len(fixed) == len(inputs):
         raise BadInput(f"{model.subject} has several profiles, but its graph fixes every shape. Remove them.")
-    return ResolvedProfiles(
-        profiles, valued, fixed, tuple(sorted(loose.union(*(each.loose for each in resolvers))))
-    )
+    unnamed = tuple(sorted(loose.union(*(each.loose for each in resolvers))))
+    warning = None
+    if options.static_batch is False and inputs and not any(each.has_batch() for each in resolvers):
+        warning = (
+            f"{model.subject}: --dynamic-batch has no effect, because its graph fixes the batch: "
+            f"{', '.join(map(describe, inputs))}.\n{_open_advice(model, inputs)}"
+        )
+    return ResolvedProfiles(profiles, valued, fixed, unnamed, opened, warning)
+
+
+def _opens_batch(tensor: GraphTensor, asked: Sequence[ProfileConfig]) -> bool:
+    if not tensor.shape or not isinstance(fixed := tensor.shape[0], int):
+        return False
+    shapes = (shape for each in asked for shape in each.shapes.get(tensor.name, ()))
+    return any(len(shape) == len(tensor.shape) and shape[0] != fixed for shape in shapes)
+
+
+def _open_advice(model: ModelConfig, inputs: Sequence[GraphTensor]) -> str:
+    opened = [replace(t, shape=(None, *t.shape[1:])) for t in inputs if t.shape and not t.shape_tensor]
+    if not opened:
+        return ""
+    example = ", ".join(example_shapes(tensor, {}) for tensor in opened[:3])
+    return f"To open axis 0, add{'' if model.place else ' in a job file'}:  shapes: {{{example}}}"
 
 
 class _Resolver:
@@ -120,15 +147,16 @@ class _Resolver:
     ) -> None:
         self.model, self.inputs, self.asked, self.options = model, inputs, asked, options
         self.data = [tensor for tensor in inputs if tensor.name not in valued]
-        self.names = {str(size) for tensor in inputs for size in tensor.shape or () if isinstance(size, str)}
+        self.names = dimension_names(inputs, asked.dims | dict(options.dims))
         self.overrides = {name: sizes for name, sizes in options.dims.items() if name in self.names}
-        self.dims = asked.dims | self.overrides
+        self.dims = _ranges_in(asked.dims | self.overrides)
+        self.dependent = DependentDims(inputs, asked.dims | self.overrides)
         self.loose: set[str] = set()
-        leading = [tensor.shape[0] for tensor in self.data if tensor.shape]
-        batchy = list(filter(names_batch, self.names))
-        self.batch: set[Dimension] = set(
-            batchy or [size for size in leading if not isinstance(size, int)][:1]
-        )
+        self.batch: set[Dimension] = {name for name in self.names if names_batch(name)}
+        if not self.batch:
+            leading = [t.shape[0] for t in self.data if t.shape and not isinstance(t.shape[0], int)]
+            for first in leading[:1]:
+                self.batch = {first, *self.dependent.operands(str(first))[:1]}
 
     def _refuse(self, cause: str, advice: str = "") -> BadInput:
         listing = f"Its inputs: {', '.join(map(describe, self.inputs))}."
@@ -139,7 +167,14 @@ class _Resolver:
         data = self.data
         given = {t.name: self._given(t) for t in data if t.name in self.asked.shapes}
         self._learn_names([tensor for tensor in data if tensor.name in given], given)
-        axes = {t.name: self._optioned(t, given.get(t.name) or self._by_names(t)) for t in data}
+        derived = self._derived()
+        axes = {}
+        for tensor in data:
+            own = self._optioned(tensor, given.get(tensor.name) or self._by_names(tensor, derived))
+            shape = tensor.shape if tensor.shape is not None else (None,) * len(own)
+            axes[tensor.name] = [
+                derived.get(str(size), sizes) for size, sizes in zip(shape, own, strict=True)
+            ]
         self._require_batch(data, axes)
         return {
             tensor.name: self._range(
@@ -147,6 +182,30 @@ class _Resolver:
             )
             for tensor in self.inputs
         }
+
+    def has_batch(self) -> bool:
+        return bool(self.batch) or any(tensor.shape is None for tensor in self.data)
+
+    def _derived(self) -> dict[str, Sizes]:
+        """The dependent dimensions under the options, once the ranges given for them are seen to agree."""
+        stated = _ranges_in(self.asked.dims)
+        for tensor in (tensor for tensor in self.data if tensor.name in self.asked.shapes):
+            axes = zip(*self.asked.shapes[tensor.name], strict=True)
+            stated.update((str(size), sizes) for size, sizes in zip(tensor.shape or (), axes, strict=False))
+        ranges = dict(self.dims)
+        if batch := self.options.batch_size:
+            ranges = {str(name): (batch, batch, batch) for name in self.batch} | ranges
+        if self.model.compute is None:
+            ranges = {
+                n: under_options(sizes, self.options, batch=n in self.batch) for n, sizes in ranges.items()
+            }
+        try:
+            self.dependent.reconcile({n: sizes for n, sizes in stated.items() if n not in self.loose})
+            derived = self.dependent.derive(ranges, spared=self.loose)
+            self.dependent.require_agreement(_ranges_in(self.overrides), ranges)
+        except BadInput as error:
+            raise self._refuse(str(error)) from None
+        return derived
 
     def _require_known_names(self) -> None:
         inputs = {tensor.name for tensor in self.inputs}
@@ -169,7 +228,8 @@ class _Resolver:
                     f"gives axis {axis} of input {describe(tensor)} the sizes {list(sizes)}, "
                     f"but the graph fixes it at {size}."
                 )
-        return [self.overrides.get(str(size), sizes) for size, sizes in zip(shape, axes, strict=True)]
+        overrides = _ranges_in(self.overrides)
+        return [overrides.get(str(size), sizes) for size, sizes in zip(shape, axes, strict=True)]
 
     def _axes(self, tensor: GraphTensor, span: Span, count: int) -> list[Sizes]:
         for sizes in span:
@@ -185,22 +245,20 @@ class _Resolver:
                 if is_named(size):
                     seen.setdefault(str(size), {}).setdefault(tensor.name, set()).add(sizes)
         for name, by_input in seen.items():
-            if any(len(ranges) > 1 for ranges in by_input.values()):
-                self.loose.add(name)
-                continue
-            ranges = set().union(*by_input.values(), [self.dims[name]] if name in self.dims else [])
+            ranges = set().union(*by_input.values())
             if len(ranges) > 1:
+                self.loose.add(name)
+            elif self.dims.setdefault(name, sizes := ranges.pop()) != sizes:
                 raise self._refuse(
                     f'gives dimension "{name}" the ranges '
-                    f"{' and '.join(str(list(r)) for r in sorted(ranges))}.",
-                    "TensorRT takes dimensions of one name to be equal: give them one range.",
+                    f"{' and '.join(str(list(r)) for r in sorted([sizes, self.dims[name]]))}.",
+                    "Give it one range. If the name stands for two sizes, give each input its own shapes.",
                 )
-            self.dims = self.dims | {name: ranges.pop()}
 
     def _is_batch(self, axis: int, size: Dimension) -> bool:
         return not isinstance(size, int) and (size in self.batch if is_named(size) else axis == 0)
 
-    def _by_names(self, tensor: GraphTensor) -> list[Sizes]:
+    def _by_names(self, tensor: GraphTensor, derived: Mapping[str, Sizes]) -> list[Sizes]:
         if tensor.shape is None:
             raise self._refuse(
                 f"has no shape for input {describe(tensor)}.",
@@ -210,12 +268,15 @@ class _Resolver:
         for axis, size in enumerate(tensor.shape):
             if isinstance(size, int):
                 axes.append((size, size, size))
+            elif size in derived:
+                axes.append(derived[str(size)])
             elif size in self.dims:
                 axes.append(self.dims[str(size)])
             elif (batch := self.options.batch_size) and self._is_batch(axis, size):
                 axes.append((batch, batch, batch))
             elif is_named(size):
-                example = _add("dims", f"{as_key(str(size))}: [1, 8, 16]")
+                size = self.dependent.first_missing(str(size), self.dims)
+                example = _add("dims", f"{as_key(size)}: [1, 8, 16]")
                 raise self._refuse(
                     f'has no range for dimension "{size}" of input {describe(tensor)}.',
                     example if self.model.place else f"Add:  --dim {size}=1,8,16",
@@ -241,8 +302,18 @@ class _Resolver:
 
     def _require_batch(self, data: list[GraphTensor], axes: dict[str, list[Sizes]]) -> None:
         batch = self.options.batch_size
-        if batch and not any(sizes[1] == batch for t in data for sizes in self._batch_axes(t, axes[t.name])):
-            raise self._refuse(f"cannot take --batch-size {batch}: its graph has no dynamic batch dimension.")
+        follows = self.batch.intersection(
+            n for name in self.batch for n in self.dependent.operands(str(name))
+        )
+        if (
+            batch
+            and not follows
+            and not any(sizes[1] == batch for t in data for sizes in self._batch_axes(t, axes[t.name]))
+        ):
+            raise self._refuse(
+                f"cannot take --batch-size {batch}: its graph has no dynamic batch dimension.",
+                _open_advice(self.model, self.inputs),
+            )
 
     def _batch_axes(self, tensor: GraphTensor, axes: list[Sizes]) -> list[Sizes]:
         named = zip(tensor.shape or (), axes, strict=False)
@@ -269,6 +340,10 @@ class _Resolver:
                 "Each size must keep min <= opt <= max.",
             )
         return Range(min=least, opt=best, max=most)
+
+
+def _ranges_in(dims: Mapping[str, Sizes | str]) -> dict[str, Sizes]:
+    return {name: sizes for name, sizes in dims.items() if not isinstance(sizes, str)}
 
 
 def _add(key: str, example: str) -> str:
