@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from farm.compat.device import Device
 from farm.compat.gpus import gpu_model
@@ -18,7 +17,6 @@ from farm.util.progress import Event, Progress
 from farm.worker.check import CheckTask, check_basis, check_key
 from farm.worker.tasks import Completed, Estimate, Failed, Result
 
-_FEW_ENGINES = 16
 _MEMORY_FACTOR = 4
 _OUTDATED = "Not compared: the samples or tolerances have changed since this check."
 
@@ -58,11 +56,7 @@ class CheckResults:
             for check in entry.checks
         ]
         known = {layout.check_key(r.engine, r.check.key) for r in copies if r.check.note != _OUTDATED}
-        few = len(engines) <= _FEW_ENGINES
-        prefixes = [f"{layout.CHECKS}{engine}/" for engine in engines] if few else [layout.CHECKS]
-        with ThreadPoolExecutor(16) as pool:
-            listed = {info.key for infos in pool.map(store.records, prefixes) for info in infos}
-        places = sorted(place for place in listed - known if place.split("/")[1] in engines)
+        places = sorted({info.key for info in store.records_in(layout.CHECKS, engines)} - known)
         records = [*copies, *self._cache.read(CheckRecord, places).values()]
         gone = store.missing(filter(None, (record.check.kernel_cache for record in records)))
         return [
