@@ -199,6 +199,8 @@ class Entry(EngineArtifact):
     `target_version` is the version as the job file wrote it. `request` has a short hash for each
     input of the build, to tell later which one changed. `unchecked` lists the compute capabilities
     on which the engine has not run. `stale` marks a slot left behind on other weights.
+    `weights` is int4 for a float engine whose weights are stored so. `metadata` has the small values
+    of the graph's metadata; the large ones are in one of `files`.
     `narrowed_from` is where the engine was built to load, if a failed check took some of that away.
     """
 
@@ -217,6 +219,8 @@ class Entry(EngineArtifact):
     checks: tuple[Check, ...] = ()
     unchecked: tuple[str, ...] = ()
     narrowed_from: BuiltFor | None = None
+    weights: str | None = None
+    metadata: dict[str, Any] = {}
     imported: bool = False
     stale: bool = False
 

@@ -22,7 +22,7 @@ class ShapeOptions:
     static_batch: bool | None = None
     static_shape: bool | None = None
     settings: Mapping[str, int] = field(default_factory=dict)
-    dims: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)
+    dims: Mapping[str, tuple[int, int, int] | str] = field(default_factory=dict)
 
 
 class Config(BaseModel):
@@ -49,9 +49,9 @@ class NamedConfig(Config):
 class ProfileConfig(Config):
     """The ranges of one optimisation profile."""
 
-    dims: dict[str, fields.Dim] = Field({}, description="By dimension name: [min, opt, max], or one size.")
-    shapes: dict[str, fields.Shapes] = Field({}, description="By input name: {min, opt, max}, or one shape.")
-    values: dict[str, fields.Values] = Field({}, description="For inputs that TensorRT reads as shapes.")
+    dims: dict[str, fields.Dim] = Field({}, description="By name: [min, opt, max], one size, or a formula.")
+    shapes: fields.ShapesByInput = Field({}, description="By input name: {min, opt, max}, or one shape.")
+    values: fields.ValuesByInput = Field({}, description="For inputs that TensorRT reads as shapes.")
 
 
 class BuilderConfig(Config):
@@ -97,6 +97,9 @@ class ModelConfig(NamedConfig, ProfileConfig):
     )
     precision: fields.Precisions = Field((), description="Preferred first. Default: as the graph is.")
     profiles: tuple[ProfileConfig, ...] = ()
+    io_precision: dict[str, fields.FloatPrecision] = Field(
+        {}, description="The type of float inputs and outputs, by name or pattern."
+    )
     truncate_long_and_double: bool = False
     keep_fp32: fields.Texts = Field((), description="Operator types and node name patterns to leave in fp32.")
     targets: fields.Names = Field((), description="Default: every declared target.")

@@ -1,6 +1,6 @@
 """What is known of a graph without its weights, and what is to be changed in it. Plain values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Dimension = int | str | None
 
@@ -20,12 +20,28 @@ class GraphTensor:
 
 
 @dataclass(frozen=True)
+class Obstacle:
+    """The nodes of one operator that TensorRT refuses for one cause.
+
+    `runtimes` has each runtime that refuses them, with the release that no longer does, or "" for none.
+    `repair` is the pass that removes the obstacle, if there is one.
+    """
+
+    operator: str
+    nodes: tuple[str, ...]
+    cause: str
+    runtimes: dict[str, str] = field(hash=False)
+    repair: str | None = None
+
+
+@dataclass(frozen=True)
 class GraphInfo:
     """What a graph says of itself. `inputs` leaves out weights that old exports list as inputs.
 
     `float_precision` is fp32, fp16 or bf16: what most floating-point weights are. `quantised` holds
     those of fp8, fp4 and int8 that the graph quantises to. `doubles` names tensors of that type,
     inputs and outputs first. `data_files` are the external data, relative to the graph's folder.
+    `weights` is int4 if the graph stores them so and computes in floats.
     """
 
     inputs: tuple[GraphTensor, ...]
@@ -35,6 +51,9 @@ class GraphInfo:
     doubles: tuple[str, ...] = ()
     data_files: tuple[str, ...] = ()
     opset: int = 0
+    weights: str | None = None
+    metadata: dict[str, str] = field(default_factory=dict, hash=False)
+    obstacles: tuple[Obstacle, ...] = ()
 
     @property
     def precision(self) -> str:
@@ -85,9 +104,14 @@ class Rewrites:
     `precision` is fp16 or bf16, for an fp32 graph; `keep_fp32` has operator types and patterns of
     node names to leave in fp32. `truncate` makes int64 and double inputs and outputs 32 bits wide, and
     doubles inside the graph floats. `unname_dims` are dimension names that do not mean "equal".
+    `open_batch` are inputs whose fixed axis 0 becomes dynamic, `repairs` the passes that remove
+    obstacles, and `io_types` the inputs and outputs that get another precision.
     """
 
     precision: str | None = None
     keep_fp32: tuple[str, ...] = ()
     truncate: bool = False
     unname_dims: tuple[str, ...] = ()
+    open_batch: tuple[str, ...] = ()
+    repairs: tuple[str, ...] = ()
+    io_types: tuple[tuple[str, str], ...] = ()
