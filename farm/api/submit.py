@@ -54,7 +54,7 @@ def _run(options: SubmitOptions, *, on_device: bool) -> SubmitResult:
     settings = RunSettings(
         store=direct.url,
         options=options.for_nodes(),
-        store_settings=store_settings(),
+        store_settings=store_settings() if options.address else {},
         # Anyone who can write to the store can write these, and they are not signed.
         timing_caches=keys.signer is None,
         token=options.api_key or (_usual_token() if options.address else None),

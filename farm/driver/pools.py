@@ -1,6 +1,5 @@
 """Where a run's work is done: on a cluster, on a Ray of our own, or in this process."""
 
-import os
 import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -16,11 +15,12 @@ from farm.worker.settings import RunSettings
 if TYPE_CHECKING:
     from farm.cluster.pool import LocalRay
 
-_STORE_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION")
-
 
 def store_settings() -> dict[str, str]:
-    return {name: os.environ[name] for name in _STORE_SETTINGS if name in os.environ}
+    """What other machines must know to reach the same S3 server."""
+    from farm.store.backends.s3_client import own_settings
+
+    return own_settings()
 
 
 class Pools:

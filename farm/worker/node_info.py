@@ -9,14 +9,12 @@ from farm.builder.containers import image_toolchains
 from farm.builder.toolchain import find_gpus, find_toolchains
 from farm.errors import FarmError
 from farm.planner.requirements import Node, Requirements
-from farm.system.host import host_arch, host_cpus, host_l4t, host_os
+from farm.system.host import available_memory, host_arch, host_cpus, host_l4t, host_os
 from farm.worker.settings import RunSettings
 
 
 def probe_machine(settings: RunSettings, needs: Iterable[Requirements]) -> Node:
     """An image is pulled only if work that this hardware can do has no other toolchain here."""
-    import psutil
-
     with ThreadPoolExecutor(1) as pool:
         gpus = pool.submit(find_gpus)
         toolchains, problems = ([], {}) if settings.options.mode == "container" else find_toolchains()
@@ -27,7 +25,7 @@ def probe_machine(settings: RunSettings, needs: Iterable[Requirements]) -> Node:
         arch=host_arch(),
         l4t=host_l4t(),
         cpus=host_cpus(),
-        memory=psutil.virtual_memory().available,
+        memory=available_memory(),
         gpus=gpus.result(),
         toolchains=tuple(toolchains),
     )

@@ -38,5 +38,7 @@ class RunSettings:
         return redact(text, [self.token or "", *self.environment.values(), *(v for v in own if len(v) >= 16)])
 
     def adopt_store_settings(self) -> None:
-        for name, value in self.store_settings.items():
-            os.environ.setdefault(name, value)
+        if self.store_settings:
+            from farm.store.backends.s3_client import adopt_settings
+
+            adopt_settings(self.store_settings)
