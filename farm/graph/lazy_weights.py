@@ -38,6 +38,8 @@ def convert(values: NDArray[Any], dtype: ir.DataType) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class _Stored:
+    """The bytes of one large tensor: in memory, or a range of a file."""
+
     dtype: ir.DataType
     where: Path | bytes
     offset: int
@@ -60,10 +62,12 @@ class _Stored:
 
 
 class Weights:
-    """Where the bytes of a skeleton's large tensors are."""
+    """The large tensors of a skeleton, each under its key."""
 
     def __init__(self) -> None:
         self._stored: dict[str, _Stored] = {}
+        self._largest: dict[str, float] = {}
+        self._files: dict[Path, NDArray[np.uint8]] = {}
 
     def take(self, tensor: onnx.TensorProto, graph: Path) -> None:
         """Move a large tensor's data out of the model, and a small one's into it."""
@@ -88,6 +92,28 @@ class Weights:
         if isinstance(tensor, ir.ExternalTensor):
             return self._stored[str(tensor.location)].arrays()
         return iter([tensor.numpy().reshape(-1)] if tensor.size else [])
+
+    def largest(self, tensor: ir.TensorProtocol) -> float:
+        """The largest magnitude in a tensor of floats; NaN if it holds one."""
+        if not isinstance(tensor, ir.ExternalTensor):
+            return _largest(self.arrays(tensor))
+        if (key := str(tensor.location)) not in self._largest:
+            self._largest[key] = _largest(self.arrays(tensor))
+        return self._largest[key]
+
+    def dtype(self, key: str) -> ir.DataType:
+        """The type in which a large tensor is stored, whatever the skeleton has made of it."""
+        return self._stored[key].dtype
+
+    def buffer(self, key: str) -> NDArray[np.uint8]:
+        """A large tensor's bytes as they are stored. A file is mapped, not read."""
+        stored = self._stored[key]
+        if not isinstance(stored.where, Path):
+            return np.frombuffer(stored.where, np.uint8)
+        if stored.where not in self._files:
+            self._files[stored.where] = np.memmap(stored.where, np.uint8, "r")
+        data = self._files[stored.where][stored.offset : stored.offset + stored.size]
+        return np.array(data) if stored.offset % math.ceil(stored.dtype.itemsize) else data
 
     def save(self, model: onnx.ModelProto, path: Path) -> None:
         """Write a skeleton with its weights. This uses `model` up."""
@@ -129,6 +155,11 @@ def load(path: Path) -> tuple[onnx.ModelProto, Weights]:
 def embed(tensor: onnx.TensorProto, data: bytes) -> None:
     _clear(tensor)
     tensor.raw_data = data
+
+
+def _largest(pieces: Iterator[NDArray[Any]]) -> float:
+    wide = (piece if piece.itemsize >= 4 else piece.astype(np.float32) for piece in pieces)
+    return float(np.max([end for piece in wide for end in (piece.max(), -piece.min())], initial=0.0))
 
 
 def _point(tensor: onnx.TensorProto, **place: str | int) -> None:

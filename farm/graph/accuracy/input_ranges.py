@@ -24,7 +24,7 @@ _NEEDS_POSITIVE = {("Log", 0), ("Sqrt", 0), ("Reciprocal", 0), ("Pow", 0), ("Div
 
 @dataclass(frozen=True)
 class Domain:
-    """An input with a `limit` is an index, and must be in `range(limit)`."""
+    """The values that an input may hold. One with a `limit` is an index, and must be in `range(limit)`."""
 
     limit: int | None = None
     positive: bool = False

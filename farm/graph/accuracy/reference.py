@@ -1,29 +1,167 @@
 """What the original graph computes on a CPU: the truth that an engine is compared with."""
 
-import contextlib
-import os
-import tempfile
-from collections.abc import Sequence
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from farm.errors import IntegrityError
 from farm.graph import lazy_weights
-from farm.graph.accuracy.cases import Case
-from farm.graph.accuracy.sample_files import Arrays
-from farm.graph.info import GraphInfo
-from farm.graph.read_structure import read_structure
-from farm.graph.walk import all_nodes
-from farm.util.extras import require
-from farm.util.files import TEMPORARY_PREFIX, cache_root
-from farm.util.text import format_size
+from farm.graph.accuracy.cases import Case, make_cases, points, user_samples
+from farm.graph.accuracy.cpu import CannotRun, CpuGraph
+from farm.graph.accuracy.findings import InputKind
+from farm.graph.accuracy.input_ranges import input_domains
+from farm.graph.accuracy.memory import free_memory, require_memory
+from farm.graph.accuracy.sample_files import Arrays, Samples, numpy_dtype
+from farm.graph.accuracy.shapes import small_shapes
+from farm.graph.accuracy.source_graph import SourceGraph, SourceRun
+from farm.graph.accuracy.synthetic import InputMaker
+from farm.graph.info import GraphInfo, Source
+from farm.graph.passes.mixed_precision import named_nodes
+from farm.graph.passes.pipeline import rewrite_errors
+from farm.records import Profile
+from farm.util.files import replacing
 
-# onnx.reference is written in NumPy, and too slow for more.
-_EVALUATOR_BYTES = 128 << 20
-# ONNX Runtime holds the weights as read and as packed, and widens fp16 ones.
-_MEMORY_FACTOR = 3
-_KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
-_CGROUP = Path("/sys/fs/cgroup")
+_ARRAYS = ("inputs", "expected", "sensitivity")
+_free_memory = free_memory
+
+
+@dataclass(frozen=True)
+class CheckReference:
+    """The cases of a check with their right outputs, for an engine of any precision on any GPU.
+
+    `inputs` is "samples" if the user's own are among them. `note` says what has no reference, and why.
+    """
+
+    cases: list[Case]
+    inputs: InputKind
+    note: str = ""
+
+
+def write_reference(
+    graph: Path,
+    source: Source,
+    profiles: Sequence[Profile],
+    path: Path,
+    *,
+    inputs: Path | None = None,
+    outputs: Path | None = None,
+) -> None:
+    """Compute a reference and save it. Raises `GraphTooLarge` if memory is short here."""
+    require_memory(source)
+    with rewrite_errors(graph):
+        model, weights = lazy_weights.load(graph)
+        model = named_nodes(model)
+    try:
+        original = SourceGraph(model, weights, source.info)
+    except CannotRun as reason:
+        reference = without_reference(graph, source, profiles, str(reason), inputs=inputs, outputs=outputs)
+    else:
+        samples = user_samples(source.info, profiles, inputs, outputs)
+        reference = _compute(original, graph, source.info, profiles, samples)
+    _save(reference, path)
+
+
+def without_reference(
+    graph: Path,
+    source: Source,
+    profiles: Sequence[Profile],
+    reason: str,
+    *,
+    inputs: Path | None = None,
+    outputs: Path | None = None,
+) -> CheckReference:
+    """The cases for a graph that cannot be run, for `reason`. Only the user's outputs are expected."""
+    cases = make_cases(graph, source.info, profiles, inputs=inputs, outputs=outputs)
+    extent = "Compared only on the samples" if cases[0].expected else "Not compared"
+    return CheckReference(cases, "samples" if inputs else "synthetic", f"{extent}: {reason}")
+
+
+def _compute(
+    original: SourceGraph, graph: Path, info: GraphInfo, profiles: Sequence[Profile], samples: Samples | None
+) -> CheckReference:
+    cases: list[Case] = []
+    missed: dict[str, str] = {}
+    if samples:
+        try:
+            sensitivity = original.stability(run := original.run("samples", [samples.inputs])).sensitivity
+            cases.append(
+                Case("samples", samples.profile, run.inputs, samples.expected or run.outputs, sensitivity)
+            )
+        except CannotRun as reason:
+            if samples.expected:
+                cases.append(Case("samples", samples.profile, samples.inputs, samples.expected))
+            else:
+                missed["samples"] = str(reason)
+    kind: InputKind = "samples" if cases else "synthetic"
+    maker = InputMaker(info, input_domains(graph), cases[0].inputs if cases else None)
+    bases: list[SourceRun] = []
+    for name, index, sizes in points(profiles):
+        try:
+            run = original.run(name, maker.attempts(sizes))
+        except CannotRun as reason:
+            missed[name] = str(reason)
+            cases.append(Case(name, index, maker.ordinary(sizes), None, judged=False))
+        else:
+            cases.append(Case(name, index, run.inputs, run.outputs, original.stability(run).sensitivity))
+            bases += [run] if index == 0 else []
+    try:
+        bases.insert(0, original.run("small", maker.attempts(small_shapes(info, profiles[0]))))
+    except CannotRun:
+        pass
+    cases += _edge_cases(original, maker, bases[0]) if bases else ()
+    if not missed:
+        return CheckReference(cases, kind)
+    extent = f" on {', '.join(missed)}" if any(case.expected for case in cases) else ""
+    return CheckReference(cases, kind, f"Not compared{extent}: on the CPU, {next(iter(missed.values()))}")
+
+
+def _edge_cases(original: SourceGraph, maker: InputMaker, base: SourceRun) -> Iterator[Case]:
+    for run in original.edges(maker, base):
+        if original.holds_in_own_types(run):
+            stability = original.stability(run)
+            expected = original.finite_or_not(run) if stability.chaotic else original.expected(run)
+            yield Case(run.name, 0, run.inputs, expected or None, stability.sensitivity, is_edge=True)
+
+
+def _save(reference: CheckReference, path: Path) -> None:
+    """An .npz file of plain bytes, which `index` describes: NumPy's format does not know bfloat16."""
+    stored: dict[str, Any] = {}
+
+    def store(array: NDArray[Any]) -> list[Any]:
+        stored[key := str(len(stored))] = array.reshape(-1).view(np.uint8)
+        return [key, array.dtype.name, array.shape]
+
+    cases = [
+        {
+            field: {name: store(array) for name, array in value.items()} if isinstance(value, dict) else value
+            for field, value in vars(case).items()
+        }
+        for case in reference.cases
+    ]
+    index = json.dumps({"cases": cases, "inputs": reference.inputs, "note": reference.note})
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, index=np.array(index), **stored)
+
+
+def read_reference(path: Path) -> CheckReference:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            index = json.loads(str(archive["index"]))
+            for case in index["cases"]:
+                for arrays in filter(None, (case[field] for field in _ARRAYS)):
+                    for name, (key, dtype, shape) in arrays.items():
+                        arrays[name] = archive[key].view(numpy_dtype(dtype)).reshape(shape)
+        return CheckReference([Case(**case) for case in index["cases"]], index["inputs"], index["note"])
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise IntegrityError(
+            f"{path} is not a reference that this release can read. Run:  farm fsck"
+        ) from error
 
 
 class NoReference(Exception):
@@ -32,94 +170,13 @@ class NoReference(Exception):
 
 def reference_outputs(graph: Path, info: GraphInfo, source_size: int, cases: Sequence[Case]) -> list[Arrays]:
     """The outputs for each case: those that the user expects, else computed ones."""
-    feeds = [case.inputs for case in cases if case.expected is None]
-    computed = iter(_compute(graph, info, source_size, feeds) if feeds else ())
-    return [next(computed) if case.expected is None else case.expected for case in cases]
-
-
-def _compute(graph: Path, info: GraphInfo, source_size: int, feeds: list[Arrays]) -> list[Arrays]:
-    if kinds := [kind for kind in info.quantised if kind in ("fp8", "fp4")]:
-        raise NoReference(f"ONNX Runtime gives no reference for a graph quantised to {' and '.join(kinds)}")
-    needed, free = _MEMORY_FACTOR * source_size, _free_memory()
-    if needed > free:
-        raise NoReference(
-            f"the graph is too large to run on this machine's CPU: it needs about {format_size(needed)} "
-            f"of memory, and {format_size(free)} is free"
-        )
-    require("build", "onnxruntime")
-    with contextlib.ExitStack() as stack:
-        # Neither library has a common type for its errors.
-        try:
-            if _has_links(graph, info):
-                graph = _copy(graph, stack)
-            return _run_onnxruntime(graph, feeds)
-        except Exception as error:
-            failure = error
-        if source_size <= _EVALUATOR_BYTES:
-            with contextlib.suppress(Exception):
-                return _run_evaluator(graph, feeds)
-        raise NoReference(_reason(graph, failure)) from failure
-
-
-def _free_memory() -> int:
-    """In a container, the limit that gets a process killed is the control group's."""
-    import psutil
-
-    free = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
-    return max(free, 0)
-
-
-def _has_links(graph: Path, info: GraphInfo) -> bool:
-    """Whether external data lies behind links, which ONNX's loaders follow only in some layouts."""
-    folder = graph.parent.resolve()
-    files = [folder / name for name in (graph.name, *info.data_files)]
-    return bool(info.data_files) and any(file.resolve() != file or file.stat().st_nlink > 1 for file in files)
-
-
-def _copy(graph: Path, stack: contextlib.ExitStack) -> Path:
-    """The same model in real files, until `stack` closes. The system's temporary folder may be memory."""
-    cache_root().mkdir(parents=True, exist_ok=True)
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=cache_root()))
+    if all(case.expected for case in cases):
+        return [case.expected or {} for case in cases]
+    if 3 * source_size > _free_memory():
+        raise NoReference("the graph is too large to run on this machine's CPU")
     model, weights = lazy_weights.load(graph)
-    weights.save(model, Path(folder, "model.onnx"))
-    return Path(folder, "model.onnx")
-
-
-def _run_onnxruntime(graph: Path, feeds: list[Arrays]) -> list[Arrays]:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    # Fusions change the arithmetic, most of all in quantised graphs.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False
-    if hasattr(os, "sched_getaffinity"):
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    session = onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return [dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
-
-
-def _run_evaluator(graph: Path, feeds: list[Arrays]) -> list[Arrays]:
-    import onnx
-    from onnx.reference import ReferenceEvaluator
-
-    evaluator = ReferenceEvaluator(onnx.load(graph, format="protobuf"))
-    with np.errstate(all="ignore"):
-        results = [evaluator.run(None, feed) for feed in feeds]
-    return [dict(zip(evaluator.output_names, map(np.asarray, result), strict=True)) for result in results]
-
-
-def _reason(graph: Path, failure: Exception) -> str:
-    model = read_structure(graph)
-    local = {(function.domain, function.name) for function in model.functions}
-    for node in all_nodes(model):
-        if node.domain not in _KNOWN_DOMAINS and (node.domain, node.op_type) not in local:
-            return f"ONNX Runtime does not have the custom operator {node.domain}.{node.op_type}"
-    cause = " ".join(str(failure).split()).replace(str(graph), graph.name)
-    return f"ONNX Runtime cannot run the graph: {cause[:300] or type(failure).__name__}"
+    try:
+        cpu = CpuGraph(named_nodes(model), weights)
+        return [case.expected or cpu.run(case.inputs) for case in cases]
+    except CannotRun as reason:
+        raise NoReference(str(reason)) from reason

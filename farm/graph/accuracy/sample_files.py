@@ -21,7 +21,7 @@ Arrays = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Samples:
-    """`profile` is the first one that holds the inputs."""
+    """The user's inputs, the first profile that holds them, and the outputs that the user expects."""
 
     profile: int
     inputs: Arrays
@@ -35,6 +35,12 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 def is_float(dtype: np.dtype[Any]) -> bool:
     """True for the types of ml_dtypes too, which NumPy does not count as floating."""
     return "float" in dtype.name
+
+
+def read_inputs(info: GraphInfo, inputs: Path) -> Arrays:
+    """The inputs alone, whatever their shapes."""
+    arrays = _read(inputs)
+    return {tensor.name: _input(inputs, arrays, tensor, info) for tensor in info.inputs}
 
 
 def read_samples(info: GraphInfo, profiles: Sequence[Profile], inputs: Path, outputs: Path | None) -> Samples:

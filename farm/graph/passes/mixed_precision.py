@@ -1,17 +1,19 @@
 """An fp32 graph in fp16 or bf16, with the same inputs and outputs."""
 
-from fnmatch import fnmatchcase
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from farm.errors import BadInput
+from farm.errors import BadInput, FarmError
 from farm.graph.lazy_weights import Weights
 from farm.graph.passes.edit import Editor, constant, freeze_weights, operator, tensor_dtype
-from farm.graph.passes.mixed_precision_policy import PrecisionChoice, choose
+from farm.graph.passes.keep_patterns import matches, unmatched_message
+from farm.graph.passes.mixed_precision_policy import MOVES, PRODUCTS, PrecisionChoice, choose
 from farm.graph.passes.opset import for_bfloat16, type_parameters
-from farm.util.text import suggest
 
 _FLOAT = ir.DataType.FLOAT
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
@@ -21,19 +23,83 @@ _MASK_LIMITS = {ir.DataType.FLOAT16: 40_000.0, ir.DataType.BFLOAT16: 1e30}
 _KEEP = "farm.keep_fp32"
 
 
+@dataclass(frozen=True)
+class HalfNode:
+    """A node that the rules put in fp16, with the computed tensors whose values must then fit in it."""
+
+    id: str
+    tensors: tuple[str, ...]
+    is_product: bool
+
+
 def to_half(
-    proto: onnx.ModelProto, weights: Weights, precision: str, keep_fp32: tuple[str, ...]
+    proto: onnx.ModelProto,
+    weights: Weights,
+    precision: str,
+    keep_fp32: tuple[str, ...],
+    kept_fp32: Collection[str] = (),
 ) -> onnx.ModelProto:
+    """`keep_fp32` has the user's patterns, and `kept_fp32` the ids of nodes that an analysis keeps."""
     if precision not in _TYPES:
         raise BadInput(f"A graph can be rewritten to fp16 or bf16, not to {precision}.")
     dtype = _TYPES[precision]
     model = _typed(_flattened(proto, keep_fp32), dtype)
-    _apply(model, choose(model, weights, dtype, lambda node: node.doc_string == _KEEP), dtype)
+    ids, kept = _node_ids(model), set(kept_fp32)
+    if unknown := kept - set(ids.values()):
+        raise FarmError(f'The analysis keeps node "{min(unknown)}" in fp32, but the graph has no such node.')
+    _apply(model, choose(model, weights, dtype, lambda n: n.doc_string == _KEEP or ids[n] in kept), dtype)
     _drop_unused_constants(model)
     return ir.serde.serialize_model(model)
 
 
+def half_nodes(proto: onnx.ModelProto, weights: Weights, keep_fp32: tuple[str, ...]) -> list[HalfNode]:
+    """The nodes that `to_half` puts in fp16 unless an analysis keeps them, in the graph's order."""
+    model = _typed(_flattened(proto, keep_fp32), ir.DataType.FLOAT16)
+    choice = choose(model, weights, ir.DataType.FLOAT16, lambda node: node.doc_string == _KEEP)
+    # Masked scores are huge only in fp32: the rewrite clamps the mask.
+    masked: set[ir.Value | None] = set()
+    nodes = []
+    for node, name in _node_ids(model).items():
+        if node not in choice.half:
+            continue
+        if node in choice.masks or (operator(node) in MOVES and not masked.isdisjoint(node.inputs)):
+            masked.update(node.outputs)
+        inputs = [node.inputs[index] for index in choice.half[node] if index != choice.masks.get(node)]
+        tensors = tuple(
+            str(value.name)
+            for value in (*inputs, *node.outputs)
+            if value is not None and tensor_dtype(value) == _FLOAT
+            if value not in masked and constant(value) is None
+        )
+        nodes.append(HalfNode(name, tensors, operator(node) in PRODUCTS))
+    return nodes
+
+
+def named_nodes(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """The model sorted and without local functions, as `to_half` sees it, each node named by its id."""
+    model = _inlined(proto, ())
+    for node, name in _node_ids(model).items():
+        node.name = name
+    return ir.serde.serialize_model(model)
+
+
+def _node_ids(model: ir.Model) -> dict[ir.Node, str]:
+    """A node's name; if it has none of its own, its operator and first result, like `MatMul->h`."""
+    nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
+    names = Counter(node.name for node in nodes)
+    return {
+        node: node.name
+        if node.name and names[node.name] == 1
+        else f"{node.op_type}->{next((value.name for value in node.outputs if value.name), '')}"
+        for node in nodes
+    }
+
+
 def _flattened(proto: onnx.ModelProto, keep_fp32: tuple[str, ...]) -> onnx.ModelProto:
+    return ir.serde.serialize_model(_inlined(proto, keep_fp32))
+
+
+def _inlined(proto: onnx.ModelProto, keep_fp32: tuple[str, ...]) -> ir.Model:
     """The model with kept nodes marked and local functions inlined: each call may need other types."""
     model = ir.serde.deserialize_model(proto)
     freeze_weights(model)
@@ -50,22 +116,14 @@ def _flattened(proto: onnx.ModelProto, keep_fp32: tuple[str, ...]) -> onnx.Model
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         if node.metadata_props.pop(_KEEP, None):
             node.doc_string = _KEEP
-    return ir.serde.serialize_model(model)
+    return model
 
 
 def _mark(nodes: list[ir.Node], pattern: str) -> None:
-    matches = [
-        node
-        for node in nodes
-        if pattern in (node.op_type, node.name) or fnmatchcase(node.name or "", pattern)
-    ]
-    if not matches:
-        known = {node.op_type for node in nodes} | {node.name for node in nodes if node.name}
-        raise BadInput(
-            f'keep_fp32: "{pattern}" matches no operator type or node name of the graph. '
-            + suggest(pattern, known)
-        )
-    for node in matches:
+    found = [node for node in nodes if matches(pattern, node)]
+    if not found:
+        raise BadInput(unmatched_message(pattern, nodes))
+    for node in found:
         node.metadata_props[_KEEP] = "true"
 
 

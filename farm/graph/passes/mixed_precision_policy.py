@@ -17,9 +17,9 @@ def _words(text: str) -> frozenset[str]:
 
 
 # What 16 bits are for: these convert whatever comes in.
-_PRODUCTS = _words("MatMul Gemm Einsum Conv ConvTranspose Attention")
+PRODUCTS = _words("MatMul Gemm Einsum Conv ConvTranspose Attention")
 # These compute nothing that rounds, so they take the type of what comes in and need no cast.
-_MOVES = _words("""
+MOVES = _words("""
     Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Concat Split Slice Pad Where Trilu
     Gather GatherElements GatherND ScatterElements ScatterND DepthToSpace SpaceToDepth Dropout Cast
     Equal Less LessOrEqual Greater GreaterOrEqual ArgMax ArgMin TopK
@@ -62,7 +62,10 @@ class _Span(enum.IntEnum):
 
 @dataclass
 class PrecisionChoice:
-    """`half` maps a node to its inputs that become 16-bit; `masks` to the one that needs a clamp first."""
+    """The nodes that become 16-bit.
+
+    `half` maps each to its inputs that change type, and `masks` to the one that needs a clamp first.
+    """
 
     half: dict[ir.Node, list[int]] = field(default_factory=dict)
     masks: dict[ir.Node, int] = field(default_factory=dict)
@@ -99,7 +102,7 @@ def _only_feeds(node: ir.Node, op_types: frozenset[str]) -> bool:
 
 def _origin(value: ir.Value) -> ir.Value:
     """The value of which this one is a rearrangement."""
-    while (node := value.producer()) and operator(node) in _MOVES and len(_floats(node)) == 1:
+    while (node := value.producer()) and operator(node) in MOVES and len(_floats(node)) == 1:
         value = _floats(node)[0]
     return value
 
@@ -131,7 +134,7 @@ class _Chooser:
             # A constant that is spread over a computed shape still has only its own values.
             if op == "ConstantOfShape" or all(map(self._is_fixed, inputs[:1] if op == "Expand" else inputs)):
                 self._fixed.update(node.outputs)
-            if op not in _PRODUCTS and self._all_computed(node):
+            if op not in PRODUCTS and self._all_computed(node):
                 self._computed.update(node.outputs)
 
     def _all_computed(self, node: ir.Node) -> bool:
@@ -152,7 +155,7 @@ class _Chooser:
             if producer is None or producer in exact:
                 continue
             # Rotary embeddings multiply positions by frequencies with a MatMul or an Einsum.
-            if operator(producer) not in _PRODUCTS or self._all_computed(producer):
+            if operator(producer) not in PRODUCTS or self._all_computed(producer):
                 exact.add(producer)
                 pending += producer.inputs
                 pending += [output for graph in subgraphs(producer) for output in graph.outputs]
@@ -165,7 +168,7 @@ class _Chooser:
         return self._spans[value]
 
     def _measure(self, tensor: ir.TensorProtocol) -> _Span:
-        largest = max((float(np.abs(piece).max()) for piece in self._weights.arrays(tensor)), default=0.0)
+        largest = self._weights.largest(tensor)
         if largest > float(_FP16.max) or (tensor.size == 1 and tensor.numpy().item() <= _MILDEST_MASK):
             return _Span.HUGE
         return _Span.WIDE if 0 < largest < float(_FP16.smallest_normal) else _Span.ORDINARY
@@ -196,9 +199,9 @@ class _Chooser:
         values = [value for index, value in enumerate(node.inputs) if index in inputs and value is not None]
         mask = self._mask(node)
         values = [value for value in values if mask is None or value is not node.inputs[mask]]
-        if op in _PRODUCTS:
+        if op in PRODUCTS:
             fits = self._widest([value for value in values if self._is_fixed(value)]) < _Span.WIDE
-        elif op in _MOVES:
+        elif op in MOVES:
             fits = self._widest(values) < _Span.WIDE and all(
                 self._is_fixed(value) or value.producer() in self.choice.half for value in values
             )
@@ -216,7 +219,7 @@ class _Chooser:
         """The inputs that change type with the node; none if ONNX or TensorRT has no such node."""
         op = operator(node)
         parameters = type_parameters(node, self._opset)
-        if parameters is None or not (op in _PRODUCTS or op in _MOVES or op in _ARITHMETIC):
+        if parameters is None or not (op in PRODUCTS or op in MOVES or op in _ARITHMETIC):
             return []
         if any(
             value is not None and value.name and not value.type for value in (*node.inputs, *node.outputs)
@@ -282,7 +285,7 @@ class _Chooser:
         op, widest = operator(node), self._widest(_floats(node))
         if op == "ConstantOfShape" and "value" in node.attributes and _is_float(node.outputs[0]):
             return self._measure(node.attributes["value"].as_tensor())
-        if op in _PRODUCTS:
+        if op in PRODUCTS:
             return self._widest([value for value in _floats(node) if self._is_fixed(value)])
         if op in _BOUNDED or op in ("Log", "Sin", "Cos"):
             return _Span.ORDINARY
@@ -290,7 +293,7 @@ class _Chooser:
             return _Span.NORMALISED
         if op in _GROWING or _counts(node) or self._is_square_to_sum(node):
             return max(widest, _Span.WIDE)
-        if widest == _Span.NORMALISED and not (op in _MOVES or (op == "Mul" and self._is_affine(node))):
+        if widest == _Span.NORMALISED and not (op in MOVES or (op == "Mul" and self._is_affine(node))):
             return _Span.ORDINARY
         return widest
 

@@ -2,8 +2,11 @@
 
 import os
 import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from farm.errors import FarmError, Transient
 from farm.graph.info import REWRITE_VERSION, Rewrites
@@ -12,18 +15,27 @@ from farm.util.extras import require
 from farm.util.files import TEMPORARY_PREFIX, cache_root
 from farm.util.hashing import fingerprint, hash_value
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from farm.graph.lazy_weights import Weights
+
 _GRAPH_FILE = "model.onnx"
 
 
-def rewritten(path: Path, source_sha256: str, rewrites: Rewrites) -> Path:
-    """The graph at `path` after `rewrites`, with any external data beside it."""
+def rewritten(path: Path, source_sha256: str, rewrites: Rewrites, kept_fp32: Collection[str] = ()) -> Path:
+    """The graph at `path` after `rewrites`, with any external data beside it.
+
+    `kept_fp32` has the nodes that an analysis of the same graph and rewrites keeps out of fp16.
+    """
     if rewrites == Rewrites():
         return path
-    key = hash_value({"source": source_sha256, "rewrites": asdict(rewrites), "version": REWRITE_VERSION})
+    request = {"source": source_sha256, "rewrites": asdict(rewrites), "version": REWRITE_VERSION}
+    key = hash_value(request | {"kept": sorted(kept_fp32)} if kept_fp32 else request)
     result = cache_root() / "rewrites" / key / _GRAPH_FILE
     if not result.is_file():
         try:
-            _make_once(path, rewrites, result)
+            _make_once(path, rewrites, kept_fp32, result)
         except OSError as error:
             raise FarmError(
                 f"{path}: cannot be rewritten into {result.parent.parent}: {error}. "
@@ -36,7 +48,7 @@ def _fingerprints(files: list[Path]) -> list[list[int] | None]:
     return [fingerprint(file) if file.exists() else None for file in files]
 
 
-def _make_once(path: Path, rewrites: Rewrites, result: Path) -> None:
+def _make_once(path: Path, rewrites: Rewrites, kept_fp32: Collection[str], result: Path) -> None:
     from filelock import FileLock
 
     before = _fingerprints([path])
@@ -53,7 +65,7 @@ def _make_once(path: Path, rewrites: Rewrites, result: Path) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
         draft.mkdir()
         try:
-            _rewrite(path, rewrites, draft / _GRAPH_FILE)
+            _rewrite(path, rewrites, kept_fp32, draft / _GRAPH_FILE)
             # Other weights under this source's hash would go into every later build of it.
             if _fingerprints([path, *data]) != before:
                 raise Transient(f"{path} changed while it was being rewritten.")
@@ -62,25 +74,49 @@ def _make_once(path: Path, rewrites: Rewrites, result: Path) -> None:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _rewrite(path: Path, rewrites: Rewrites, destination: Path) -> None:
+def _rewrite(path: Path, rewrites: Rewrites, kept_fp32: Collection[str], destination: Path) -> None:
     require("build", "onnx", "onnx_ir")
-    from farm.graph import lazy_weights, walk
-    from farm.graph.passes import mixed_precision, truncate
+    from farm.graph import lazy_weights
 
-    try:
+    with rewrite_errors(path):
         model, weights = lazy_weights.load(path)
-        for declared in walk.all_tensor_types(model):
-            for dimension in declared.shape.dim:
-                if dimension.dim_param in rewrites.unname_dims:
-                    dimension.ClearField("dim_param")
-        if rewrites.truncate:
-            model = truncate.truncate(model)
-        if rewrites.precision:
-            model = mixed_precision.to_half(model, weights, rewrites.precision, rewrites.keep_fp32)
+        model = apply_precision(prepare(model, weights, rewrites), weights, rewrites, kept_fp32)
         weights.save(model, destination)
-    except (FarmError, OSError):
+
+
+def prepare(model: "ModelProto", weights: "Weights", rewrites: Rewrites) -> "ModelProto":
+    """The passes that leave a graph's results as they are. They may use `model` up."""
+    from farm.graph import walk
+    from farm.graph.passes import truncate
+
+    for declared in walk.all_tensor_types(model):
+        for dimension in declared.shape.dim:
+            if dimension.dim_param in rewrites.unname_dims:
+                dimension.ClearField("dim_param")
+    if rewrites.truncate:
+        model = truncate.truncate(model)
+    return model
+
+
+def apply_precision(
+    model: "ModelProto", weights: "Weights", rewrites: Rewrites, kept_fp32: Collection[str]
+) -> "ModelProto":
+    """The passes that round. They leave `model` as it is: an analysis tries them again and again."""
+    from farm.graph.passes import mixed_precision
+
+    if rewrites.precision:
+        model = mixed_precision.to_half(model, weights, rewrites.precision, rewrites.keep_fp32, kept_fp32)
+    return model
+
+
+@contextmanager
+def rewrite_errors(path: Path) -> Iterator[None]:
+    """Turn what ONNX's libraries raise for a malformed graph, which has no common type, into a FarmError."""
+    try:
+        yield
+    except (FarmError, OSError, MemoryError):
         raise
-    except Exception as error:  # ONNX's libraries have no common type for a malformed graph.
+    except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__

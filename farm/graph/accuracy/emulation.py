@@ -1,0 +1,192 @@
+"""A graph in the form in which ONNX Runtime's CPU can run it: all floats 32 bits wide.
+
+That CPU has no bf16 arithmetic, and computes fp16 nodes in fp32, which hides their overflow. It does
+honour a cast to 16 bits and back, so such a pair after a node gives the node's true rounding.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from farm.graph.lazy_weights import Weights, embed
+from farm.graph.passes.mixed_precision_policy import MOVES
+from farm.graph.walk import all_graphs, all_tensor_types, default_opset
+
+HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+# An input: the relative size of the noise on what is looked up in an embedding table.
+NOISE = "farm.noise"
+_TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "precision", "stash_type", "softmax_precision"}
+_FLOAT = TensorProto.FLOAT
+
+
+@dataclass(frozen=True)
+class Emulation:
+    """A model that takes its large weights as inputs, so that no copy of them is made.
+
+    `weights` maps those inputs to their keys in `Weights`. `probes` maps a tensor to the added output
+    that gives its largest magnitude.
+    """
+
+    model: onnx.ModelProto
+    weights: dict[str, str]
+    probes: dict[str, str]
+
+
+def emulate(
+    skeleton: onnx.ModelProto, weights: Weights, *, rounding: bool = False, probed: Collection[str] = ()
+) -> Emulation:
+    """`skeleton` is sorted and has no local functions. Its own casts to 16 bits round in any case."""
+    model = onnx.ModelProto()
+    model.CopyFrom(onnx.shape_inference.infer_shapes(skeleton) if rounding else skeleton)
+    if not default_opset(model):
+        model.opset_import.add(domain="", version=13)
+    emulator = _Emulator(weights, rounding, probed)
+    emulator.convert(model.graph)
+    for graph in all_graphs(model):
+        del graph.value_info[:]
+    for declared in all_tensor_types(model):
+        declared.elem_type = _FLOAT if declared.elem_type in HALF_TYPES else declared.elem_type
+        # ONNX Runtime shares buffers on the strength of declared sizes, which exports get wrong.
+        for dimension in declared.shape.dim:
+            dimension.Clear()
+    for value in model.graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    model.graph.input.extend([*emulator.inputs, helper.make_tensor_value_info(NOISE, _FLOAT, [])])
+    model.graph.output.extend(
+        helper.make_tensor_value_info(name, _FLOAT, None) for name in emulator.probes.values()
+    )
+    return Emulation(model, emulator.keys, emulator.probes)
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def _widen(tensor: TensorProto) -> None:
+    if tensor.data_type in HALF_TYPES:
+        embed(tensor, numpy_helper.to_array(tensor).astype(np.float32).tobytes())
+        tensor.data_type = _FLOAT
+
+
+def _subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _reads(node: NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in _subgraphs(node):
+        yield from (name for inner in graph.node for name in _reads(inner))
+        yield from (value.name for value in graph.output)
+
+
+class _Emulator:
+    """One conversion of a model, in place, and the inputs and outputs that it adds."""
+
+    def __init__(self, weights: Weights, rounding: bool, probed: Collection[str]) -> None:
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.keys: dict[str, str] = {}
+        self.probes: dict[str, str] = {}
+        self._weights, self._rounding, self._probed = weights, rounding, probed
+        self._tables: set[str] = set()
+        self._aliases: dict[str, str] = {}
+        self._count = 0
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"farm.{self._count}"
+
+    def convert(self, graph: onnx.GraphProto, *, nested: bool = False) -> None:
+        types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
+        large = {tensor.name: tensor for tensor in graph.initializer if _is_large(tensor)}
+        small = [tensor for tensor in graph.initializer if not _is_large(tensor)]
+        for tensor in small:
+            _widen(tensor)
+        nodes: list[NodeProto] = []
+        outer = dict(self._aliases), set(self._tables)
+
+        def probe(name: str) -> None:
+            if not nested and name in self._probed and name not in self.probes:
+                self.probes[name] = self._name()
+                nodes.append(helper.make_node("Abs", [name], [size := self._name()]))
+                nodes.append(helper.make_node("ReduceMax", [size], [self.probes[name]], keepdims=0))
+
+        for value in graph.input:
+            probe(value.name)
+        for node in graph.node:
+            if node.op_type == "Constant" and _is_large(node.attribute[0].t):
+                large[node.output[0]] = node.attribute[0].t
+                continue
+            # A weight is widened just before its first use, so that few are in memory at once.
+            for name in _reads(node):
+                if name in large:
+                    nodes += self._weight(name, large.pop(name))
+            outputs = list(node.output)
+            nodes += self._node(node, types)
+            for name in outputs:
+                probe(name)
+        for value in graph.output:
+            if value.name in large:
+                nodes += self._weight(value.name, large.pop(value.name))
+            if value.name in self._aliases:
+                nodes.append(helper.make_node("Identity", [self._aliases[value.name]], [value.name]))
+        rebuilt = onnx.GraphProto(node=nodes, initializer=small)
+        del graph.node[:], graph.initializer[:]
+        graph.MergeFrom(rebuilt)
+        self._aliases, self._tables = outer
+
+    def _weight(self, name: str, tensor: TensorProto) -> list[NodeProto]:
+        key, given = tensor.external_data[0].value, self._name()
+        stored = int(self._weights.dtype(key))
+        self.keys[given] = key
+        self.inputs.append(helper.make_tensor_value_info(given, stored, tensor.dims))
+        wanted = _FLOAT if tensor.data_type in HALF_TYPES else tensor.data_type
+        if wanted == _FLOAT and len(tensor.dims) == 2:
+            self._tables.add(name)
+        if stored != tensor.data_type != wanted:
+            return self._round(given, name, tensor.data_type)
+        if stored != wanted:
+            return [helper.make_node("Cast", [given], [name], to=wanted)]
+        self._aliases[name] = given
+        return []
+
+    def _round(self, source: str, result: str, dtype: int) -> list[NodeProto]:
+        return [
+            helper.make_node("Cast", [source], [narrow := self._name()], to=dtype),
+            helper.make_node("Cast", [narrow], [result], to=_FLOAT),
+        ]
+
+    def _node(self, node: NodeProto, types: dict[str, int]) -> list[NodeProto]:
+        computes = self._rounding and node.op_type not in MOVES and node.op_type != "Constant"
+        rounded = {name: types.get(name, 0) for name in node.output if computes}
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                _widen(attribute.t)
+            elif attribute.HasField("g"):
+                self.convert(attribute.g, nested=True)
+            elif attribute.name in _TYPE_ATTRIBUTES and attribute.i in HALF_TYPES:
+                if node.op_type == "Cast":
+                    rounded[node.output[0]] = attribute.i
+                attribute.i = _FLOAT
+        nodes = [node]
+        if node.op_type == "Gather" and node.input[0] in self._tables:
+            nodes += self._noise(node)
+        node.input[:] = [self._aliases.get(name, name) for name in node.input]
+        for index, name in enumerate(node.output):
+            if rounded.get(name) in HALF_TYPES:
+                node.output[index] = self._name()
+                nodes += self._round(node.output[index], name, rounded[name])
+        return nodes
+
+    def _noise(self, lookup: NodeProto) -> list[NodeProto]:
+        result, rows, random, share, factor = lookup.output[0], *(self._name() for _ in range(4))
+        lookup.output[0] = rows
+        return [
+            helper.make_node("RandomNormalLike", [rows], [random], seed=float(self._count)),
+            helper.make_node("Mul", [random, NOISE], [share]),
+            helper.make_node("Exp", [share], [factor]),
+            helper.make_node("Mul", [rows, factor], [result]),
+        ]

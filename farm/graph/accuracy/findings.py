@@ -1,0 +1,32 @@
+"""What an analysis ends in: a result, or one of two errors."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from farm.errors import FarmError
+from farm.records import Deviation
+
+InputKind = Literal["samples", "synthetic"]
+
+
+@dataclass(frozen=True)
+class GraphAnalysis:
+    """What running a graph on a CPU showed.
+
+    `errors` has each output's largest error under 16-bit rounding, and is empty if nothing was rounded.
+    `kept_fp32` has the nodes that measurement keeps out of fp16, in the graph's order. `note` says what
+    was left out, and why.
+    """
+
+    inputs: InputKind = "synthetic"
+    errors: dict[str, Deviation] = field(default_factory=dict)
+    kept_fp32: tuple[str, ...] = ()
+    note: str = ""
+
+
+class UnsoundGraph(FarmError):
+    """A verdict against a graph: no engine built from it as asked could be right."""
+
+
+class GraphTooLarge(FarmError):
+    """A graph that this machine lacks the memory to run. A larger machine may do."""

@@ -1,0 +1,140 @@
+"""The user's graph as the judge of inputs: which ones it takes, and what it gives for them."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from farm.graph.accuracy.compare import compare, row_changes
+from farm.graph.accuracy.cpu import CannotRun, CpuGraph
+from farm.graph.accuracy.sample_files import Arrays, is_float
+from farm.graph.accuracy.synthetic import InputMaker, is_signal
+from farm.graph.info import GraphInfo
+from farm.graph.lazy_weights import Weights
+from farm.graph.walk import all_nodes
+
+# Noise of this relative size on the inputs moves the outputs about as far as fp16 does.
+_NOISE, _DRAWS = 1e-3, 2
+# Where that noise moves an output's RMS by more, a wrong engine cannot be told from a right one.
+_CHAOTIC, _CHAOTIC_IF_QUANTISED = 0.02, 0.1
+# Flat inputs give ties, which these break differently on every machine.
+_SELECTORS = ("TopK", "NonMaxSuppression", "NonZero", "Unique")
+
+
+@dataclass(eq=False)
+class SourceRun:
+    """Inputs that the graph takes, its outputs for them, and the largest magnitude in each probed tensor."""
+
+    name: str
+    inputs: Arrays
+    outputs: Arrays
+    largest: dict[str, float]
+    is_edge: bool = False
+
+
+@dataclass(frozen=True)
+class Stability:
+    """How noise moves a run's outputs: for each row in `sensitivity`, and whether too far to compare."""
+
+    sensitivity: Arrays
+    chaotic: bool
+
+
+class SourceGraph:
+    """A flattened graph on the CPU, widened to fp32. Making one raises `CannotRun` if it does not load."""
+
+    def __init__(
+        self, model: onnx.ModelProto, weights: Weights, info: GraphInfo, probed: Collection[str] = ()
+    ) -> None:
+        self._model, self._weights, self._info = model, weights, info
+        self._cpu = CpuGraph(model, weights, probed=probed)
+        self._selects = any(node.op_type in _SELECTORS for node in all_nodes(model))
+        self._stability: dict[SourceRun, Stability] = {}
+
+    def run(self, name: str, attempts: Iterable[Arrays]) -> SourceRun:
+        """The first of `attempts` that gives no NaN."""
+        for inputs in attempts:
+            outputs, largest = self._cpu.measure(inputs)
+            if not _any(np.isnan, outputs):
+                return SourceRun(name, inputs, outputs, largest)
+        raise CannotRun("the graph gives NaN")
+
+    def edges(self, maker: InputMaker, base: SourceRun) -> Iterator[SourceRun]:
+        """The edge inputs that the graph takes."""
+        for name, inputs in maker.edges(base.inputs):
+            try:
+                run = self.run(name, [inputs])
+            except CannotRun:
+                continue
+            run.is_edge = True
+            if _any(np.isinf, base.outputs) or not _any(np.isinf, run.outputs):
+                yield run
+
+    def expected(self, run: SourceRun) -> Arrays:
+        """The outputs that a right engine must agree with. At an edge, ties decide the others."""
+        if not run.is_edge:
+            return run.outputs
+        floats = {name: array for name, array in run.outputs.items() if is_float(array.dtype)}
+        return self.finite_or_not(run) if self._selects else floats
+
+    def finite_or_not(self, run: SourceRun) -> Arrays:
+        """What to expect where values cannot be compared: the outputs that are rightly not finite."""
+        return {name: array for name, array in run.outputs.items() if _any(np.isinf, {name: array})}
+
+    def stability(self, run: SourceRun) -> Stability:
+        if run not in self._stability:
+            self._stability[run] = self._measure_stability(run)
+        return self._stability[run]
+
+    def holds_in_own_types(self, run: SourceRun) -> bool:
+        """Whether a 16-bit graph, rounding as it is written, comes close to its widened self."""
+        if self._info.float_precision == "fp32":
+            return True
+        try:
+            rounded = self._rounding.run(run.inputs)
+        except CannotRun:
+            return False
+        sensitivity = self.stability(run).sensitivity
+        return not compare(rounded, self.expected(run), self._info.precision, sensitivity=sensitivity).failure
+
+    @cached_property
+    def _rounding(self) -> CpuGraph:
+        return CpuGraph(self._model, self._weights, rounding=True)
+
+    def _measure_stability(self, run: SourceRun) -> Stability:
+        expected, rng = self.expected(run), np.random.default_rng(0)
+        limit = _CHAOTIC_IF_QUANTISED if self._info.quantised else _CHAOTIC
+        sensitivity: Arrays = {}
+        chaotic = False
+        for _ in range(_DRAWS if expected else 0):
+            try:
+                moved = self._cpu.run(self._noisy(run, rng), noise=_NOISE)
+            except CannotRun:
+                return Stability({}, chaotic=True)
+            for name, want in expected.items():
+                if moved[name].shape != want.shape:
+                    chaotic = True
+                elif is_float(want.dtype):
+                    rows, share = row_changes(moved[name], want)
+                    sensitivity[name] = np.maximum(rows, sensitivity.get(name, rows))
+                    chaotic |= share > limit
+                else:
+                    chaotic |= np.count_nonzero(moved[name] != want) > limit * want.size
+        return Stability(sensitivity, chaotic)
+
+    def _noisy(self, run: SourceRun, rng: np.random.Generator) -> Arrays:
+        inputs = dict(run.inputs)
+        for tensor in filter(is_signal, self._info.inputs):
+            array = inputs[tensor.name].astype(np.float32)
+            noise = _NOISE * rng.standard_normal(array.shape, np.float32)
+            if run.is_edge and not array.any():
+                inputs[tensor.name] = np.abs(noise)
+            elif run.is_edge or not np.isin(array, (0, 1)).all():  # A mask may go by any name.
+                inputs[tensor.name] = array * (1 + noise)
+        return inputs
+
+
+def _any(test: np.ufunc, outputs: Arrays) -> bool:
+    return any(test(array).any() for array in outputs.values() if is_float(array.dtype))
