@@ -34,8 +34,6 @@ def analyze_graph(
     shapes: AnalysisShapes,
     *,
     samples: Path | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
 ) -> GraphAnalysis:
     """Run the graph at `graph` on the CPU. Only with `rewrites.precision` fp16 are any nodes kept.
 
@@ -72,7 +70,7 @@ def analyze_graph(
     if not rewrites.precision:
         return GraphAnalysis(result.inputs, note=" ".join(notes))
     runs = list(dict.fromkeys([*runs, base, *original.edges(maker, base)]))
-    trials = _Trials(graph, model, weights, rewrites, original, atol, rtol)
+    trials = _Trials(graph, model, weights, rewrites, original)
     try:
         kept: set[str] = set()
         if nodes:
@@ -154,12 +152,6 @@ class _Trials:
     weights: lazy_weights.Weights
     rewrites: Rewrites
     original: SourceGraph
-    atol: float | None
-    rtol: float | None
-
-    @property
-    def has_tolerance(self) -> bool:
-        return self.atol is not None or self.rtol is not None
 
     def run(self, kept: Collection[str], runs: Sequence[SourceRun]) -> dict[SourceRun, Comparison]:
         with rewrite_errors(self.path):
@@ -173,19 +165,13 @@ class _Trials:
         except CannotRun as failure:
             return Comparison({}, f'node "{failure.node}" fails: {failure}.')
         precision, expected = str(self.rewrites.precision), self.original.expected(run)
-        # The user's tolerance is for the user's kind of input, and says nothing of louder ones.
-        if self.has_tolerance and not run.is_edge:
-            return compare(actual, expected, precision, atol=self.atol, rtol=self.rtol)
         found = compare(actual, expected, precision, margin=_MARGIN)
         if not found.failure:
             return found
         stability = self.original.stability(run)
         if stability.chaotic and run.name != "samples":
             expected = self.original.finite_or_not(run)
-        found = compare(actual, expected, precision, sensitivity=stability.sensitivity, margin=_MARGIN)
-        if found.failure and self.has_tolerance:
-            return compare(actual, expected, precision, atol=self.atol, rtol=self.rtol)
-        return found
+        return compare(actual, expected, precision, sensitivity=stability.sensitivity, margin=_MARGIN)
 
 
 def _widened(
@@ -201,18 +187,13 @@ def _widened(
         return not trials.run(kept | more, [run])[run].failure
 
     if left and suffices(set(ordered)):
-        more = fewest(ordered, suffices)
-        if not trials.has_tolerance or any(node.id not in more for node in left):
-            return more
-        remedy = "Only a graph with nothing left in fp16 is close enough"
-    else:
-        remedy = "Keeping nodes in fp32 does not help"
+        return fewest(ordered, suffices)
     large = near_overflow(nodes, [run])
     first = next((node.id for node in (*(n for n in nodes if n.id in large), *left, *nodes)), None)
     where = f' from node "{first}" on' if first else ""
     raise UnsoundGraph(
         f"fp16 goes wrong{where}, for the {run.name} inputs: {found.cause}\n"
-        f"{remedy}. Build bf16 or fp32, or raise atol or rtol under verify."
+        "Keeping nodes in fp32 does not help. Build bf16 or fp32, with inputs and outputs in those types."
     )
 
 

@@ -225,7 +225,7 @@ def _compare_floats(
 def _over(allowed: float, tolerance: Tolerance, scale: float) -> str:
     plain = tolerance.atol + tolerance.rtol * scale
     how = f"atol {tolerance.atol:g} + rtol {tolerance.rtol:g} x scale {scale:.3g}"
-    return f"over the tolerance of {allowed:.3g} ({how}{', raised as noise moves it' if allowed > plain else ''})"
+    return f"over the tolerance of {allowed:.3g} ({'from its sensitivity' if allowed > plain else how})"
 
 
 def _largest_error(rows: _Rows, tolerance: Tolerance, noise: NDArray[Any]) -> str | None:

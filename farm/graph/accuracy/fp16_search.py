@@ -31,9 +31,10 @@ def near_underflow(nodes: Iterable[HalfNode], runs: Iterable[SourceRun]) -> set[
 
 
 def fewest(candidates: Sequence[str], suffices: Callable[[set[str]], bool]) -> set[str]:
-    """A small set of `candidates` that suffices, given that all do and none does not. Early ones are preferred.
+    """A small set of `candidates` that suffices, given that some are needed and all would do.
 
     This is Junker's QuickXplain: it halves the candidates, and finds k of n in about k log n trials.
+    It prefers early candidates.
     """
     trials = 0
 

@@ -1,15 +1,12 @@
 """The memory that running a graph on a CPU takes, and whether this machine has it."""
 
-import contextlib
-from pathlib import Path
-
 from farm.graph.accuracy.findings import GraphTooLarge
 from farm.graph.info import Source
+from farm.system.host import available_memory
 from farm.util.text import format_size
 
 # Weights inside the graph's file are read, parsed and copied. External data is mapped as it lies.
 _INLINE_FACTOR, _EXTERNAL_FACTOR, _BASE = 3, 1.25, 400 << 20
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def analysis_memory(source: Source) -> int:
@@ -19,20 +16,9 @@ def analysis_memory(source: Source) -> int:
 
 
 def require_memory(source: Source) -> None:
-    needed, free = analysis_memory(source), free_memory()
+    needed, free = analysis_memory(source), available_memory()
     if needed > free:
         raise GraphTooLarge(
             f"the graph is too large to run on this machine's CPU: it needs about {format_size(needed)} "
             f"of memory, and {format_size(free)} is free"
         )
-
-
-def free_memory() -> int:
-    """In a container, the limit that gets a process killed is the control group's."""
-    import psutil
-
-    free = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
-    return max(free, 0)

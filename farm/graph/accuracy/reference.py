@@ -1,5 +1,6 @@
 """What the original graph computes on a CPU: the truth that an engine is compared with."""
 
+import contextlib
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from farm.graph.accuracy.cases import Case, make_cases, points, user_samples
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
 from farm.graph.accuracy.findings import InputKind
 from farm.graph.accuracy.input_ranges import input_domains
-from farm.graph.accuracy.memory import free_memory, require_memory
+from farm.graph.accuracy.memory import require_memory
 from farm.graph.accuracy.sample_files import Arrays, Samples, numpy_dtype
 from farm.graph.accuracy.shapes import small_shapes
 from farm.graph.accuracy.source_graph import SourceGraph, SourceRun
@@ -25,10 +26,11 @@ from farm.graph.info import GraphInfo, Source
 from farm.graph.passes.mixed_precision import named_nodes
 from farm.graph.passes.pipeline import rewrite_errors
 from farm.records import Profile
+from farm.system.host import available_memory
 from farm.util.files import replacing
 
 _ARRAYS = ("inputs", "expected", "sensitivity")
-_free_memory = free_memory
+_free_memory = available_memory
 
 
 @dataclass(frozen=True)
@@ -110,10 +112,8 @@ def _compute(
         else:
             cases.append(Case(name, index, run.inputs, run.outputs, original.stability(run).sensitivity))
             bases += [run] if index == 0 else []
-    try:
+    with contextlib.suppress(CannotRun):
         bases.insert(0, original.run("small", maker.attempts(small_shapes(info, profiles[0]))))
-    except CannotRun:
-        pass
     cases += _edge_cases(original, maker, bases[0]) if bases else ()
     if not missed:
         return CheckReference(cases, kind)

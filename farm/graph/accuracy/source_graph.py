@@ -121,7 +121,7 @@ class SourceGraph:
                     sensitivity[name] = np.maximum(rows, sensitivity.get(name, rows))
                     chaotic |= share > limit
                 else:
-                    chaotic |= np.count_nonzero(moved[name] != want) > limit * want.size
+                    chaotic |= int(np.count_nonzero(moved[name] != want)) > limit * want.size
         return Stability(sensitivity, chaotic)
 
     def _noisy(self, run: SourceRun, rng: np.random.Generator) -> Arrays:

@@ -11,7 +11,7 @@ from onnx_ir.passes.common import InlinePass
 from farm.errors import BadInput, FarmError
 from farm.graph.lazy_weights import Weights
 from farm.graph.passes.edit import Editor, constant, freeze_weights, operator, tensor_dtype
-from farm.graph.passes.keep_patterns import matches, unmatched_message
+from farm.graph.passes.mixed_precision_patterns import matches, unmatched_message
 from farm.graph.passes.mixed_precision_policy import MOVES, PRODUCTS, PrecisionChoice, choose
 from farm.graph.passes.opset import for_bfloat16, type_parameters
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from farm.graph.accuracy.compare import TOLERANCES, compare
+from farm.graph.accuracy.compare import TOLERANCES, compare, row_changes
 
 Y = np.random.default_rng(0).standard_normal((8, 100)).astype(np.float32)
 
@@ -51,9 +51,12 @@ def test_outliers_and_masked_scores_hide_nothing():
     assert failure(Y, with_first(lowest))
 
 
-def test_a_lone_value_near_zero_is_not_judged_by_its_own_size():
-    assert failure(np.float32(0.002), np.float32(0.001)) is None
-    assert failure(np.float32(0.5), np.float32(0.001))
+def test_a_few_small_values_are_judged_by_their_own_size_or_by_their_sensitivity():
+    logits = np.float32([0.015, -0.012])
+    assert failure(logits * 0, logits)
+    moved = {"y": row_changes(np.float32(0.0015), np.float32(0.001))[0]}
+    assert failure(np.float32(0.002), np.float32(0.001), sensitivity=moved) is None
+    assert failure(np.float32(0.5), np.float32(0.001), sensitivity=moved)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
@@ -65,7 +68,8 @@ def test_nan_and_infinity(dtype):
     assert failure(with_first(-np.inf).astype(dtype), with_first(-np.inf)) is None
     assert failure(with_first(np.inf).astype(dtype), with_first(-np.inf))
     assert "reference is infinite" in failure(Y.astype(dtype), with_first(np.inf))
-    assert "NaN in the reference" in failure(with_first(np.nan).astype(dtype), with_first(np.nan))
+    unsuited = compare({"y": with_first(np.nan).astype(dtype)}, {"y": with_first(np.nan)}, "fp16")
+    assert (unsuited.errors, unsuited.failure) == ({}, None)
 
 
 def test_shapes_and_names_must_match():

@@ -40,18 +40,14 @@ def test_a_folder_of_the_hubs_cache(tmp_path):
     assert not list((tmp_path / "cache").glob(".tmp*"))
 
 
-def test_bf16_falls_back_to_onnx_reference_while_the_graph_is_small(tmp_path):
+def test_bf16_is_widened(tmp_path):
     path = doubling(tmp_path / "m.onnx", ml_dtypes.bfloat16, TensorProto.BFLOAT16)
     x = X.astype(ml_dtypes.bfloat16)
     assert (reference(path, x) == 2 * X).all()
-    with pytest.raises(NoReference, match="ONNX Runtime cannot run"):
-        reference(path, x, size=129 << 20)
 
 
 def test_reasons_for_no_reference(tmp_path):
     path = doubling(tmp_path / "m.onnx")
-    with pytest.raises(NoReference, match="quantised to fp8"):
-        reference(path, quantised=("fp8",))
     with pytest.raises(NoReference, match="too large"):
         reference(path, size=1 << 60)
     net = Network()
