@@ -1,11 +1,12 @@
 """Writing a first job file, listing the registry, and looking into a graph."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from farm.compat.precisions import clean_precision
+from farm.compat.versions import clean_runtime, clean_version
 from farm.config.addresses import graph_address, name_for
 from farm.config.fields import clean_name
 from farm.config.models import JobFile, ModelConfig, ProfileConfig, ShapeOptions
@@ -15,10 +16,12 @@ from farm.driver.options import PathLike, SubmitOptions, takes
 from farm.driver.selection import precisions_of, select_models
 from farm.errors import BadInput
 from farm.graph.info import GraphTensor, Source
+from farm.graph.obstacles import obstacles_for
 from farm.graph.sources.resolve import resolve
 from farm.planner import job_template
 from farm.planner.dependent_dims import DependentDims
 from farm.planner.profiles import as_key, names_batch, resolve_profiles, under_options
+from farm.records import CLASSIC, RTX
 from farm.util.progress import Progress, silent
 from farm.util.text import suggest
 
@@ -109,9 +112,22 @@ def get_config(model: str, precision: str | None = None, *, jobs: JobPaths = Non
     return config.model_copy(update={"precision": (precision,), "onnx": config.graph(precision)})
 
 
-def inspect(onnx: PathLike, *, api_key: str | None = None, progress: Progress = silent) -> Source:
-    """A graph's inputs, outputs, precision, files and hash. Its weights are not loaded."""
-    return resolve(graph_address(os.fspath(onnx), Path()), token=api_key, progress=progress)
+def inspect(
+    onnx: PathLike, *, runtime: str | None = None, api_key: str | None = None, progress: Progress = silent
+) -> Source:
+    """A graph's inputs, outputs, precision, metadata, files and hash. Its weights are not loaded.
+
+    `info.obstacles` has what `runtime` refuses, or else what either runtime does. `runtime` may have a
+    version, like "tensorrt=10.3".
+    """
+    name, _, version = (runtime or "").partition("=")
+    runtimes, version = (
+        [clean_runtime(name)] if runtime else [CLASSIC, RTX],
+        version and clean_version(version),
+    )
+    source = resolve(graph_address(os.fspath(onnx), Path()), token=api_key, progress=progress)
+    found = dict.fromkeys(each for name in runtimes for each in obstacles_for(source.info, name, version))
+    return replace(source, info=replace(source.info, obstacles=tuple(found)))
 
 
 def init(

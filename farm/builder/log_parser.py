@@ -2,6 +2,12 @@
 
 import re
 
+NO_OPERATOR = "TensorRT has no such operator, and no plugin for it."
+QUANTISE_SYMMETRICALLY = (
+    "Quantise the float model symmetrically: with NVIDIA's Model Optimizer, or with ONNX Runtime's "
+    "quantize_static, QuantFormat.QDQ, QuantType.QInt8 and "
+    'extra_options={"ActivationSymmetric": True, "WeightSymmetric": True}.'
+)
 _LONGEST = 400
 _NOISE = (
     r"^\[[E!]\] ",
@@ -14,6 +20,8 @@ _NOISE = (
 _NODE = re.compile(r"In node (-?\d+) with name: (.*?) and operator: (\S*) \((\w+)\): \w+: (.*)")
 _INPUT = re.compile(r"ERROR: (.*):\d+ In function importInput")
 _NO_PLUGIN = re.compile(r"Plugin not found|getPluginCreatorVersion")
+_NO_KERNEL = re.compile(r"failed\. (.*) has no runners that implement it")
+_INCONSISTENT = re.compile(r"k(MIN|MAX) values (?:for profile \d+ )?are not self-consistent\.? *(.*)")
 # Where the parser was, and the look for a driver that a build with no GPU does not need.
 _NO_CAUSE = re.compile(r"---|ModelImporter\.cpp:\d+: (While parsing|ERROR: )|cudaError 35")
 _PASSING = ("No space left on device", "Disk quota exceeded", "out of memory", "OutOfMemory", "OUT_OF_MEMORY")
@@ -33,6 +41,8 @@ def cause_in(log: str) -> str:
             operator = operator or "".join(re.findall(r"^(?:import|check)(?!Input$)(\w+)", function))
             label = f' "{name}"' if name else "" if number == "-1" else f" {number}"
             return _short(f"{operator} node{label}: {_in_words(cause)}" if operator else _in_words(cause))
+    if errors and (layer := _NO_KERNEL.search(errors[0])):
+        return _short(f'TensorRT has no kernel for layer "{layer[1]}".')
     return _short("".join((errors or lines)[:1]) or "".join(log.strip().splitlines()[-1:]))
 
 
@@ -45,7 +55,9 @@ def _thrown(log: str) -> str:
 def _in_words(cause: str) -> str:
     """The parser reports a C++ assertion: keep its message and drop its condition."""
     if cause == "false" or _NO_PLUGIN.search(cause):
-        return "TensorRT has no such operator, and no plugin for it."
+        return NO_OPERATOR
+    if "Non-zero zero point" in cause:
+        return f"Its zero point is not 0. {QUANTISE_SYMMETRICALLY}"
     if quoted := re.search(r'&& "(.*)"$', cause):
         return quoted[1].replace('" "', "")
     return re.sub(r"^Assertion failed: .*?(?<!:): (?=\S)", "", cause)
@@ -56,6 +68,18 @@ def _short(line: str) -> str:
         line = re.sub(noise, "", line)
     line = line.strip() + ")" * (line.count("(") > line.count(")"))
     return line if len(line) <= _LONGEST else f"{line[:_LONGEST]}..."
+
+
+def inconsistent_profile(log: str) -> str | None:
+    """TensorRT only warns of a profile that cannot run at its min or max, and builds it all the same."""
+    lines: list[str] = []
+    for bound, detail in dict(reversed(_INCONSISTENT.findall(log))).items():
+        detail = re.sub(r"^I\w+Layer ", "", re.split(r"\.? (?:In \S+ at /|Instruction: )", detail)[0])
+        node, colon, cause = detail.partition(": ")
+        where = f'node "{node}": {cause}' if colon else detail
+        lines.insert(0, _short(f"The graph cannot run at its {bound.lower()} shapes: {where}."))
+    advice = "Narrow that range, or export the model so that it takes these sizes."
+    return "\n".join([*lines, advice]) if lines else None
 
 
 def is_parse_error(log: str) -> bool:

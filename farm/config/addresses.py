@@ -35,7 +35,8 @@ def graph_address(text: str, folder: Path) -> str:
 
 
 def looks_like_graph(text: str) -> bool:
-    return "://" in text or text.lower().endswith(".onnx")
+    """No model's name has a slash, so "./net" is a file, and "net" never is."""
+    return "://" in text or text.lower().endswith(".onnx") or bool(os.path.dirname(text))
 
 
 def name_for(address: str) -> str:

@@ -47,6 +47,8 @@ class Registry:
         found = [
             model for name, model in self.models.items() if pattern == "all" or fnmatchcase(name, pattern)
         ]
+        if not found and os.path.isfile(pattern):
+            raise BadInput(f'No model is called "{pattern}". For the file of that name, write ./{pattern}')
         if not self.models:
             raise BadInput("The job files declare no model. To start one:  farm init")
         if not found:

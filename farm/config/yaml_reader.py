@@ -69,6 +69,8 @@ def read_document(path: Path, *, limit: int = MAX_BYTES, or_json: bool = False) 
         text = _Decoder(data).prefix(len(data) + 1).removesuffix("\0")
     except yaml.reader.ReaderError:
         raise not_utf8(path) from None
+    if "\0" in text:
+        raise not_utf8(path)
     text = re.sub(r"\r\n?", "\n", text).translate(_PASTED)
     if or_json:
         text = re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
@@ -80,9 +82,7 @@ def read_document(path: Path, *, limit: int = MAX_BYTES, or_json: bool = False) 
         advice = _advice("".join(text.split("\n")[line : line + 1]), str(error.problem))
         raise BadInput(f"{path}:{line + 1}: {invalid}: {error.problem}.{advice}") from error
     except yaml.reader.ReaderError as error:
-        raise BadInput(
-            f"{path}: {invalid}: {str(error).splitlines()[0]}. Remove them, and save it as UTF-8."
-        ) from error
+        raise BadInput(f"{path}: {invalid}: {str(error).splitlines()[0]}. Remove them.") from error
 
 
 def _advice(line: str, problem: str) -> str:

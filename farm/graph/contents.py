@@ -98,6 +98,11 @@ class Contents:
         found.update("fp4" for _, tensor in self.tensors if tensor.data_type == TensorProto.FLOAT4E2M1)
         return tuple(kind for kind in ("fp8", "fp4", "int8") if kind in found)
 
+    def has_int4_weights(self) -> bool:
+        return any(
+            tensor.data_type in (TensorProto.INT4, TensorProto.UINT4) for _, tensor in self.tensors
+        ) or any(node.op_type == "MatMulNBits" and _integer(node, "bits") in (0, 4) for node in self.nodes)
+
     def _quantises_to(self, node: onnx.NodeProto) -> str | None:
         operator = node.op_type
         if operator.startswith("TRT_"):

@@ -22,20 +22,21 @@ _PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4
 def inspect_graph(path: Path, *, shown: str | None = None) -> GraphInfo:
     """Describe a graph, and check its external data. Messages call it `shown`."""
     shown = shown or str(path)
-    outline = read_summary(path, shown)
-    check_data_files(path.parent, outline.data_lengths, shown)
-    return outline.info
+    summary = read_summary(path, shown)
+    check_data_files(path.parent, summary.data_lengths, shown)
+    return summary.info
 
 
 def read_summary(path: Path, shown: str) -> GraphSummary:
     """Describe a graph from its own file alone."""
     require("build", "onnx")
     from farm.graph.contents import Contents
+    from farm.graph.find_obstacles import find_obstacles
     from farm.graph.shape_tensors import shape_inputs
 
     model = _read_model(path, shown)
     graph, contents = model.graph, Contents(model)
-    if not all(isinstance(node.op_type, str) for node in contents.nodes):
+    if not all(isinstance(node.op_type, str) and isinstance(node.domain, str) for node in contents.nodes):
         raise _not_text(shown)
     weights = {tensor.name for tensor in graph.initializer}
     weights.update(sparse.values.name for sparse in graph.sparse_initializer)
@@ -53,6 +54,9 @@ def read_summary(path: Path, shown: str) -> GraphSummary:
         doubles=contents.doubles(),
         data_files=tuple(lengths),
         opset=max((used.version for used in model.opset_import if used.domain in ("", "ai.onnx")), default=0),
+        weights="int4" if contents.has_int4_weights() else None,
+        metadata={_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props},
+        obstacles=find_obstacles(model),
     )
     return GraphSummary(info, lengths)
 
@@ -91,6 +95,11 @@ def _text(name: str | bytes, shown: str) -> str:
     if isinstance(name, bytes):
         raise _not_text(shown)
     return name
+
+
+def _lenient(text: str | bytes) -> str:
+    """A damaged note is no reason to refuse a graph."""
+    return text.decode(errors="replace") if isinstance(text, bytes) else text
 
 
 def _dtype(kind: int) -> str | None:

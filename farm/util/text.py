@@ -73,6 +73,10 @@ def format_size(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
+def precision_title(precision: str, weights: str | None) -> str:
+    return f"{precision} (weights: {weights})" if weights else precision
+
+
 def parse_size(text: str) -> int:
     """Bytes from `4096`, `512M`, `12GiB` (powers of 1024) or `12GB` (powers of 1000)."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(ib?|b)?", text.strip().lower())

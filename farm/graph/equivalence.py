@@ -1,0 +1,102 @@
+"""Confirming on the CPU that a repaired or opened graph computes what its source does."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from farm.errors import FarmError
+from farm.graph.accuracy.cpu import CannotRun
+from farm.graph.accuracy.sample_files import Arrays
+from farm.graph.consistent_shapes import consistent_shapes
+from farm.graph.info import Rewrites, Source
+from farm.graph.passes.pipeline import rewritten
+from farm.graph.read_structure import read_structure
+from farm.graph.scope import RANDOM_OPERATORS, Array
+from farm.graph.trial import Trial
+from farm.graph.walk import all_nodes
+from farm.records import Profile
+
+_BLOCKS = 3
+_SMALL = 4
+_EXPORT_AGAIN = "Export the model with a dynamic batch axis, or leave axis 0 as the graph has it."
+
+
+def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Profile) -> str | None:
+    """Raise if `open_batch` or the repairs change the outputs. Returns why repairs could not be confirmed."""
+    exact = Rewrites(open_batch=rewrites.open_batch, repairs=rewrites.repairs)
+    changed = rewritten(path, source.sha256, exact)
+    mark = changed.with_name("confirmed")
+    if mark.exists():
+        return None
+    opened = " and ".join(f'"{name}"' for name in exact.open_batch)
+    what = f"axis 0 of {opened} open" if opened else f"the repair {' and '.join(exact.repairs)}"
+    try:
+        batched = _batched(profile, exact.open_batch)
+        blocks, expected = _run_source(path, source, profile, batched)
+    except CannotRun as reason:
+        if opened:
+            raise FarmError(
+                f"No CPU run can show that it works with {what}: {reason}.\n{_EXPORT_AGAIN}"
+            ) from None
+        return f"{what} could not be confirmed on the CPU: {reason}."
+    joined = {name: np.concatenate([block[name] for block in blocks]) for name in batched}
+    advice = f"\n{_EXPORT_AGAIN}" if opened else ""
+    try:
+        got = Trial(changed, source).run(blocks[0] | joined)
+    except CannotRun as reason:
+        raise FarmError(f"The graph does not run with {what}: {reason}.{advice}") from None
+    for name, values in got.items():
+        if not _agrees(values, [each[name] for each in expected]):
+            raise FarmError(
+                f'With {what}, output "{name}" differs from the source graph\'s on the CPU.{advice}'
+            )
+    mark.touch()
+    return None
+
+
+def _batched(profile: Profile, opened: Sequence[str]) -> dict[str, str]:
+    """The inputs that grow with the batch, each with the opened input whose range it shares."""
+    leading = {name: (sizes.min[:1], sizes.opt[:1], sizes.max[:1]) for name, sizes in profile.items()}
+    varying = [name for name in opened if leading[name][0] != leading[name][2]]
+    followers = {name: other for other in varying for name in profile if leading[name] == leading[other]}
+    return followers | {name: name for name in opened}
+
+
+def _run_source(
+    path: Path, source: Source, profile: Profile, batched: dict[str, str]
+) -> tuple[list[Arrays], list[Arrays]]:
+    """The inputs and outputs of several blocks of the graph's own batch size, small if it takes that."""
+    if any(node.op_type.startswith(RANDOM_OPERATORS) for node in all_nodes(read_structure(path))):
+        raise CannotRun("the graph draws random numbers")
+    trial = Trial(path, source)
+    fixed = {tensor.name: tensor.shape[0] for tensor in source.info.inputs if tensor.shape}
+
+    def run(shapes: dict[str, tuple[int, ...]]) -> tuple[list[Arrays], list[Arrays]]:
+        shapes |= {name: (int(fixed[opened] or 0), *shapes[name][1:]) for name, opened in batched.items()}
+        drawn = [trial.inputs(shapes, seed) for seed in range(_BLOCKS if batched else 1)]
+        blocks = [drawn[0] | {name: each[name] for name in batched} for each in drawn]
+        return blocks, [trial.run(block) for block in blocks]
+
+    try:
+        return run(consistent_shapes(profile, lambda least, best, most: _SMALL))
+    except CannotRun:
+        return run({name: sizes.opt for name, sizes in profile.items()})
+
+
+def _agrees(got: Array, blocks: list[Array]) -> bool:
+    """Whether `got` is the blocks side by side along some axis, or the one value that they all have."""
+    if any(block.shape != blocks[0].shape for block in blocks):
+        return False
+    joined = (np.concatenate(blocks, axis) for axis in range(blocks[0].ndim))
+    return any(_close(got, each) for each in joined) or all(_close(got, block) for block in blocks)
+
+
+def _close(got: Array, expected: Array) -> bool:
+    if got.shape != expected.shape or got.dtype != expected.dtype:
+        return False
+    # Another batch size may sum in another order.
+    share = 0 if "float" not in got.dtype.name else 1e-3 if got.dtype.itemsize > 2 else 2e-2
+    got, expected = got.astype(float), expected.astype(float)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(got, expected, rtol=0, atol=share * largest, equal_nan=True)

@@ -1,0 +1,44 @@
+"""Biases that a quantiser stored as int32, which TensorRT cannot dequantise, as floats."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+
+from farm.graph.operators import Refusal
+from farm.graph.passes.constants import constant_node, replace_nodes, value_of
+from farm.graph.scope import Scope, attribute, operand, scopes
+
+if TYPE_CHECKING:
+    from farm.graph.lazy_weights import Weights
+
+NAME = "fold_int32_bias"
+
+
+def refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
+    if node.op_type != "DequantizeLinear":
+        return None
+    tensor = scope.stored(operand(node, 0))
+    if tensor is None or tensor.data_type != onnx.TensorProto.INT32:
+        return None
+    foldable = all(scope.is_constant(name) for name in node.input if name) and not attribute(
+        node, "block_size"
+    )
+    return Refusal("TensorRT does not dequantise int32.", repair=NAME if foldable else None)
+
+
+def fold_int32_bias(model: onnx.ModelProto, weights: "Weights") -> None:
+    for scope in reversed(list(scopes(model))):
+        replacements = {}
+        for place, node in enumerate(scope.body.node):
+            if (found := refusal(node, scope)) and found.repair:
+                values, scale, *zero = (value_of(name, scope, model, weights) for name in node.input if name)
+                along = [1] * values.ndim
+                if scale.size > 1:
+                    along[attribute(node, "axis", 1)] = -1
+                steps = values - (zero[0].reshape(along) if zero else 0)
+                bias = steps.astype(np.float32) * scale.reshape(along).astype(np.float32)
+                kind = attribute(node, "output_dtype")
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(kind) if kind else scale.dtype
+                replacements[place] = [constant_node(node.output[0], np.asarray(bias, dtype))]
+        replace_nodes(scope, replacements)

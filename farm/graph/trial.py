@@ -1,0 +1,41 @@
+"""Trying a graph on the CPU at chosen shapes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from farm.graph import lazy_weights
+from farm.graph.accuracy.cpu import CannotRun, CpuGraph
+from farm.graph.accuracy.findings import GraphTooLarge
+from farm.graph.accuracy.input_ranges import input_domains
+from farm.graph.accuracy.memory import require_memory
+from farm.graph.accuracy.sample_files import Arrays
+from farm.graph.accuracy.synthetic import InputMaker
+from farm.graph.info import Source
+from farm.graph.passes.mixed_precision import named_nodes
+from farm.graph.passes.pipeline import rewrite_errors
+
+
+class Trial:
+    """The graph at `path`, which has the inputs of `source`, ready to run. Any failure is a `CannotRun`."""
+
+    def __init__(self, path: Path, source: Source) -> None:
+        try:
+            require_memory(source)
+        except GraphTooLarge as error:
+            raise CannotRun(str(error)) from error
+        with rewrite_errors(path):
+            model, weights = lazy_weights.load(path)
+            model = named_nodes(model)
+        self._cpu = CpuGraph(model, weights)
+        self._maker = InputMaker(source.info, input_domains(path))
+
+    def inputs(self, shapes: Mapping[str, tuple[int, ...]], seed: int = 0) -> Arrays:
+        return self._maker.ordinary(shapes, seed)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            return self._cpu.run(inputs)
+        except GraphTooLarge as error:
+            raise CannotRun(str(error)) from error
+        except CannotRun as error:
+            raise CannotRun(f'node "{error.node}": {error}' if error.node else str(error)) from error
