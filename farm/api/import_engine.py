@@ -12,7 +12,6 @@ from farm.deploy.options import find_device
 from farm.errors import BadInput, FarmError
 from farm.records import CLASSIC, RTX, Blob, Entry, Manifest, SourceRef
 from farm.releases.imported import ImportFlags, built_for, slot_name
-from farm.store import layout
 from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
 from farm.store.leases import writing
 from farm.store.signing import KeyPath, Trusted, load_keys
@@ -138,6 +137,6 @@ def _upload(store: Store, path: Path, blob: Blob, hashed_as: list[int], progress
     if store.missing([blob]):
         store.put_file(path, sent, blob=blob)
         if fingerprint(path) != hashed_as:
-            store.backend.delete(layout.blob_key(blob.sha256))
+            store.discard(blob.sha256)
             raise changed
         progress(Event("upload", path.name, blob.size, blob.size, finished=True))

@@ -22,7 +22,10 @@ _PROBE_SECONDS = 300
 
 @dataclass(frozen=True)
 class Toolchain:
-    """An installation of TensorRT and Polygraphy, in an interpreter or in an image that `image_id` pins."""
+    """An installation of TensorRT and Polygraphy, in an interpreter or in an image that `image_id` pins.
+
+    `lean` tells whether it has the lean runtime, without which it builds nothing forward-compatible.
+    """
 
     runtime: str
     version: str
@@ -30,6 +33,7 @@ class Toolchain:
     python: str = "python3"
     image: str | None = None
     image_id: str | None = None
+    lean: bool = False
 
     @property
     def title(self) -> str:

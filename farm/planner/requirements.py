@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from farm.builder.toolchain import Toolchain
 from farm.compat.gpus import gpu_model, same_gpu
 from farm.compat.versions import numbers, runtime_title, starts_with
+from farm.records import CLASSIC
 from farm.system.cuda import Gpu
 
 
@@ -25,9 +26,15 @@ class Node:
 
     def describe(self, with_gpus: bool = True) -> str:
         gpus = sorted({f"{gpu_model(gpu.name)} (CC {gpu.cc})" for gpu in self.gpus}) or ["no GPU"]
-        toolchains = [toolchain.title for toolchain in self.toolchains] or ["no TensorRT"]
+        toolchains = [_with_lean(toolchain) for toolchain in self.toolchains] or ["no TensorRT"]
         hardware = ", ".join([*(gpus if with_gpus else ()), f"{self.os} {self.arch}"])
         return f"{hardware}, with {', '.join(toolchains)}"
+
+
+def _with_lean(toolchain: Toolchain) -> str:
+    return toolchain.title + (
+        " (no lean runtime)" if toolchain.runtime == CLASSIC and not toolchain.lean else ""
+    )
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Requirements:
     """What a task needs of a node: a GPU of one of `ccs`, or none if that is empty, and a toolchain.
 
     `version` may be a prefix. With no `runtime` it needs no TensorRT, and runs on any architecture.
+    `memory` is the least that the node must have, in bytes. `lean` asks for TensorRT's lean runtime too.
     """
 
     runtime: str | None
@@ -46,6 +54,8 @@ class Requirements:
     arch: str = "x86_64"
     l4t: str | None = None
     image: str | None = None
+    memory: int = 0
+    lean: bool = False
 
     def takes_gpu(self, gpu: Gpu | None) -> bool:
         if gpu is None:
@@ -53,11 +63,14 @@ class Requirements:
         return gpu.cc in self.ccs and (self.gpu is None or same_gpu(self.gpu, gpu.name))
 
     def takes_hardware(self, node: Node) -> bool:
+        # Work that needs no TensorRT may also borrow the cores of a GPU node that offers none.
+        has_cpu = node.cpus > 0 or (self.runtime is None and bool(node.gpus))
         return (
             (self.runtime is None or node.arch == self.arch)
             and self.os in (None, node.os)
+            and node.memory >= self.memory
             and (self.l4t is None or numbers(self.l4t)[:2] == numbers(node.l4t or "")[:2])
-            and (any(map(self.takes_gpu, node.gpus)) if self.ccs else node.cpus > 0)
+            and (any(map(self.takes_gpu, node.gpus)) if self.ccs else has_cpu)
         )
 
     def toolchains_on(self, node: Node) -> list[Toolchain]:
@@ -69,6 +82,7 @@ class Requirements:
             and starts_with(toolchain.version, self.version)
             and self.cuda in (None, toolchain.cuda)
             and toolchain.image in (None, self.image)
+            and (toolchain.lean or not self.lean)
         ]
         return [toolchain for toolchain in fitting if toolchain.image is None] or fitting
 
@@ -82,7 +96,8 @@ class Requirements:
         if self.runtime is None:
             return "a CPU"
         toolchain = " ".join(filter(None, (runtime_title(self.runtime), self.version)))
-        cuda = f" for CUDA {self.cuda}" if self.cuda else ""
+        toolchain += f" for CUDA {self.cuda}" if self.cuda else ""
+        toolchain += " with its lean runtime (pip's tensorrt-lean, of the same version)" if self.lean else ""
         gpu = f"a GPU of CC {' or '.join(self.ccs)}" if self.ccs else "a CPU"
         platform = " ".join(filter(None, (self.os, self.arch, self.l4t and f"L4T {self.l4t}")))
-        return f"{toolchain}{cuda} and {f'{self.gpu} (CC {self.ccs[0]})' if self.gpu else gpu} on {platform}"
+        return f"{toolchain} and {f'{self.gpu} (CC {self.ccs[0]})' if self.gpu else gpu} on {platform}"

@@ -34,10 +34,10 @@ class ToolchainVersion:
 
 @dataclass(frozen=True)
 class ResolvedTarget:
-    """One compute capability of one target at one of its versions.
+    """A target with its defaults settled, for one of its compute capabilities at one of its versions.
 
-    `version` starts as `written`, the job file's prefix, and is made exact by a toolchain. `cc` is None for
-    an Ampere-plus target that names no GPU. `exempt` has the submit's defaults that it cannot follow.
+    `version` starts as `written`, the job file's prefix, and the version resolver makes it exact. `cc` is
+    None for an Ampere-plus target that names no GPU. `exempt` has the defaults that it cannot follow.
     """
 
     config: TargetConfig
@@ -80,6 +80,7 @@ class ResolvedTarget:
             arch=self.arch,
             l4t=self.l4t,
             image=self.image,
+            lean=self.forward_compatible,
         )
 
     def lacks(self, precision: str) -> str | None:

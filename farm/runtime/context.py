@@ -8,6 +8,7 @@ from farm.errors import BadInput, GpuError
 from farm.runtime.cuda import Memory, aligned
 from farm.runtime.program import Program, last_errors
 from farm.runtime.signature import Shape
+from farm.system.engine_loader import output_allocator
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +27,12 @@ class LateOutput:
         self.memory = Memory()
         self.shape: Shape = ()
 
-    def allocator(self, program: Program) -> Any:
-        output = self
+    def reserve(self, size: int) -> int:
+        self.memory.reserve(aligned(size))
+        return self.memory.address
 
-        class Allocator(program.trt.IOutputAllocator):  # type: ignore[misc, name-defined]
-            def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
-                output.memory.reserve(aligned(size))
-                return output.memory.address
-
-            def notify_shape(self, name: str, shape: Any) -> None:
-                output.shape = tuple(shape)
-
-        return Allocator()
+    def notify(self, shape: Shape) -> None:
+        self.shape = shape
 
 
 class ExecutionContext:
@@ -50,11 +45,11 @@ class ExecutionContext:
         self._stream = stream
         self._sizes: Sizes | None = None
         self._addresses: dict[str, int] = {}
-        self._context = program.create_context()
-        if profile and not self._context.set_optimization_profile_async(profile, stream):
+        self._context = program.create_context(scratch)
+        active = self._context.active_optimization_profile
+        if profile != active and not self._context.set_optimization_profile_async(profile, stream):
             self.close()
             raise GpuError(f"TensorRT cannot select profile {profile}: {last_errors()}")
-        self._context.set_device_memory(*scratch)
 
     def resize(self, sizes: Sizes) -> None:
         if sizes is self._sizes:
@@ -77,8 +72,8 @@ class ExecutionContext:
             shape = tuple(self._context.get_tensor_shape(name))
             if all(size >= 0 for size in shape):
                 return shape
-            self.late[name] = LateOutput()
-            self._allocators.append(self.late[name].allocator(self._program))
+            late = self.late[name] = LateOutput()
+            self._allocators.append(output_allocator(self._program.trt, late.reserve, late.notify))
             self._context.set_output_allocator(name, self._allocators[-1])
         return None
 

@@ -7,6 +7,7 @@ wrong answers with no error. So its setting stays off.
 import logging
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,14 +90,13 @@ class CudaGraphs:
 
     def _capture(self, context: ExecutionContext, sizes: Sizes, addresses: Mapping[str, int]) -> Any:
         call("cuStreamBeginCapture", self._stream, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            context.enqueue(sizes, addresses)
-        finally:
-            recorded = call("cuStreamEndCapture", self._stream)
-        try:
+        with ExitStack() as cleanup:
+            try:
+                context.enqueue(sizes, addresses)
+            finally:
+                recorded = call("cuStreamEndCapture", self._stream)
+                cleanup.callback(api().cuGraphDestroy, recorded)
             return call("cuGraphInstantiate", recorded, 0)
-        finally:
-            api().cuGraphDestroy(recorded)
 
     def _oldest(self) -> Hashable:
         return min(self._graphs, key=lambda key: self._graphs[key].used)

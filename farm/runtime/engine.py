@@ -119,7 +119,11 @@ class Engine:
             if self._loaded:
                 return
             program = Program(
-                self.path, self._runtime, plugins=self._plugins, allow_host_code=self._allow_host_code
+                self.path,
+                self._runtime,
+                plugins=self._plugins,
+                allow_host_code=self._allow_host_code,
+                built_by=self.entry.built_for.version if self.entry else None,
             )
             resources.callback(program.close)
             self._signature = program.signature(self.name, self.entry)

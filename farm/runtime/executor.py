@@ -55,12 +55,13 @@ class Executor:
             self._stream = create_stream()
             resources.callback(api().cuStreamDestroy, self._stream)
             resources.callback(scratch._detach, self._stream)
-            scratch._attach(self._stream, gpu, program.engine.device_memory_size_v2)
+            scratch._attach(self._stream, gpu, program.scratch_size if program.borrows_scratch else 0)
             self._event = CudaEvent()
             resources.callback(self._event.close)
             self._staging = Staging(self._stream)
             resources.callback(self._staging.close)
-            self._graphs = CudaGraphs(self._stream, enabled=cuda_graphs)
+            # Each graph keeps a context, which is too dear where each context has scratch memory of its own.
+            self._graphs = CudaGraphs(self._stream, enabled=cuda_graphs and program.borrows_scratch)
             resources.callback(self._drop_contexts)
             self._resources = resources.pop_all()
 

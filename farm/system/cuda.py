@@ -10,7 +10,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-_CC_MAJOR, _CC_MINOR = 75, 76
+_MULTIPROCESSORS, _CC_MAJOR, _CC_MINOR = 16, 75, 76
 _BOARD = Path("/proc/device-tree/model")
 
 
@@ -22,6 +22,7 @@ class Gpu:
     cc: str
     uuid: str
     memory: int
+    multiprocessors: int = 0
 
 
 def load_driver() -> ctypes.CDLL | None:
@@ -44,18 +45,22 @@ def visible_gpus() -> list[Gpu]:
 
 def _describe(driver: ctypes.CDLL, index: int) -> Gpu:
     device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    multiprocessors = ctypes.c_int()
     name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     driver.cuDeviceGet(ctypes.byref(device), index)
     driver.cuDeviceGetName(name, len(name), device)
     driver.cuDeviceGetAttribute(ctypes.byref(major), _CC_MAJOR, device)
     driver.cuDeviceGetAttribute(ctypes.byref(minor), _CC_MINOR, device)
-    driver.cuDeviceGetUuid(identity, device)
+    driver.cuDeviceGetAttribute(ctypes.byref(multiprocessors), _MULTIPROCESSORS, device)
+    # The first form of this function gives every MIG slice the id of its card.
+    getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)(identity, device)
     driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
     return Gpu(
         name=_jetson_board(name.value.decode()),
         cc=f"{major.value}.{minor.value}",
-        uuid=f"GPU-{uuid.UUID(bytes=identity.raw)}",
+        uuid=f"{'MIG' if b' MIG ' in name.value else 'GPU'}-{uuid.UUID(bytes=identity.raw)}",
         memory=memory.value,
+        multiprocessors=multiprocessors.value,
     )
 
 

@@ -11,14 +11,13 @@ import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from importlib.util import find_spec
 from typing import Any
 
 from farm.compat.device import Device, read_runtimes
 from farm.errors import BadInput
 from farm.system import probe_child
 from farm.system.host import host_arch, host_l4t, host_os
-from farm.system.tensorrt_version import MODULES
+from farm.system.tensorrt_version import MODULES, installed_runtimes
 from farm.util.progress import Event, Progress, silent
 
 _PATIENCE = 120
@@ -40,7 +39,7 @@ def probe_device(
 ) -> Device:
     """Describe GPU number `gpu`, in CUDA's order. `runtimes` takes the place of the installed ones."""
     versions = read_runtimes(runtimes)
-    installed = [] if versions else [name for name, module in MODULES.items() if _is_installed(module)]
+    installed = [] if versions else installed_runtimes()
     with ThreadPoolExecutor() as pool:
         asked = {question: pool.submit(_ask, question) for question in (probe_child.GPUS, *installed)}
     try:
@@ -67,10 +66,6 @@ def probe_device(
         l4t=host_l4t(),
         runtimes=versions,
     )
-
-
-def _is_installed(module: str) -> bool:
-    return module in sys.modules or find_spec(module) is not None
 
 
 def _no_such_gpu(gpu: int, names: list[str]) -> BadInput:

@@ -1,7 +1,6 @@
 """One build: fetch the graph, rewrite it, run Polygraphy, upload the engine."""
 
 import shlex
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from farm.builder.log_parser import is_parse_error
 from farm.builder.process import ENGINE_FILE, GRAPH_FILE, LOG_FILE, TimedOut
 from farm.builder.toolchain import Toolchain
-from farm.compat.gpus import gpu_model
 from farm.errors import FarmError, Transient
 from farm.graph.info import GraphTensor, Source
 from farm.graph.passes.pipeline import rewritten
@@ -22,10 +20,10 @@ from farm.util.hashing import hash_value
 from farm.util.progress import Event
 from farm.worker.task_context import TaskContext
 from farm.worker.tasks import Task
+from farm.worker.timing_cache import SharedTimingCache
 
 # A builder that held a larger graph would sit on memory that is promised to other builds.
 _WARM_UP_TO = 512 << 20
-_TIMING_FILE = "timing.cache"
 
 
 def build_place(recipe: Recipe, version: str) -> str:
@@ -39,6 +37,7 @@ class BuildTask(Task[BuildRecord]):
     source: Source
     recipe: Recipe
     valued: tuple[str, ...]
+    kept_fp32: tuple[str, ...] = ()
 
     def place(self, record: BuildRecord) -> str:
         return build_place(self.recipe, self.requirements.version)
@@ -54,7 +53,7 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     )
     original = context.graph(task.source)
     context.progress(Event("build", task.name))
-    graph = rewritten(original, task.source.sha256, recipe.rewrites)
+    graph = rewritten(original, task.source.sha256, recipe.rewrites, task.kept_fp32)
     for plugin in recipe.plugins:
         context.fetch(plugin, plugin.name)
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]
@@ -85,7 +84,9 @@ def _convert(
         "arguments": [*arguments, *extra],
         "folder": str(context.folder),
         "valued": task.valued,
-        "network": hash_value(alike) if recipe.platform.runtime == RTX else None,
+        "plugins": [plugin.name for plugin in recipe.plugins],
+        "forward_compatible": recipe.compatibility.forward,
+        "network": hash_value([alike, task.kept_fp32]) if recipe.platform.runtime == RTX else None,
     }
     return context.builder.call(
         context.toolchain,
@@ -100,27 +101,21 @@ def _convert(
 def _convert_with_timings(
     task: BuildTask, context: TaskContext, graph: Path, reads: list[Path]
 ) -> dict[str, Any]:
-    """A timing cache only saves time, so nothing about it may fail a build."""
     if task.recipe.platform.runtime == RTX or context.gpu is None or not context.settings.timing_caches:
         return _convert(task, context, graph, reads)
-    owner = [gpu_model(context.gpu.name), context.toolchain.version, context.toolchain.cuda]
-    key = f"{layout.HINTS}timing/{hash_value([owner, task.recipe.parts['compatibility flags']])}.cache"
-    file, save, network = context.folder / _TIMING_FILE, ("--save-timing-cache", _TIMING_FILE), None
-    with suppress(FarmError):
-        if shared := context.store.backend.read(key):
-            file.write_bytes(shared.data)
-    if file.exists():
+    timings, network = SharedTimingCache(task.recipe, context), None
+    load, save = ("--load-timing-cache", timings.file.name), ("--save-timing-cache", timings.file.name)
+    if timings.fetch():
         try:
-            network = _convert(task, context, graph, reads, "--load-timing-cache", _TIMING_FILE, *save)
+            network = _convert(task, context, graph, reads, *load, *save)
         except FarmError as error:
             log = (context.folder / LOG_FILE).read_text(errors="replace")
             if isinstance(error, Transient | TimedOut) or is_parse_error(log):
                 raise
             context.progress(Event("note", f"{task.name}: trying again without the shared timing cache."))
-            file.unlink()
+            timings.file.unlink()
     network = network or _convert(task, context, graph, reads, *save)
-    with suppress(FarmError, FileNotFoundError):
-        context.store.backend.upload(key, file)
+    timings.publish()
     return network
 
 

@@ -17,20 +17,16 @@ from farm.errors import EngineFault
 from farm.runtime.engine import Engine
 from farm.system.cuda import load_driver
 from tests.support import graphs
-from tests.support.gpu_engines import adder, adder_profile, bert_profile, build_engine, data_dependent
+from tests.support.gpu_engines import (
+    IS_RTX,
+    adder,
+    adder_profile,
+    bert_profile,
+    build_engine,
+    data_dependent,
+    run_request,
+)
 from tests.support.networks import bert_like
-
-
-def request(engine, *feeds, profiles=None, **fields):
-    cases = []
-    for index, feed in enumerate(feeds):
-        inputs = {}
-        for position, (name, array) in enumerate(feed.items()):
-            array.tofile(path := f"in{index}-{position}")
-            inputs[name] = {"path": path, "shape": list(array.shape)}
-        cases.append({"profile": profiles[index] if profiles else 0, "inputs": inputs})
-    fixed = {"runtime": "tensorrt-rtx", "host_code": False, "plugins": [], "timed_case": 0, "out": "out"}
-    return fixed | {"engine": str(engine), "cases": cases, "kernel_cache": None} | fields
 
 
 def read(output):
@@ -54,7 +50,7 @@ def test_it_imports_only_what_any_toolchain_has():
 def test_it_says_when_there_is_no_gpu(monkeypatch):
     monkeypatch.setattr(gpu, "load_driver", lambda: None)
     with pytest.raises(RuntimeError, match="No NVIDIA GPU"):
-        run_engine(request("model.engine"))
+        run_engine(run_request("model.engine"))
 
 
 @pytest.mark.gpu
@@ -63,13 +59,15 @@ def test_outputs_figures_and_a_kernel_cache_that_the_runtime_accepts(tmp_path):
     engine = build_engine(graph, bert_profile())
     ids = [np.random.default_rng(0).integers(0, 1000, shape) for shape in [(1, 1), (2, 16), (8, 64)]]
     feeds = [{"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": x % 2} for x in ids]
-    result = json.loads(json.dumps(run_engine(request(engine, *feeds, timed_case=1, kernel_cache="kernels"))))
+    result = json.loads(
+        json.dumps(run_engine(run_request(engine, *feeds, timed_case=1, kernel_cache="kernels")))
+    )
     for feed, case in zip(feeds, result["cases"], strict=True):
         expected = onnxruntime.InferenceSession(graph).run(None, feed)[0]
         np.testing.assert_allclose(read(case["hidden"]), expected, atol=0.03)
     assert 0 < result["latency_ms"]["median"] <= result["latency_ms"]["p99"]
     assert result["device_memory"] > graph.stat().st_size / 2
-    assert result["kernel_cache"] and Engine(engine, kernel_cache="kernels").used_kernel_cache
+    assert result["kernel_cache"] == Engine(engine, kernel_cache="kernels").used_kernel_cache == IS_RTX
 
 
 @pytest.mark.gpu
@@ -77,7 +75,7 @@ def test_profiles_empty_tensors_and_bfloat16(tmp_path):
     graph = adder(tmp_path / "g.onnx", TensorProto.BFLOAT16)
     engine = build_engine(graph, adder_profile(0, 2, 4), adder_profile(16, 32, 64))
     arrays = [np.ones((n, 3), "bfloat16") for n in (2, 32, 0)]
-    result = run_engine(request(engine, *({"a": x, "b:0": x} for x in arrays), profiles=[0, 1, 0]))
+    result = run_engine(run_request(engine, *({"a": x, "b:0": x} for x in arrays), profiles=[0, 1, 0]))
     for x, case in zip(arrays, result["cases"], strict=True):
         np.testing.assert_array_equal(read(case["sum"]), x + x, strict=True)
     assert result["kernel_cache"] is False
@@ -87,10 +85,10 @@ def test_profiles_empty_tensors_and_bfloat16(tmp_path):
 def test_shape_tensors_and_scalars(tmp_path):
     engine = build_engine(graphs.shape_tensor(tmp_path / "a.onnx"), {"size": [[1, 1], [4, 4], [8, 8]]})
     feeds = [{"x": np.full((1, 1), 7, np.float32), "size": np.array(size)} for size in ([2, 3], [8, 8])]
-    for feed, case in zip(feeds, run_engine(request(engine, *feeds))["cases"], strict=True):
+    for feed, case in zip(feeds, run_engine(run_request(engine, *feeds))["cases"], strict=True):
         np.testing.assert_array_equal(read(case["y"]), np.full(feed["size"], 7))
     engine = build_engine(graphs.scalar(tmp_path / "b.onnx"))
-    result = run_engine(request(engine, {"x": np.ones((2, 4), np.float32), "k": np.array(3, np.float32)}))
+    result = run_engine(run_request(engine, {"x": np.ones((2, 4), np.float32), "k": np.array(3, np.float32)}))
     np.testing.assert_array_equal(read(result["cases"][0]["y"]), np.full((2, 4), 3))
 
 
@@ -98,7 +96,7 @@ def test_shape_tensors_and_scalars(tmp_path):
 def test_outputs_whose_shape_depends_on_the_data(tmp_path):
     engine = build_engine(data_dependent(tmp_path / "g.onnx"))
     result = run_engine(
-        request(engine, *({"x": np.eye(256, dtype=np.float32)[n, :, None]} for n in (3, 0, 99)))
+        run_request(engine, *({"x": np.eye(256, dtype=np.float32)[n, :, None]} for n in (3, 0, 99)))
     )
     assert [read(case["y"]).tolist() for case in result["cases"]] == [[1] * 3, [], [1] * 99]
 
@@ -115,12 +113,30 @@ def test_failures_have_tensorrts_words_and_leave_nothing_behind(tmp_path, monkey
     engine = build_engine(adder(tmp_path / "g.onnx"), adder_profile())
     fits, too_large = ({name: np.ones((n, 3), np.float32) for name in ("a", "b:0")} for n in (4, 65))
     with pytest.raises(EngineFault, match=r'cannot take \[65, 3\] for input "a": .*setInputShape'):
-        run_engine(request(engine, fits, too_large))
+        run_engine(run_request(engine, fits, too_large))
     with pytest.raises(RuntimeError, match="takes 48 bytes, not 96"):
-        run_engine(request(engine, fits | {"a": np.ones((4, 3))}))
+        run_engine(run_request(engine, fits | {"a": np.ones((4, 3))}))
     Path("cut.engine").write_bytes(engine.read_bytes()[:200])
     with pytest.raises(EngineFault, match=r"cannot load the engine: .*Error"):
-        run_engine(request("cut.engine", fits))
-    assert read(run_engine(request(engine, fits))["cases"][0]["sum"]).sum() == 24
+        run_engine(run_request("cut.engine", fits))
+    assert read(run_engine(run_request(engine, fits))["cases"][0]["sum"]).sum() == 24
     assert calls["cuMemAlloc_v2"] == calls["cuMemFree_v2"] > 0
     assert calls["cuCtxPushCurrent_v2"] == calls["cuCtxPopCurrent_v2"] == calls["cuStreamDestroy_v2"] == 4
+
+
+@pytest.mark.gpu
+def test_an_engine_whose_capture_is_declined_is_timed_without_a_graph(tmp_path, monkeypatch):
+    attempts, capture = [], gpu.CudaDevice.capture
+
+    def declined(device, enqueue):
+        def fail():
+            enqueue()
+            attempts.append(enqueue)
+            raise EngineFault("TensorRT cannot run the engine")
+
+        return capture(device, fail)
+
+    monkeypatch.setattr(gpu.CudaDevice, "capture", declined)
+    engine = build_engine(adder(tmp_path / "g.onnx"), adder_profile())
+    result = run_engine(run_request(engine, dict.fromkeys(("a", "b:0"), np.ones((4, 3), np.float32))))
+    assert len(attempts) == 1 and result["latency_ms"]["median"] > 0

@@ -1,8 +1,8 @@
-"""Real engines on a real GPU."""
+"""Engines on a GPU. tests/runtime/test_on_standin.py also runs these without one."""
 
 import gc
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -18,9 +18,18 @@ from farm.runtime.cuda import Memory, call
 from farm.runtime.engine import Engine
 from farm.runtime.scratch import Scratch
 from tests.support import graphs as onnx_graphs
-from tests.support.gpu_engines import adder, adder_profile, bert_profile, build_engine, data_dependent
+from tests.support.gpu_engines import (
+    IS_RTX,
+    RUNTIME,
+    adder,
+    adder_profile,
+    bert_profile,
+    build_engine,
+    data_dependent,
+)
 from tests.support.graphs import FLOAT, INT64, node, save, tensor
 from tests.support.networks import bert_like
+from tests.support.plugins import compile_plugin
 from tests.support.releases import make_entry
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +48,14 @@ def bert(tmp_path_factory):
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def array(request):
+    """Makes an array of either kind: on the host, or on the GPU."""
+    if request.param == "numpy":
+        return np.array
+    return partial(request.getfixturevalue("torch").tensor, device="cuda")
 
 
 def rows(n, start=0, dtype=np.float32):
@@ -129,33 +146,31 @@ def test_scalars(tmp_path):
         np.testing.assert_array_equal(engine(x=np.ones((2, 4), np.float32), k=k)["y"], np.full((2, 4), k))
 
 
-def test_shape_tensors(tmp_path, torch):
+def test_shape_tensors(tmp_path, array):
     path = build_engine(onnx_graphs.shape_tensor(tmp_path / "g.onnx"), {"size": [[1, 1], [4, 4], [8, 8]]})
     engine = Engine(path)
     for step, size in enumerate([[2, 3]] * 4 + [[3, 2]] * 4 + [[8, 8], [2, 3]]):
         np.testing.assert_array_equal(engine(x=[[step]], size=size)["y"], np.full(size, step))
-    result = engine(x=[[5]], size=torch.tensor([2, 2], device="cuda"))["y"]
-    assert result.is_cuda and result.tolist() == [[5, 5], [5, 5]]
+    result = engine(x=[[5]], size=(size := array([2, 2])))["y"]
+    assert type(result) is type(size) and result.tolist() == [[5, 5], [5, 5]]
     with pytest.raises(BadInput, match=r"has values \[9, 1\]"):
         engine(x=[[1]], size=[9, 1])
 
 
-def test_an_output_that_is_a_shape(tmp_path, torch):
+def test_an_output_that_is_a_shape(tmp_path, array):
     nodes = [node("Shape", ["x"], ["size"])]
     graph = save(tmp_path / "g.onnx", nodes, [tensor("x", FLOAT, ["n", 3])], [tensor("size", INT64, [2])])
     engine = Engine(build_engine(graph, {"x": [[1, 3], [2, 3], [8, 3]]}))
     for n in (2, 2, 2, 5, 2):
-        assert engine(x=rows(n))["size"].tolist() == [n, 3]
-        assert engine(x=torch.ones(n, 3, device="cuda"))["size"].tolist() == [n, 3]
+        assert engine(x=array(rows(n)))["size"].tolist() == [n, 3]
 
 
-def test_outputs_whose_shape_depends_on_the_data(tmp_path, torch):
+def test_outputs_whose_shape_depends_on_the_data(tmp_path, array):
     engine = Engine(build_engine(data_dependent(tmp_path / "g.onnx")))
     for n in [2, 2, 2, 2, 200, 0, 3]:
-        x = np.eye(256, dtype=np.float32)[:, [n]]
-        assert engine(x=x)["y"].tolist() == [1] * n
-        result = engine(x=torch.tensor(x, device="cuda"))["y"]
-        assert result.is_cuda and result.tolist() == [1] * n
+        x = array(np.eye(256, dtype=np.float32)[:, [n]])
+        result = engine(x=x)["y"]
+        assert type(result) is type(x) and result.tolist() == [1] * n
 
 
 def test_bfloat16(tmp_path, torch):
@@ -174,7 +189,7 @@ def test_a_truncated_engine_speaks_the_types_of_its_graph(tmp_path, store, torch
     a, b, total = (
         Tensor(name=n, dtype=narrow, source_dtype=wide, shape=(-1, 3)) for n in ("a", "b:0", "sum")
     )
-    entry = make_entry(store, inputs=(a, b), outputs=(total,))
+    entry = make_entry(store, inputs=(a, b), outputs=(total,), built_for={"runtime": RUNTIME})
     engine = Engine(build_engine(adder(tmp_path / "g.onnx", onnx_type), adder_profile()), entry)
     for convert in (np.array, cupy.asarray, lambda array: torch.tensor(array, device="cuda")):
         x = convert(rows(4, dtype=wide))
@@ -260,7 +275,7 @@ def test_unload_frees_all_and_load_brings_it_back(bert, monkeypatch):
     with pytest.raises(BadInput, match="unloaded"):
         assert_bert(engine, (2, 16))
     engine.load()
-    assert engine.used_kernel_cache
+    assert engine.used_kernel_cache == IS_RTX
     assert_bert(engine, (2, 16))
     del engine
     gc.collect()
@@ -320,10 +335,17 @@ def test_a_load_that_fails_says_why(add, tmp_path):
         Engine(add, plugins=["absent.so"], allow_host_code=True)
 
 
-def test_plugins_are_loaded(add, tmp_path):
-    source = '#include <stdio.h>\n__attribute__((constructor)) void mark() { fclose(fopen("mark", "w")); }'
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", "plugin.so"], input=source.encode(), check=True
-    )
+@pytest.mark.parametrize("lists_creators", [True, False])
+def test_plugins_are_registered(add, lists_creators):
+    mark = compile_plugin("plugin.so", lists_creators=lists_creators)
     assert_adds(Engine(add, plugins=["plugin.so"], allow_host_code=True), 4)
-    assert (tmp_path / "mark").exists()
+    assert mark.exists()
+
+
+@pytest.mark.skipif(IS_RTX, reason="only classic engines embed a runtime")
+def test_with_only_the_oldest_api_each_context_has_its_own_memory(tmp_path):
+    path = build_engine(adder(tmp_path / "g.onnx"), adder_profile(1, 2, 4), adder_profile(16, 32, 64))
+    engine = Engine(path, allow_host_code=True, warm=False)  # with no entry, it may embed any version
+    for step, n in enumerate([32, 2, 2, 2, 2, 32]):
+        assert_adds(engine, n, step)
+    assert not engine._loaded[0].borrows_scratch and len(engine._loaded[1]._graphs) == 0

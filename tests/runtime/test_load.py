@@ -9,7 +9,7 @@ from farm.errors import BadInput, GpuError, NoEngineFits
 from farm.records import SideFile
 from farm.system.cuda import visible_gpus
 from farm.system.tensorrt_version import loaded_version
-from tests.support.gpu_engines import adder, adder_profile, build_engine
+from tests.support.gpu_engines import RUNTIME, adder, adder_profile, build_engine
 from tests.support.releases import RTX_4090, make_entry, publish
 
 DEVICE = RTX_4090 | {"cuda": 13, "runtimes": {"tensorrt-rtx": "1.7.1.116"}}
@@ -65,7 +65,7 @@ def test_nothing_is_built_unless_asked(store):
 @pytest.mark.gpu
 def test_an_entry_that_describes_no_tensors_runs_after_a_better_one_fails(store, tmp_path):
     data = build_engine(adder(tmp_path / "g.onnx"), adder_profile()).read_bytes()
-    here = {"version": loaded_version("tensorrt-rtx"), "cc": (visible_gpus()[0].cc,), "unsupported_gpu": True}
+    here = {"runtime": RUNTIME, "version": loaded_version(RUNTIME), "cc": (visible_gpus()[0].cc,)}
     good = make_entry(store, data, precision="fp32", rank=1, built_for=here, imported=True)
     publish(store, make_entry(store, data[:200], built_for=here), good)
     engine = farm.load("m", store=store)

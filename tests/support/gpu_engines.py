@@ -1,4 +1,4 @@
-"""TensorRT-RTX engines for the GPU that the tests run on."""
+"""Engines for the GPU that the tests run on, of TensorRT-RTX or of the runtime in `FARM_TEST_RUNTIME`."""
 
 import os
 import subprocess
@@ -8,21 +8,42 @@ import numpy as np
 
 from tests.support.graphs import FLOAT, node, save, tensor
 
-CONVERT = [sys.executable, "-c", "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())", "convert"]
+RUNTIME = os.environ.get("FARM_TEST_RUNTIME", "tensorrt-rtx")
+IS_RTX = RUNTIME == "tensorrt-rtx"
+POLYGRAPHY = [sys.executable, "-c", "import sys, polygraphy.tools; sys.exit(polygraphy.tools.main())"]
 
 
 def build_engine(graph, *profiles):
     """Build beside `graph`. A profile maps input names to [min, opt, max]."""
     engine = graph.with_suffix(".engine")
-    command = [*CONVERT, str(graph), "--convert-to", "trt", "--use-gpu", "-o", str(engine)]
+    command = ["convert", str(graph), "--convert-to", "trt", "-o", str(engine)]
+    command += ["--use-gpu"] if IS_RTX else ["--strongly-typed"]
     for profile in profiles:
         for index, bound in enumerate(("min", "opt", "max")):
             shapes = (f"{name}:{shapes[index]}".replace(" ", "") for name, shapes in profile.items())
             command += [f"--trt-{bound}-shapes", *shapes]
-    env = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    if "STANDIN_TENSORRT" in os.environ:  # it keeps no state, so a new process would only cost time
+        from polygraphy.tools import main
+
+        assert main(command) == 0
+        return engine
+    env = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(IS_RTX))}
+    done = subprocess.run([*POLYGRAPHY, *command], env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return engine
+
+
+def run_request(engine, *feeds, profiles=None, **fields):
+    """What a check sends to `run_engine`, with its input files written to the working folder."""
+    cases = []
+    for index, feed in enumerate(feeds):
+        inputs = {}
+        for position, (name, array) in enumerate(feed.items()):
+            array.tofile(path := f"in{index}-{position}")
+            inputs[name] = {"path": path, "shape": list(array.shape)}
+        cases.append({"profile": profiles[index] if profiles else 0, "inputs": inputs})
+    fixed = {"runtime": RUNTIME, "host_code": False, "plugins": [], "timed_case": 0, "out": "out"}
+    return fixed | {"engine": str(engine), "cases": cases, "kernel_cache": None} | fields
 
 
 def adder(path, dtype=FLOAT):

@@ -36,12 +36,16 @@ def interpreter(path, *folders, **variables):
     return str(path)
 
 
+def standin_python(folder, version="10.16.1.11", parts=("classic", "lean"), **variables):
+    """An interpreter with the stand-in driver and those `parts` of the stand-in TensorRT."""
+    path = folder / "-".join(["python", version, *parts])
+    folders = [STANDIN / part for part in ("gpu", *parts)]
+    return interpreter(path, *folders, STANDIN_TENSORRT=version, **variables)
+
+
 def standin_machine(folder, gpus, versions=("10.16.1.11",)):
     """The environment of a machine with stand-in GPUs (NAME:CC,...) and stand-in classic toolchains."""
-    pythons = [
-        interpreter(folder / f"python-{each}", STANDIN / "gpu", STANDIN / "classic", STANDIN_TENSORRT=each)
-        for each in versions
-    ]
+    pythons = [standin_python(folder, version) for version in versions]
     return {"STANDIN_GPUS": gpus, "PYTHONPATH": str(STANDIN / "gpu"), "FARM_TOOLCHAINS": ":".join(pythons)}
 
 

@@ -4,8 +4,8 @@ import json
 import subprocess
 
 from farm.builder.toolchain import CHILD, Toolchain, ask
-from farm.compat.device import read_device
 from farm.compat.rules import version_incompatibility
+from farm.config.devices import read_device
 from farm.records import CLASSIC, BuiltFor
 from tests.support.toolchains import set_all, standin_machine
 

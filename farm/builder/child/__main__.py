@@ -9,6 +9,9 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
+    # A toolchain's Python is not ours to choose, and an older one cannot even import the rest.
+    if sys.version_info[:2] < (3, 10):  # noqa: UP036
+        sys.exit(f"it has Python {sys.version_info[0]}.{sys.version_info[1]}, and farm needs 3.10 or newer")
     here = Path(__file__).absolute().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here.resolve()]
     spec = importlib.util.spec_from_file_location("farm", here.parent.parent / "__init__.py")

@@ -2,37 +2,56 @@
 
 import os
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from polygraphy.backend.trt import NetworkFromOnnxPath, get_trt_logger
 from polygraphy.tools import main as polygraphy
 from polygraphy.tools.registry import TOOL_REGISTRY
 
-from farm.system.tensorrt_version import import_runtime
+from farm.system.plugins import load_plugin
+from farm.system.tensorrt_version import import_runtime, load_lean_runtime
 from farm.system.tensors import numpy_name
 
 _parse = NetworkFromOnnxPath.call_impl
 # The last graph's builder, network and parser, which are only valid together.
 _parsed: dict[str, Any] = {}
+# The plugin libraries that the forward-compatible engine under way is to carry.
+to_embed: list[str] = []
+_EMBED_PLUGINS = ["--trt-config-postprocess-script", str(Path(__file__).with_name("embed_plugins.py"))]
 
 
 def convert(request: dict[str, Any]) -> dict[str, Any]:
     """Run the command, and describe the inputs and outputs as TensorRT's network has them.
 
-    request: {runtime, arguments, folder, valued: [input names], network: a name under which to keep the
-    parsed graph for the next request, or null}
+    request: {runtime, arguments, folder, valued: [input names], plugins: [files in the folder],
+              forward_compatible, network: a name under which to keep the parsed graph, or null}
     """
     _streamline(request["runtime"])
     described: dict[str, Any] = {}
-    name = request["network"] or ""
+    name, forward = request["network"] or "", request["forward_compatible"]
+    plugins = [Path(request["folder"], file) for file in request["plugins"]]
+    if forward and not load_lean_runtime():
+        raise RuntimeError(
+            "The toolchain has lost its lean runtime, which a forward-compatible engine embeds."
+        )
+    for plugin in plugins:
+        # Polygraphy only opens a library, which registers nothing if the library lists its plugins.
+        if not load_plugin(request["runtime"], plugin) and forward:
+            raise RuntimeError(
+                f"The plugin {plugin.name} exports no getCreators, so a forward-compatible engine cannot "
+                "carry it. Export getCreators and setLoggerFinder from it, or drop forward_compatible."
+            )
 
     def parse(loader: Any) -> Any:
         if name not in _parsed:
             _parsed.clear()
             _parsed[name] = _parse(loader)
-        network = _parsed[name][1]
-        described["inputs"] = [_tensor(network.get_input(i), True) for i in range(network.num_inputs)]
-        described["outputs"] = [_tensor(network.get_output(i), False) for i in range(network.num_outputs)]
+        _, network, parser = _parsed[name]
+        if forward:
+            to_embed[:] = [*map(str, plugins), *parser.get_used_vc_plugin_libraries()]
+        described["inputs"] = [_tensor(network.get_input(i)) for i in range(network.num_inputs)]
+        described["outputs"] = [_tensor(network.get_output(i)) for i in range(network.num_outputs)]
         _require_values(described["inputs"], request["valued"])
         return _parsed[name]
 
@@ -40,7 +59,7 @@ def convert(request: dict[str, Any]) -> dict[str, Any]:
     home = os.getcwd()
     os.chdir(request["folder"])
     try:
-        if polygraphy(request["arguments"]) != 0:
+        if polygraphy([*request["arguments"], *(_EMBED_PLUGINS if forward else ())]) != 0:
             raise RuntimeError("")
     finally:
         os.chdir(home)
@@ -57,7 +76,7 @@ def _streamline(runtime: str) -> None:
     logger.log = lambda self, level, text: log(self, level, text) if int(level) <= warning else None
 
 
-def _tensor(tensor: Any, is_input: bool) -> dict[str, Any]:
+def _tensor(tensor: Any) -> dict[str, Any]:
     try:
         shape = list(tensor.shape)
     except ValueError:  # the rank is known only at run time
@@ -66,7 +85,7 @@ def _tensor(tensor: Any, is_input: bool) -> dict[str, Any]:
         "name": tensor.name,
         "dtype": numpy_name(tensor.dtype),
         "shape": shape,
-        "shape_tensor": is_input and bool(tensor.is_shape_tensor),
+        "shape_tensor": bool(tensor.is_shape_tensor),
     }
 
 

@@ -5,13 +5,14 @@ from contextlib import ExitStack
 from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
+from farm.errors import EngineFault
 from farm.system.cuda import load_driver
 
 _NON_BLOCKING_STREAM, _RELAXED_CAPTURE = 1, 2
 
 
 class CudaDevice:
-    """Device 0 and a stream on it. Whatever it hands out is freed when `resources` closes."""
+    """GPU 0 with a stream on it. Whatever it hands out is freed when `resources` closes."""
 
     def __init__(self, resources: ExitStack) -> None:
         driver = load_driver()
@@ -66,7 +67,7 @@ class CudaDevice:
                 self._call("cuStreamEndCapture", self._stream, byref(graph))
                 self._resources.callback(self._driver.cuGraphDestroy, graph)
             self._call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
-        except RuntimeError:
+        except (RuntimeError, EngineFault):  # TensorRT declines a capture by failing the call
             return None
         self._resources.callback(self._driver.cuGraphExecDestroy, executable)
         return lambda: self._call("cuGraphLaunch", executable, self._stream)

@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,8 @@ import numpy as np
 
 from farm.builder.child.gpu import CudaDevice
 from farm.errors import EngineFault
-from farm.system.engine_loader import Errors, LoadedEngine
-from farm.system.tensors import describe_engine, numpy_name
+from farm.system.engine_loader import Errors, LoadedEngine, output_allocator
+from farm.system.tensors import numpy_name
 
 _WARM_UP_SECONDS, _WARM_UP_RUNS = 0.2, 20
 _TIMED_SECONDS, _TIMED_RUNS = 1.8, 1000
@@ -22,10 +24,10 @@ _errors = Errors()
 def run_engine(request: dict[str, Any]) -> dict[str, Any]:
     """Run every case on device 0. Errors have TensorRT's or CUDA's words.
 
-    request: {runtime, engine, host_code, plugins, cases: [{profile, inputs: {name: {path, shape}}}],
-              timed_case, out, kernel_cache}
+    request: {runtime, engine, host_code, built_for, plugins,
+              cases: [{profile, inputs: {name: {path, shape}}}], timed_case, out, kernel_cache}
     result:  {cases: [{name: {path, shape, dtype}}], latency_ms: {median, p99}, device_memory, kernel_cache,
-              signature: {inputs, outputs, profiles}}
+              warnings, signature: {inputs, outputs, profiles}, or null if there are cases}
 
     The files of tensors hold raw bytes in C order, in the engine's types.
     """
@@ -33,8 +35,16 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as resources:
         gpu = CudaDevice(resources)
-        path, plugins = Path(request["engine"]), map(Path, request["plugins"])
-        loaded = LoadedEngine(path, request["runtime"], plugins, request["host_code"], _errors, "WARNING")
+        path, built_for = Path(request["engine"]), request.get("built_for", {})
+        plugins = [] if built_for.get("embeds_plugins") else list(map(Path, request["plugins"]))
+
+        def load(host_code: bool) -> LoadedEngine:
+            version = built_for.get("version")
+            return LoadedEngine(path, request["runtime"], plugins, host_code, _errors, "WARNING", version)
+
+        if built_for.get("forward_compatible"):
+            _require_embedded_runtime(load(False))
+        loaded = load(request["host_code"])
         runner = _EngineRunner(loaded, gpu)
         resources.callback(runner.close)
         runner.prepare(path, resources)
@@ -47,18 +57,29 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
         cached = bool(request["kernel_cache"]) and runner.save_kernels(request["kernel_cache"])
         latency = None
         if cases:
-            runner.bind(request["cases"][request["timed_case"]], resources)
+            timed = request["cases"][request["timed_case"]]
+            runner.bind(timed, resources)
             runner.enqueue()
             # A deploy host replays a repeated call as a CUDA graph, so that is what is timed.
-            replay = gpu.capture(runner.enqueue) if runner.can_be_captured() else None
-            latency = _latency(gpu, replay or runner.enqueue)
+            latency = _latency(gpu, runner.capture(timed, resources) or runner.enqueue)
         return {
-            "signature": runner.signature(),
+            "signature": None if cases else loaded.describe(),
+            "warnings": loaded.warnings,
             "cases": cases,
             "latency_ms": latency,
             "device_memory": runner.device_memory,
             "kernel_cache": cached,
         }
+
+
+def _require_embedded_runtime(without_host_code: LoadedEngine) -> None:
+    """TensorRT refuses an engine that embeds a runtime, unless host code is allowed."""
+    accepted = without_host_code.engine is not None
+    without_host_code.close()
+    if accepted:
+        raise EngineFault(
+            "It is labelled forward-compatible, but embeds no runtime, so a newer TensorRT would refuse it."
+        )
 
 
 def _latency(gpu: CudaDevice, work: Callable[[], None]) -> dict[str, float]:
@@ -75,6 +96,16 @@ def _latency(gpu: CudaDevice, work: Callable[[], None]) -> dict[str, float]:
     return {"median": float(np.median(times)), "p99": float(np.percentile(times, 99))}
 
 
+@dataclass
+class _Output:
+    """An output's place. If its shape depends on the data, an allocator fills this in as the engine runs."""
+
+    shape: tuple[int, ...]
+    address: int = 0
+    size: int = -1
+    allocator: Any = None
+
+
 class _EngineRunner:
     """The only holder of the context, so that `close` frees it even while a traceback lives."""
 
@@ -82,7 +113,8 @@ class _EngineRunner:
         self._loaded, self._trt, self._gpu = loaded, loaded.trt, gpu
         self._context: Any = None
         self._on_host: dict[str, Any] = {}
-        self._outputs: dict[str, Any] = {}
+        self._outputs: dict[str, _Output] = {}
+        self._scratch = (0, 0)
         self.device_memory = 0
 
     @property
@@ -91,28 +123,19 @@ class _EngineRunner:
 
     def prepare(self, path: Path, resources: ExitStack) -> None:
         self._expect(self._engine is not None, "load the engine")
-        if not hasattr(self._engine, "device_memory_size_v2"):  # before TensorRT 10.1
-            self._context = self._engine.create_execution_context()
-            self._expect(self._context is not None, "prepare the engine")
-            self.device_memory = self._weights_size(path) + self._engine.device_memory_size
-            return
         if self._loaded.is_rtx:
             # Check, time and cache the kernels that `farm.load` runs: the general ones, for every shape.
             self._loaded.configure_rtx()
-        self._context = self._loaded.bare_context()
+        size = self._loaded.scratch_size
+        if self._loaded.borrows_scratch:
+            self._scratch = self._gpu.allocate(size, resources), size
+        self._renew_context()
+        # Where TensorRT does not tell the size of the weights, the file is the nearest measure.
+        self.device_memory = (self._loaded.weights_size() or path.stat().st_size) + size
+
+    def _renew_context(self) -> None:
+        self._context = self._loaded.new_context(self._scratch)
         self._expect(self._context is not None, "prepare the engine")
-        scratch = self._engine.device_memory_size_v2
-        self._context.set_device_memory(self._gpu.allocate(scratch, resources), scratch)
-        self.device_memory = self._weights_size(path) + scratch
-
-    def _weights_size(self, path: Path) -> int:
-        """Where TensorRT does not tell, the file is the nearest measure."""
-        told = hasattr(self._engine, "get_engine_stat")
-        size = self._engine.get_engine_stat(self._trt.EngineStat.TOTAL_WEIGHTS_SIZE) if told else 0
-        return int(size) if size > 0 else path.stat().st_size
-
-    def signature(self) -> dict[str, Any]:
-        return describe_engine(self._trt, self._engine)
 
     def bind(self, case: dict[str, Any], buffers: ExitStack) -> None:
         if (profile := case["profile"]) != self._context.active_optimization_profile:
@@ -147,9 +170,16 @@ class _EngineRunner:
         self._expect(self._context.set_tensor_address(name, address), f'take input "{name}"')
 
     def _bind_output(self, name: str, buffers: ExitStack) -> None:
-        output = _output(self._trt, self._gpu, buffers, tuple(self._context.get_tensor_shape(name)))
-        if output.late:
-            accepted = self._context.set_output_allocator(name, output)
+        output = _Output(tuple(self._context.get_tensor_shape(name)))
+
+        def reserve(size: int) -> int:
+            if size > output.size:
+                output.address, output.size = self._gpu.allocate(size, buffers), size
+            return output.address
+
+        if any(extent < 0 for extent in output.shape):
+            output.allocator = output_allocator(self._trt, reserve, partial(setattr, output, "shape"))
+            accepted = self._context.set_output_allocator(name, output.allocator)
         else:
             size = self._size(name, output.shape)
             if self._lives_on_host(name):
@@ -164,10 +194,22 @@ class _EngineRunner:
     def enqueue(self) -> None:
         self._expect(self._context.execute_async_v3(self._gpu.stream), "run the engine")
 
-    def can_be_captured(self) -> bool:
-        if any(output.late or name in self._on_host for name, output in self._outputs.items()):
+    def capture(self, case: dict[str, Any], buffers: ExitStack) -> Callable[[], None] | None:
+        """A function that replays the bound `case` as a CUDA graph; None if it runs only without one."""
+        if not self._may_be_captured():
+            return None
+        replay = self._gpu.capture(self.enqueue)
+        if replay is None:  # the attempt may have left the context half-way through a call
+            self._renew_context()
+            self.bind(case, buffers)
+        return replay
+
+    def _may_be_captured(self) -> bool:
+        if any(output.allocator or name in self._on_host for name, output in self._outputs.items()):
             return False
-        return not self._loaded.is_rtx or bool(self._context.is_stream_capturable(self._gpu.stream))
+        if self._loaded.is_rtx:
+            return bool(self._context.is_stream_capturable(self._gpu.stream))
+        return self._loaded.borrows_scratch
 
     def save_outputs(self, folder: Path, case: int) -> dict[str, Any]:
         self._gpu.wait()
@@ -205,21 +247,3 @@ class _EngineRunner:
     def _expect(self, done: bool, action: str) -> None:
         if not done:
             raise EngineFault(f"TensorRT cannot {action}: {_errors.take()}")
-
-
-def _output(trt: Any, gpu: CudaDevice, buffers: ExitStack, known: tuple[int, ...]) -> Any:
-    """An output's address and shape. If these depend on the data, TensorRT settles them as it runs."""
-
-    class Output(trt.IOutputAllocator):  # type: ignore[misc]
-        address, size, shape = 0, -1, known
-        late = any(extent < 0 for extent in known)
-
-        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
-            if size > self.size:
-                self.address, self.size = gpu.allocate(size, buffers), size
-            return self.address
-
-        def notify_shape(self, name: str, shape: Any) -> None:
-            self.shape = tuple(shape)
-
-    return Output()

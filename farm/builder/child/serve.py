@@ -12,7 +12,9 @@ from typing import Any
 
 from farm.errors import EngineFault, GpuError
 from farm.system.cuda import visible_gpus
-from farm.system.tensorrt_version import MODULES, cuda_major, loaded_version
+from farm.system.tensorrt_version import MODULES, cuda_major, load_lean_runtime, loaded_version
+
+_POLYGRAPHY = "0.53"
 
 
 def main(arguments: list[str]) -> None:
@@ -42,7 +44,15 @@ def _describe(runtime: str) -> dict[str, Any] | None:
     for needed in ("polygraphy", "numpy"):
         if find_spec(needed) is None:
             sys.exit(f"it has {runtime} but not {needed}")
-    return {"version": loaded_version(runtime), "cuda": cuda_major(runtime)}
+    from polygraphy import __version__ as polygraphy
+
+    if not polygraphy.startswith(f"{_POLYGRAPHY}."):
+        sys.exit(
+            f"it has Polygraphy {polygraphy}, and farm needs {_POLYGRAPHY}.x "
+            f'(pip install "polygraphy=={_POLYGRAPHY}.*")'
+        )
+    lean = runtime == "tensorrt" and load_lean_runtime()
+    return {"version": loaded_version(runtime), "cuda": cuda_major(runtime), "lean": lean}
 
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +65,10 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
             from farm.builder.child.convert import convert
 
             return {"result": convert(request)}
+        if request["op"] == "merge_timings":
+            from farm.builder.child.merge_timings import merge_timings
+
+            return {"result": merge_timings(request)}
         from farm.builder.child.run_engine import run_engine
 
         return {"result": run_engine(request)}
