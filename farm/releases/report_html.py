@@ -10,7 +10,7 @@ from importlib.resources import files
 from farm.compat.versions import runtime_title
 from farm.records import Check, Entry, Step, Value
 from farm.store.logs import BuildLog
-from farm.util.text import format_size
+from farm.util.text import format_size, precision_title
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -165,7 +165,7 @@ def _engine(entry: Entry) -> _Html:
     status, place = _status(entry), entry.built_for
     title = _tag(
         "div.title",
-        _tag("strong", f"{entry.precision} {entry.variant}".strip()),
+        _tag("strong", f"{precision_title(entry.precision, entry.weights)} {entry.variant}".strip()),
         _tag(f"span.status.{status}", status),
         _tag("span.size", format_size(entry.size)),
     )

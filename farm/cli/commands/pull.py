@@ -12,7 +12,7 @@ from farm.cli.display import showing_progress
 from farm.deploy.explain import describe_model
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.util.progress import Event
-from farm.util.text import format_size
+from farm.util.text import format_size, precision_title
 
 
 def command(
@@ -68,7 +68,7 @@ def command(
     rows = [
         (
             describe_model(pulled.engine),
-            pulled.engine.precision,
+            precision_title(pulled.engine.precision, pulled.engine.weights),
             pulled.engine.target,
             format_size(pulled.downloaded_bytes) if pulled.downloaded_bytes else "cached",
             pulled.path,
