@@ -20,6 +20,8 @@ from farm.util.progress import Event, Progress, silent
 LIFETIME = 600.0
 # How far the clocks of two machines may differ, and how long one request may take.
 MARGIN = 120.0
+# How long a silent store may hold up the end of a run. The claim then runs out by itself.
+_WITHDRAWAL = 10.0
 _IF_KILLED = f"If it was killed, its claim runs out within {LIFETIME / 60:.0f} minutes."
 
 
@@ -70,32 +72,36 @@ class Lease:
         """Renew a claim that was just written, and withdraw it at the end."""
         self._expires, done = claim.expires, threading.Event()
 
-        def renew() -> None:
-            failing = False
-            while not done.wait(LIFETIME / 10) and self.is_held():
-                renewed = self.claim()
-                try:
-                    self.store.backend.write(self.key, renewed.encode())
-                except (FarmError, OSError) as error:
-                    if not failing:
-                        progress(Event("warning", self._not_renewed(error)))
-                    failing = True
-                else:
-                    failing = False
-                    if self.is_held():
-                        self._expires = renewed.expires
+        def keep() -> None:
+            self._renew(done, progress)
+            done.wait()
+            # A lock that ran out may be someone else's by now.
+            if self.is_held() or self.key != layout.GC_LOCK:
+                with suppress(FarmError):
+                    self.store.backend.delete(self.key)
 
-        thread = threading.Thread(target=renew, daemon=True)
+        thread = threading.Thread(target=keep, daemon=True)
         thread.start()
         try:
             yield self
         finally:
             done.set()
-            thread.join()
-            # A lock that ran out may be someone else's by now.
-            if self.is_held() or self.key != layout.GC_LOCK:
-                with suppress(FarmError):
-                    self.store.backend.delete(self.key)
+            thread.join(_WITHDRAWAL)
+
+    def _renew(self, done: threading.Event, progress: Progress) -> None:
+        failing = False
+        while not done.wait(LIFETIME / 10) and self.is_held():
+            renewed = self.claim()
+            try:
+                self.store.backend.write(self.key, renewed.encode())
+            except (FarmError, OSError) as error:
+                if not failing and not done.is_set():
+                    progress(Event("warning", self._not_renewed(error)))
+                failing = True
+            else:
+                failing = False
+                if self.is_held():
+                    self._expires = renewed.expires
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import threading
 
+from farm.errors import StoreUnavailable
 from farm.store.backends.base import Backend
 from farm.store.store import Store
 
@@ -44,7 +45,9 @@ def dying(store, after):
         with lock:
             left[0] -= 1
             if left[0] < 0:
-                raise Killed
+                # The thread that withdraws a claim has no caller to tell.
+                withdrawing = method == "delete" and key.startswith(("leases/", "locks/"))
+                raise StoreUnavailable("killed") if withdrawing else Killed
 
     return watched(store, count)
 

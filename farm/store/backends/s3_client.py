@@ -23,7 +23,7 @@ def make_client() -> Any:
         raise BadInput(f'AWS_MAX_ATTEMPTS is "{attempts}". Set it to a number, 1 or more.')
     config = Config(
         connect_timeout=5,
-        read_timeout=60,
+        read_timeout=20,
         max_pool_connections=32,
         retries={"mode": "standard", "total_max_attempts": int(attempts)},
         # The default checksums break some servers, and blobs are checked by their own hash.
