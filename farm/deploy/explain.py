@@ -15,7 +15,7 @@ from farm.util.text import suggest
 
 
 class NothingFits(NoEngineFits):
-    """`NoEngineFits` with the reason against each engine."""
+    """The `NoEngineFits` error, with the reason against each engine."""
 
     def __init__(self, message: str, rejected: Sequence[Rejection] = ()) -> None:
         super().__init__(message)

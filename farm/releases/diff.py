@@ -28,7 +28,10 @@ class EngineSummary(Value):
 
 
 class Change(Value):
-    """`narrowed` has a line for each input that no longer takes all the shapes that it did."""
+    """What two releases hold differently in one slot.
+
+    `narrowed` has a line for each input that no longer takes all the shapes that it did.
+    """
 
     model: str
     precision: str

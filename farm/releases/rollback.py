@@ -59,7 +59,7 @@ class RollbackSearch:
         now, seen = self.current.manifest, self._names(self.current.manifest)
         for step, undone in earlier_steps(self.store, self.current):
             if step.manifest == self.current.step.manifest:
-                self._require_believed(step)
+                self._require_trusted(step)
                 continue
             manifest = self._manifest_of(step)
             seen |= self._names(manifest)
@@ -100,7 +100,7 @@ class RollbackSearch:
         return {entry.model for entry in (*manifest.engines, *self.current.manifest.engines)}
 
     def _manifest_of(self, step: Step) -> Manifest:
-        self._require_believed(step)
+        self._require_trusted(step)
         try:
             return self.store.get_manifest(step.manifest)
         except IntegrityError as error:
@@ -108,7 +108,7 @@ class RollbackSearch:
                 f"Step {step.sequence} cannot be restored: {error}\n{self._history()}"
             ) from error
 
-    def _require_believed(self, step: Step) -> None:
+    def _require_trusted(self, step: Step) -> None:
         """Being the ancestor of a signed step says nothing for a step's own content."""
         require_trusted_source(step, self.channel, self.keys)
 

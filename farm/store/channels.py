@@ -66,7 +66,7 @@ def _why_not_trusted(step: Step, keys: Keys) -> str:
 
 
 def require_trusted_source(step: Step, channel: str, keys: Keys) -> None:
-    """`require_believed` for someone who may write, and so has ways out that a device has not."""
+    """`require_trusted` for someone who may write, and so has ways out that a device has not."""
     try:
         require_trusted(step, channel, keys)
     except IntegrityError as error:
@@ -109,7 +109,7 @@ def steps_from(store: Store, step: Step, digest: str) -> Iterator[tuple[Step, st
 
 
 def search_newest_step(store: Store, channel: str, keys: Keys) -> tuple[Step, bytes] | None:
-    """The highest believed step among the blobs, for when the channel's own file cannot be relied on."""
+    """The highest trusted step among the blobs, for when the channel's own file cannot be relied on."""
 
     def read(key: str) -> tuple[Step, bytes] | None:
         stored = store.backend.read(key)
@@ -151,7 +151,7 @@ def move_channel(
     """Publish what `change` makes of the newest release, asking again whenever another writer wins.
 
     Every blob that the new manifest names must be in the store already. No step is made if nothing
-    changes. `vouched` lets a signer replace a step that it does not believe, and is only for a
+    changes. `vouched` lets a signer replace a step that it does not trust, and is only for a
     `change` that takes nothing from that step. With `over_damage`, a manifest that cannot be read
     reaches `change` as an empty one. `details` gives further fields for the step.
     """
@@ -166,10 +166,10 @@ def move_channel(
         manifest = change(current)
         if current is None and not manifest.engines:
             return None
-        believed = current is not None and is_trusted(current.step, channel, keys)
+        trusted = current is not None and is_trusted(current.step, channel, keys)
         content = _encoded(manifest)
         sequence = current.step.sequence if current else 0
-        if current and believed and intact and sequence >= floor and content == current.manifest.encode():
+        if current and trusted and intact and sequence >= floor and content == current.manifest.encode():
             return current
         step = Step(
             channel=channel,

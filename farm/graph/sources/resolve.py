@@ -80,10 +80,10 @@ def share(source: Source, store: Store, progress: Progress = silent) -> None:
             raise _changed(path)
 
 
-def _source(address: str, revision: str | None, files: Sequence[SourceFile], outline: GraphSummary) -> Source:
+def _source(address: str, revision: str | None, files: Sequence[SourceFile], summary: GraphSummary) -> Source:
     # The names of the data files, and so their order, are part of the graph's bytes.
     digest = hash_value([file.sha256 for file in files]) if len(files) > 1 else files[0].sha256
-    return Source(address, revision, digest, tuple(files), outline.info)
+    return Source(address, revision, digest, tuple(files), summary.info)
 
 
 def _resolve_local(path: Path) -> Source:
@@ -91,17 +91,17 @@ def _resolve_local(path: Path) -> Source:
     with reading_graph(path, shown):
         before = fingerprint(path)
         files = [SourceFile(path.name, remembered_hash(path), before[0])]
-        if (outline := recall(GraphSummary, files[0].sha256)) is None:
-            outline = read_summary(path, shown)
+        if (summary := recall(GraphSummary, files[0].sha256)) is None:
+            summary = read_summary(path, shown)
             if fingerprint(path) != before:
                 raise Transient(f"{shown} is being written to.\nTry again when its export has finished.")
-            remember(outline, files[0].sha256)
-    check_data_files(path.parent, outline.data_lengths, shown)
-    for name in outline.info.data_files:
+            remember(summary, files[0].sha256)
+    check_data_files(path.parent, summary.data_lengths, shown)
+    for name in summary.info.data_files:
         data = path.parent / name
         with reading_graph(data, str(data)):
             files.append(SourceFile(name, remembered_hash(data), data.stat().st_size))
-    return _source(shown, None, files, outline)
+    return _source(shown, None, files, summary)
 
 
 def _resolve_hub(address: str, token: str | None, progress: Progress) -> Source:
@@ -132,20 +132,20 @@ def _resolve_remote(remote: Remote, address: str, revision: str | None, progress
     listing = remote.look(remote.graph)
     with exclusively(listing.identity) as partial:
         graph = _known(remote.graph, listing)
-        outline = recall(GraphSummary, graph.sha256) if graph else None
-        if graph is None or outline is None:
+        summary = recall(GraphSummary, graph.sha256) if graph else None
+        if graph is None or summary is None:
             arriving = partial / "graph"
             graph = _learn(remote, remote.graph, listing, arriving, progress)
-            outline = remember(read_summary(arriving, address), graph.sha256)
+            summary = remember(read_summary(arriving, address), graph.sha256)
             keep_loose(arriving, graph)
     files = [graph]
-    for name, length in outline.data_lengths.items():
+    for name, length in summary.data_lengths.items():
         try:
             files.append(_pin_data(remote, name, progress))
         except NoSuchFile:
             raise missing_data(name, address) from None
         check_length(name, files[-1].size, length, address)
-    return _source(address, revision, files, outline)
+    return _source(address, revision, files, summary)
 
 
 def _pin_data(remote: Remote, name: str, progress: Progress) -> SourceFile:
