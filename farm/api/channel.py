@@ -31,7 +31,10 @@ class LsResult(Value):
 
 
 class LogsResult(Value):
-    """The full log of one build, and the other builds that the name also fits."""
+    """The full log of one build or check, and the others that the name also fits.
+
+    `engine` is set for a check, to the engine that it ran.
+    """
 
     model: str
     key: str
@@ -39,6 +42,7 @@ class LogsResult(Value):
     time: str
     text: str
     others: tuple[BuildLog, ...]
+    engine: str | None = None
 
 
 class RmResult(Value):
@@ -76,7 +80,7 @@ def ls(
 
 
 def logs(name: str, *, store: StoreLike = None) -> LogsResult:
-    """The log of a model's newest build, a failed one first, or of the build whose key starts with `name`."""
+    """The log of a model's newest failure, else of its newest build; or that whose key starts with `name`."""
     opened, start = open_store(store), name.lower()
     found = find_logs(opened, lambda model, key: model == name)
     if not found and len(start) >= _SHORTEST_KEY:
@@ -94,6 +98,7 @@ def logs(name: str, *, store: StoreLike = None) -> LogsResult:
         time=first.time,
         text=log_text(opened, first),
         others=tuple(others),
+        engine=first.engine,
     )
 
 

@@ -94,7 +94,7 @@ def _registry(jobs: JobPaths, progress: Progress) -> Registry:
 def _failed_builds(store: Store, progress: Progress) -> list[BuildLog]:
     """Newest first, without those whose slots have been built since."""
     try:
-        logs = find_logs(store)
+        logs = [log for log in find_logs(store) if not log.engine]
     except (BadInput, IntegrityError) as error:  # a web server, or a device's rights
         progress(Event("warning", f"The report leaves the logs out: {error}"))
         return []

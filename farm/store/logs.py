@@ -1,4 +1,4 @@
-"""Finding the logs that builds left."""
+"""Finding the logs that builds and checks left."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from farm.store.store import Store
 
 
 class BuildLog(Value):
-    """The last build of one request."""
+    """The log of the last build with one key or, where `engine` is set, of a check of that engine."""
 
     model: str
     key: str
@@ -21,6 +21,11 @@ class BuildLog(Value):
     log: Blob
     precision: str
     targets: tuple[str, ...]
+    engine: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("failed", "check failed")
 
 
 def named(info: ObjectInfo) -> tuple[str, str]:
@@ -30,7 +35,7 @@ def named(info: ObjectInfo) -> tuple[str, str]:
 
 
 def find_logs(store: Store, wanted: Callable[[str, str], bool] = lambda model, key: True) -> list[BuildLog]:
-    """The logs whose model and key are `wanted`: failed builds first, then the newest first."""
+    """The logs whose model and key are `wanted`: failures, then builds, then checks, each newest first."""
 
     def read(info: ObjectInfo) -> BuildLog | None:
         record = store.get_record(LogRecord, info.key)
@@ -46,12 +51,13 @@ def find_logs(store: Store, wanted: Callable[[str, str], bool] = lambda model, k
             log=record.log,
             precision=record.precision,
             targets=record.targets,
+            engine=record.engine,
         )
 
     listed = [info for info in store.records(layout.LOGS) if wanted(*named(info))]
     with ThreadPoolExecutor(16) as pool:
         found = [log for log in pool.map(read, listed) if log]
-    return sorted(found, key=lambda log: (log.status == "failed", log.time), reverse=True)
+    return sorted(found, key=lambda log: (log.failed, log.failed or not log.engine, log.time), reverse=True)
 
 
 def log_text(store: Store, log: BuildLog) -> str:

@@ -11,10 +11,10 @@ from farm.cli.common import Outcome, Store, print_table, say
 
 
 def command(
-    name: Annotated[str, typer.Argument(metavar="MODEL|KEY", help="A model, or the start of a build's key.")],
+    name: Annotated[str, typer.Argument(metavar="MODEL|KEY", help="A model, or the start of a log's key.")],
     store: Store = None,
 ) -> Outcome:
-    """Print a build's full log: for a model its newest, a failed one first."""
+    """Print the full log of a build or a check: for a model, its newest failure or else build."""
     found = logs(name, store=store)
     return Outcome(found.to_json(), lambda: _show(found))
 
@@ -22,11 +22,12 @@ def command(
 def _show(found: LogsResult) -> None:
     """Only the log goes to stdout, so that it can be piped."""
     with redirect_stdout(sys.stderr):
-        say(f"Build {found.key[:12]} of {found.model}: {found.status}, {found.time[:19]}Z")
+        kind, status = "Check" if found.engine else "Build", found.status.removeprefix("check ")
+        say(f"{kind} {found.key[:12]} of {found.model}: {status}, {found.time[:19]}Z")
     say(found.text.replace("\r\n", "\n").rstrip("\n"))
     if found.others:
         sys.stdout.flush()
         with redirect_stdout(sys.stderr):
-            say("\nOther builds (farm logs KEY):")
+            say("\nOther logs (farm logs KEY):")
             rows = ((log.key[:12], log.model, log.status, f"{log.time[:19]}Z") for log in found.others)
             print_table(("key", "model", "status", "time"), rows)
