@@ -4,12 +4,25 @@ import re
 from collections.abc import Iterable, Iterator
 
 from farm.errors import IntegrityError
-from farm.records import Blob, BuildRecord, CheckRecord, Entry, LogRecord, Manifest, Record, Value
+from farm.records import (
+    AnalysisRecord,
+    Blob,
+    BuildRecord,
+    CheckRecord,
+    Entry,
+    LogRecord,
+    Manifest,
+    Record,
+    ReferenceRecord,
+    Value,
+)
 from farm.store import layout
 from farm.store.backends.base import ObjectInfo
 from farm.store.store import Store
 
 CACHES: dict[str, type[Record]] = {
+    layout.ANALYSES: AnalysisRecord,
+    layout.REFERENCES: ReferenceRecord,
     layout.BUILDS: BuildRecord,
     layout.CHECKS: CheckRecord,
     layout.LOGS: LogRecord,
@@ -17,40 +30,66 @@ CACHES: dict[str, type[Record]] = {
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
+def digest_of(key: str) -> str:
+    return key.rpartition("/")[2]
+
+
 def stored_blobs(store: Store, below: str = "") -> dict[str, ObjectInfo]:
-    """Every blob by its digest; `below` may be the folder of those that were set aside."""
-    prefix = below + layout.BLOBS
-    named = ((info.key.removeprefix(prefix), info) for info in store.backend.list(prefix))
-    return {name: info for name, info in named if _DIGEST.fullmatch(name)}
+    """Every blob, private or not, by its key. `below` may be the folder of those that were set aside."""
+    return {
+        info.key.removeprefix(below): info
+        for prefix in (below + layout.BLOBS, below + layout.PRIVATE)
+        for info in store.backend.list(prefix)
+        if _DIGEST.fullmatch(info.key.removeprefix(prefix))
+    }
 
 
-def needed_blobs(record: Record) -> list[Blob]:
-    """The blobs without which a record is of no use."""
+def needed_blobs(record: Record) -> list[tuple[str, Blob]]:
+    """The blobs without which a record is of no use, with their keys. A release needs no private one."""
+    blobs: Iterable[Blob] = ()
     match record:
+        case ReferenceRecord():
+            return [(layout.blob_key(record.reference.sha256, private=True), record.reference)]
         case Manifest():
-            return [blob for entry in record.engines for blob in entry.blobs()]
+            blobs = (blob for entry in record.engines for blob in entry.blobs())
         case BuildRecord():
-            return [record.engine]
+            blobs = [record.engine]
         case CheckRecord(failure=None) if record.check.kernel_cache:
-            return [record.check.kernel_cache]
+            blobs = [record.check.kernel_cache]
         case LogRecord():
-            return [record.log]
-    return []
+            blobs = [record.log]
+    return [(layout.blob_key(blob.sha256), blob) for blob in blobs]
 
 
-def possible_blobs(value: object, unknown: bool = False) -> Iterator[str]:
-    """The digest of each blob in a record, and every digest in a field that a later release added."""
+def named_blobs(value: object, private: bool = False) -> Iterator[tuple[str, Blob | None]]:
+    """The key of each blob in a record. A field named `private_...` holds private ones.
+
+    A digest in a field that a later release added may name a blob of either kind, and comes with None.
+    """
     if isinstance(value, Value):
         if isinstance(value, Blob):
-            yield value.sha256
-        yield from possible_blobs(list(vars(value).values()))
-        yield from possible_blobs(value.model_extra, unknown=True)
+            yield layout.blob_key(value.sha256, private=private), value
+        private = private or isinstance(value, ReferenceRecord)
+        for name, field in vars(value).items():
+            if field and not isinstance(field, str | int):
+                yield from named_blobs(field, private or name.startswith("private_"))
+        if value.model_extra:
+            yield from ((key, None) for key in possible_keys(value.model_extra))
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            if unknown or not isinstance(item, str | int):
-                yield from possible_blobs(item, unknown)
-    elif unknown and isinstance(value, str) and _DIGEST.fullmatch(value):
-        yield value
+            if not isinstance(item, str | int):
+                yield from named_blobs(item, private)
+
+
+def possible_keys(document: object) -> Iterator[str]:
+    """The blobs that the digests in JSON of an unknown shape may name."""
+    if isinstance(document, dict | list | tuple):
+        for item in document.values() if isinstance(document, dict) else document:
+            yield from possible_keys(item)
+    elif isinstance(document, Value):
+        yield from possible_keys(document.to_json())
+    elif isinstance(document, str) and _DIGEST.fullmatch(document):
+        yield from (layout.blob_key(document), layout.blob_key(document, private=True))
 
 
 def require_whole(store: Store, entries: Iterable[Entry], way_out: str) -> None:

@@ -4,15 +4,16 @@ import hashlib
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 from farm.errors import IntegrityError
-from farm.records import Blob, CheckRecord, Record, Value
+from farm.records import Blob, BuildRecord, CheckRecord, Record, Value
 from farm.store import layout
 from farm.store.backends.base import ObjectInfo
 from farm.store.channels import channel_names, is_trusted, read_step, steps_from
 from farm.store.pins import Pin
-from farm.store.reachability import CACHES, needed_blobs, stored_blobs
+from farm.store.reachability import CACHES, digest_of, named_blobs, needed_blobs, stored_blobs
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.util.progress import Event, Progress
@@ -33,11 +34,15 @@ class Problem(Value):
 
 @dataclass(frozen=True)
 class _Use:
-    """A mention of a blob. Only a channel's newest step and a pin are `current`."""
+    """A mention of a blob. Only a channel's newest step and a pin are `current`.
+
+    `engine` is set where the blob is private, to the engine whose entry names it.
+    """
 
     by: str
     current: bool
     blob: Blob | None = None
+    engine: str | None = None
 
 
 @dataclass
@@ -67,7 +72,8 @@ class _Scanner:
         self.store, self.found = store, Scan()
         self._uses: dict[str, list[_Use]] = defaultdict(list)
         self._manifests: set[str] = set()
-        self._caches: dict[str, list[Blob]] = {}
+        self._caches: dict[str, list[tuple[str, Blob]]] = {}
+        self._built_here: set[str] = set()
         self._sizes: dict[str, int] = {}
         self._hashes: dict[str, dict[_Span, str]] = {}
 
@@ -100,7 +106,7 @@ class _Scanner:
             self.found.notes.append(f'The history of "{channel}" cannot be read before step {step.sequence}.')
 
     def _read_manifest(self, digest: str, by: str, current: bool) -> None:
-        self._uses[digest].append(_Use(by, current))
+        self._uses[layout.blob_key(digest)].append(_Use(by, current))
         if digest in self._manifests and not current:
             return
         self._manifests.add(digest)
@@ -119,10 +125,12 @@ class _Scanner:
         self.found.records += 1
         for entry in manifest.engines:
             name = f"{by}: {entry.model} {entry.precision} for {entry.target}"
-            for blob in entry.blobs():
-                uses = self._uses[blob.sha256]
+            public = [(layout.blob_key(blob.sha256), blob) for blob in entry.blobs()]
+            private = [(key, blob) for key, blob in named_blobs(entry) if blob and layout.is_private(key)]
+            for key, blob in (*public, *private):
+                uses = self._uses[key]
                 if current or not any(_same(use.blob, blob) for use in uses):
-                    uses.append(_Use(name, current, blob))
+                    uses.append(_Use(name, current, blob, entry.sha256 if layout.is_private(key) else None))
 
     def read_records(self) -> None:
         def read(item: tuple[ObjectInfo, type[Record]]) -> Record | IntegrityError | None:
@@ -144,48 +152,61 @@ class _Scanner:
                     self._problem(info.key, "record", "is the verdict on another engine")
                 elif record is not None:
                     self._caches[info.key] = needed_blobs(record)
+                    if isinstance(record, BuildRecord):
+                        self._built_here.add(record.engine.sha256)
 
     def hash_blobs(self, progress: Progress) -> None:
         blobs, spans = stored_blobs(self.store), defaultdict[str, set[_Span]](set)
-        described = [use.blob for uses in self._uses.values() for use in uses if use.blob]
-        for blob in (*described, *(blob for needed in self._caches.values() for blob in needed)):
-            spans[blob.sha256].update((part.offset, part.size) for part in blob.parts)
+        described = [(key, use.blob) for key, uses in self._uses.items() for use in uses if use.blob]
+        for key, blob in chain(described, *self._caches.values()):
+            spans[key].update((part.offset, part.size) for part in blob.parts)
         total = sum(info.size for info in blobs.values())
         with ThreadPoolExecutor(4) as pool:
-            results = pool.map(lambda digest: _hash(self.store, blobs[digest], spans[digest]), blobs)
-            for (digest, info), hashes in zip(blobs.items(), results, strict=True):
+            results = pool.map(lambda key: _hash(self.store, blobs[key], spans[key]), blobs)
+            for (key, info), hashes in zip(blobs.items(), results, strict=True):
                 if hashes is not None:
-                    self._sizes[digest], self._hashes[digest] = info.size, hashes
+                    self._sizes[key], self._hashes[key] = info.size, hashes
                     self.found.blobs += 1
                     self.found.bytes += info.size
                 progress(Event("check", "blobs", self.found.bytes, total))
         progress(Event("check", "blobs", finished=True))
 
     def compare(self) -> None:
-        corrupt = {digest for digest, size in self._sizes.items() if self._hashes[digest][0, size] != digest}
-        for digest in sorted(corrupt):
-            self._problem(
-                layout.blob_key(digest), "corrupt", "does not match its hash", self._uses.get(digest)
-            )
+        corrupt = {key for key, size in self._sizes.items() if self._hashes[key][0, size] != digest_of(key)}
+        for key in sorted(corrupt):
+            self._problem(key, "corrupt", "does not match its hash", self._uses.get(key))
         aside = stored_blobs(self.store, layout.DAMAGED)
-        for digest, uses in sorted(self._uses.items()):
-            key = layout.blob_key(digest)
-            if digest not in self._sizes:
-                if digest in aside and not any(use.current for use in uses):
-                    self.found.notes.append(f"A rollback cannot restore {uses[0].by}: a file was set aside.")
-                else:
-                    self._problem(key, "missing", "was set aside" if digest in aside else "is missing", uses)
-            elif digest not in corrupt:
-                wrong = [use for use in uses if use.current and use.blob and not self._fits(use.blob)]
+        for key, uses in sorted(self._uses.items()):
+            if key not in self._sizes:
+                self._absent(key, uses, set_aside=key in aside)
+            elif key not in corrupt:
+                wrong = [use for use in uses if use.current and use.blob and not self._fits(key, use.blob)]
                 if wrong:
                     self._problem(key, "entry", "is intact, but its entry has other sizes or parts", wrong)
-        for key, needed in self._caches.items():
-            if any(blob.sha256 in corrupt or not self._fits(blob) for blob in needed):
-                self._problem(key, "record", "names a blob that is missing or differs")
+        for place, needed in self._caches.items():
+            if any(key in corrupt or not self._fits(key, blob) for key, blob in needed):
+                self._problem(place, "record", "names a blob that is missing or differs")
 
-    def _fits(self, blob: Blob) -> bool:
-        return self._sizes.get(blob.sha256) == blob.size and all(
-            self._hashes[blob.sha256][part.offset, part.size] == part.sha256 for part in blob.parts
+    def _absent(self, key: str, uses: list[_Use], *, set_aside: bool) -> None:
+        private = layout.is_private(key)
+        # A mirror has no build records, and was never given the private blobs.
+        if private and not any(use.engine in self._built_here for use in uses):
+            self.found.notes.append(
+                "The samples of engines built elsewhere are absent: mirrors leave them out."
+            )
+        elif set_aside and not any(use.current for use in uses):
+            loss = (
+                f"The samples of {uses[0].by} are lost"
+                if private
+                else f"A rollback cannot restore {uses[0].by}"
+            )
+            self.found.notes.append(f"{loss}: a file was set aside.")
+        else:
+            self._problem(key, "missing", "was set aside" if set_aside else "is missing", uses)
+
+    def _fits(self, key: str, blob: Blob) -> bool:
+        return self._sizes.get(key) == blob.size and all(
+            self._hashes[key][part.offset, part.size] == part.sha256 for part in blob.parts
         )
 
 

@@ -5,16 +5,26 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 
 from farm.errors import BadInput, IntegrityError
-from farm.records import MAX_RECORD_BYTES, BuildRecord, CheckRecord, LogRecord, Record, Step
+from farm.records import (
+    MAX_RECORD_BYTES,
+    AnalysisRecord,
+    BuildRecord,
+    CheckRecord,
+    LogRecord,
+    Record,
+    ReferenceRecord,
+    Step,
+)
 from farm.store import layout
 from farm.store.backends.base import ObjectInfo
 from farm.store.channels import Head, channel_names, read_step, steps_from
+from farm.store.layout import blob_key
 from farm.store.leases import Lease
 from farm.store.pins import read_pins
-from farm.store.reachability import CACHES, possible_blobs, stored_blobs
+from farm.store.reachability import CACHES, digest_of, named_blobs, possible_keys, stored_blobs
 from farm.store.store import Store
 
 # A writer that waits for the collector may be in the middle of its probe or its lease.
@@ -31,70 +41,100 @@ class Garbage:
     abandoned_before: float
 
 
+@dataclass(frozen=True)
+class _Cached:
+    """All that gc has to know of a cached record, which is far smaller than the record.
+
+    It stays as long as its `subject` does, and then keeps all that it `names`.
+    """
+
+    info: ObjectInfo
+    subject: str
+    names: tuple[str, ...]
+    failed_check: bool
+
+
+def _about(*parts: str | None) -> str:
+    """A name for a build's key, a graph, or a graph with its samples, which no blob's key can equal."""
+    return " ".join(("about", *filter(None, parts)))
+
+
+def _summary(info: ObjectInfo, record: Record) -> _Cached:
+    names = [key for key, _ in named_blobs(record)]
+    match record:
+        case BuildRecord():
+            subject = blob_key(record.engine.sha256)
+            names.append(_about(record.key))
+        case CheckRecord():
+            subject = blob_key(record.engine)
+            names.append(subject)
+        case LogRecord():
+            subject = blob_key(record.engine) if record.engine else _about(record.key)
+        case ReferenceRecord():
+            subject = _about(record.source)
+        case AnalysisRecord():
+            subject = _about(record.source)
+    return _Cached(info, subject, tuple(names), isinstance(record, CheckRecord) and bool(record.failure))
+
+
 class _Marker:
-    """The digests that are reached, and the keys of the builds behind them."""
+    """The keys of the blobs that are reached, and what entries are about. It keeps no manifest."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.blobs = stored_blobs(store)
         self.aside = stored_blobs(store, layout.DAMAGED)
         self.live: set[str] = set()
-        self.builds: set[str | None] = set()
         self._opened: set[str] = set()
 
     def manifest(self, digest: str, *, may_be_lost: bool = False) -> None:
-        self.live.add(digest)
-        if digest in self._opened or (may_be_lost and digest not in self.blobs):
+        self.live.add(key := blob_key(digest))
+        if key in self._opened or (may_be_lost and key not in self.blobs):
             return
-        self._opened.add(digest)
+        self._opened.add(key)
         manifest = self.store.get_manifest(digest)
-        self.live.update(possible_blobs(manifest))
-        self.builds.update(entry.key for entry in manifest.engines)
+        self.live.update(key for key, _ in named_blobs(manifest))
+        for entry in manifest.engines:
+            self.live.add(_about(entry.key))
+            if entry.source:
+                samples = entry.verify.samples[0] if entry.verify else None
+                self.live.update((_about(entry.source.sha256), _about(entry.source.sha256, samples)))
 
     def channel(self, head: Head, keep: int) -> None:
         for step, digest in islice(steps_from(self.store, head.step, head.digest), keep):
-            self.live.add(digest)
-            self.manifest(step.manifest, may_be_lost=digest != head.digest and step.manifest in self.aside)
+            self.live.add(blob_key(digest))
+            aside = blob_key(step.manifest) in self.aside
+            self.manifest(step.manifest, may_be_lost=digest != head.digest and aside)
 
     def young_blobs(self, cutoff: float) -> None:
         """A new blob stays, and with it what it names."""
-        young = [digest for digest, info in self.blobs.items() if info.modified > cutoff]
-        unknown = [digest for digest in young if digest not in self.live]
-        self.live.update(young)
+        young = [info for info in self.blobs.values() if info.modified > cutoff]
+        unknown = [info for info in young if info.key not in self.live and not layout.is_private(info.key)]
+        self.live.update(info.key for info in young)
         with ThreadPoolExecutor(_THREADS) as pool:
-            for digest, document in zip(unknown, pool.map(self._document, unknown), strict=True):
-                if {"format", "channel", "sequence", "manifest"} <= document.keys():
-                    self.manifest(str(document["manifest"]), may_be_lost=True)
-                elif {"format", "engines"} <= document.keys():
-                    self.manifest(digest)
-                else:
-                    # The order of a detached submit, which holds no lease until its job starts.
-                    with suppress(RecursionError):
-                        self.live.update(possible_blobs(document, unknown=True))
+            documents = list(compress(unknown, pool.map(self._starts_like_json, unknown)))
+        # One at a time, since each may be large. Steps are small: going first, they open the manifests.
+        for info in sorted(documents, key=lambda info: info.size):
+            if info.key not in self._opened:
+                self._document(digest_of(info.key))
 
-    def _document(self, digest: str) -> dict[str, object]:
-        """Empty for a blob that is not a JSON object."""
-        info = self.blobs[digest]
-        if info.size <= MAX_RECORD_BYTES and b"".join(self.store.backend.stream(info.key, 0, 2)) == b'{"':
-            with suppress(ValueError, RecursionError):
-                return dict(json.loads(self.store.get_bytes(digest)))
-        return {}
+    def _starts_like_json(self, info: ObjectInfo) -> bool:
+        return info.size <= MAX_RECORD_BYTES and b"".join(self.store.backend.stream(info.key, 0, 2)) == b'{"'
 
-    def record(self, record: Record) -> None:
-        self.live.update(possible_blobs(record))
-        if isinstance(record, BuildRecord):
-            self.builds.add(record.key)
-        elif isinstance(record, CheckRecord):
-            self.live.add(record.engine)
-
-    def wants(self, record: Record) -> bool:
-        """Whether an old record is about something that stays."""
-        match record:
-            case BuildRecord():
-                return record.engine.sha256 in self.live
-            case CheckRecord():
-                return record.engine in self.live
-        return isinstance(record, LogRecord) and record.key in self.builds
+    def _document(self, digest: str) -> None:
+        try:
+            document = json.loads(self.store.get_bytes(digest))
+        except (ValueError, RecursionError):
+            return
+        if {"format", "channel", "sequence", "manifest"} <= document.keys():
+            self.manifest(str(document["manifest"]), may_be_lost=True)
+        elif {"format", "engines"} <= document.keys():
+            del document
+            self.manifest(digest)
+        else:
+            # The parcel of a detached submit, which holds no lease until its job starts.
+            with suppress(RecursionError):
+                self.live.update(possible_keys(document))
 
 
 def find_garbage(store: Store, keep: int, grace: float) -> Garbage:
@@ -113,44 +153,46 @@ def _find(store: Store, keep: int, cutoff: float) -> Garbage:
     for pin in read_pins(store):
         marker.manifest(pin.manifest)
     records = _cached_records(store)
-    for info, record in records:
-        if info.modified > cutoff:
-            marker.record(record)
+    marker.live.update(name for record in records if record.info.modified > cutoff for name in record.names)
     marker.young_blobs(cutoff)
     first, last = list[ObjectInfo](), list[ObjectInfo]()
-    for info, record in records:
-        if info.modified > cutoff or marker.wants(record):
-            marker.record(record)
+    for record in records:
+        if record.info.modified > cutoff or record.subject in marker.live:
+            marker.live.update(record.names)
         else:
             # An engine that failed its check must never be there without the verdict.
-            failed = isinstance(record, CheckRecord) and record.failure is not None
-            (last if failed else first).append(info)
+            (last if record.failed_check else first).append(record.info)
 
-    doomed = {digest: info for digest, info in marker.blobs.items() if digest not in marker.live}
+    doomed = {key: info for key, info in marker.blobs.items() if key not in marker.live}
     histories = [_doomed_steps(store, head, doomed) for head in heads]
     cuts = [history[0][1] for history in histories if history]
     older = [digest for history in histories for _, digest in history]
     manifests = [step.manifest for history in histories for step, _ in history]
     named = [
-        [doomed.pop(digest) for digest in group if digest in doomed] for group in (cuts, older, manifests)
+        [doomed.pop(key) for key in map(blob_key, group) if key in doomed]
+        for group in (cuts, older, manifests)
     ]
 
     abandoned = min(cutoff, time.time() - _IN_FLIGHT)
     lost = marker.live - marker.blobs.keys()
-    tombstones = {info.key for digest, info in marker.aside.items() if digest in lost}
+    tombstones = {info.key for key, info in marker.aside.items() if key in lost}
     aside = store.backend.list(layout.DAMAGED)
     last += [info for info in aside if info.modified <= cutoff and info.key not in tombstones]
     last += [info for info in store.backend.list(layout.PROBES) if info.modified < abandoned]
-    kept = sum(info.size for digest, info in marker.blobs.items() if digest in marker.live)
+    kept = sum(info.size for key, info in marker.blobs.items() if key in marker.live)
     return Garbage(tuple(map(tuple, (first, *named, doomed.values(), last))), kept, abandoned)
 
 
-def _cached_records(store: Store) -> list[tuple[ObjectInfo, Record]]:
-    """Builds, then checks, then logs: a log stays with its build's record."""
+def _cached_records(store: Store) -> list[_Cached]:
+    """Builds come before logs: a log stays with its build's record."""
+
+    def read(info: ObjectInfo, kind: type[Record]) -> _Cached | None:
+        record = store.get_record(kind, info.key)
+        return _summary(info, record) if record else None
+
     listed = [(info, kind) for prefix, kind in CACHES.items() for info in store.records(prefix)]
     with ThreadPoolExecutor(_THREADS) as pool:
-        found = pool.map(lambda pair: store.get_record(pair[1], pair[0].key), listed)
-        return [(info, record) for (info, _), record in zip(listed, found, strict=True) if record]
+        return list(filter(None, pool.map(lambda pair: read(*pair), listed)))
 
 
 def _doomed_steps(store: Store, head: Head, doomed: dict[str, ObjectInfo]) -> list[tuple[Step, str]]:
@@ -158,7 +200,7 @@ def _doomed_steps(store: Store, head: Head, doomed: dict[str, ObjectInfo]) -> li
     found = []
     with suppress(IntegrityError):
         for step, digest in steps_from(store, head.step, head.digest):
-            if digest in doomed:
+            if blob_key(digest) in doomed:
                 found.append((step, digest))
     return found
 

@@ -10,7 +10,7 @@ from farm.records import Manifest, Step, Value, decode
 from farm.store import layout
 from farm.store.channels import Head, read_step, require_trusted, steps_from
 from farm.store.leases import writing
-from farm.store.reachability import needed_blobs, possible_blobs
+from farm.store.reachability import digest_of, named_blobs, needed_blobs
 from farm.store.references import no_such_channel
 from farm.store.signing import Keys
 from farm.store.store import Store
@@ -106,7 +106,10 @@ def _steps_ahead(source: Store, destination: Store, channel: str, head: Head, th
 
 
 class _Copier:
-    """Copies manifests with their files, checking each on the way and skipping those that are there."""
+    """Copies manifests with their files, checking each on the way and skipping those that are there.
+
+    Private blobs stay behind.
+    """
 
     def __init__(self, source: Store, destination: Store, progress: Progress) -> None:
         self._source, self._destination, self._progress = source, destination, progress
@@ -126,9 +129,10 @@ class _Copier:
     def copy(self, digest: str) -> None:
         data = self._source.get_bytes(digest)
         manifest = decode(Manifest, data, f"Manifest {digest}")
-        needed = {blob.sha256: blob.size for blob in needed_blobs(manifest)}
+        needed = {blob.sha256: blob.size for _, blob in needed_blobs(manifest)}
         sizes = {blob: needed[blob] for blob in self._lacking(manifest)}
-        for blob in set(possible_blobs(manifest)) - needed.keys() - self._done:
+        named = {digest_of(key) for key, _ in named_blobs(manifest) if not layout.is_private(key)}
+        for blob in named - needed.keys() - self._done:
             size = self._size(blob)
             if size is not None and self._destination.backend.stat(layout.blob_key(blob)) is None:
                 sizes[blob] = size
@@ -140,11 +144,11 @@ class _Copier:
         if sizes:
             self._progress(Event("upload", name, finished=True))
         self._destination.put_bytes(data)
-        self._done.update(possible_blobs(manifest), [digest])
+        self._done.update(named, [digest])
 
     def _lacking(self, manifest: Manifest) -> set[str]:
         return self._destination.missing(
-            blob for blob in needed_blobs(manifest) if blob.sha256 not in self._done
+            blob for _, blob in needed_blobs(manifest) if blob.sha256 not in self._done
         )
 
     def _size(self, digest: str) -> int | None:

@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -238,7 +239,7 @@ def test_bad_input_is_named(command, cause):
     assert cause in farm_cli(*command, code=2).err
 
 
-def test_upkeep_past_a_thousand_objects(any_store, tmp_path):
+def test_maintenance_past_a_thousand_objects(any_store, tmp_path):
     with ThreadPoolExecutor(8) as pool:
         entries = list(pool.map(lambda n: make_entry(any_store, b"%d" % n, model=f"m{n}"), range(1010)))
     publish(any_store, *entries)
@@ -408,3 +409,21 @@ def test_repair_restores_a_channel_to_a_trusted_step_if_it_has_one(store):
         store.backend.write(layout.channel_key(channel), b"")
     farm_cli("fsck", "--repair", "--trust", "key.pub")
     assert (farm.ls().sequence, farm.ls(channel="prod", trust="key.pub").sequence) == (1, 1)
+
+
+def test_gc_needs_no_more_memory_for_more_recent_manifests(store):
+    entry = make_entry(store)
+    entries = [entry.model_copy(update={"model": f"m{n}"}) for n in range(100)]
+
+    def peak(releases):
+        for release in releases:
+            publish(store, *entries, entry.model_copy(update={"rank": release}))
+        tracemalloc.start()
+        try:
+            farm.gc(keep=1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    few = peak(range(3))
+    assert peak(range(3, 20)) < 1.5 * few
