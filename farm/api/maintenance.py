@@ -45,6 +45,7 @@ class GcResult(Value):
     """The garbage that gc found.
 
     `deleted` is false for a dry run. `swept` counts the half-written uploads that were removed.
+    `versioned` says that the bucket keeps old versions, so that deleting frees no space.
     """
 
     deleted: bool
@@ -52,6 +53,7 @@ class GcResult(Value):
     bytes: int
     kept_bytes: int
     swept: int
+    versioned: bool = False
 
 
 class PinResult(Value):
@@ -86,7 +88,7 @@ def fsck(
     """Check every record and blob. `repair` sets the damaged aside, for the next submit to rebuild."""
     opened, keys = _existing(store, single_writer), load_keys(sign_key, trust)
     if repair:
-        with collecting(opened) as lock:
+        with collecting(opened, progress) as lock:
             found = scan(opened, keys, progress)
             problems = repair_problems(lock, found.problems, keys)
     else:
@@ -115,7 +117,7 @@ def gc(
     _require_count(keep)
     seconds, opened, swept = parse_duration(grace), _existing(store, single_writer), 0
     if yes:
-        with collecting(opened) as lock:
+        with collecting(opened, progress) as lock:
             garbage = find_garbage(opened, keep, seconds)
             delete_garbage(lock, garbage)
             try:
@@ -131,6 +133,7 @@ def gc(
         bytes=sum(item.size for item in found),
         kept_bytes=garbage.kept_bytes,
         swept=swept,
+        versioned=opened.backend.keeps_versions(),
     )
 
 

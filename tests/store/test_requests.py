@@ -9,7 +9,9 @@ from farm.store import layout
 from farm.store import store as store_module
 from farm.store.backends.base import ObjectInfo
 from farm.store.store import Store
+from tests.support import graphs
 from tests.support.faults import Watched
+from tests.support.jobs import model, write_jobs
 from tests.support.releases import make_entry, publish
 
 _PAGE = 1000
@@ -49,6 +51,19 @@ def test_a_promotion_and_a_rollback_ask_the_same_of_a_large_store(store):
         return act
 
     assert requests(store, 0, release("small")) == requests(store, 100_000, release("large"))
+
+
+def test_a_submit_asks_the_same_of_a_large_store(store):
+    write_jobs({f"m{n}": model(graphs.relu(f"{n}.onnx"), dims={"n": [1, 1, n + 1]}) for n in range(17)})
+    assert farm.build(store=store).ok
+
+    def submit(channel):
+        def act(counted):
+            assert {build.status for build in farm.build(store=counted, channel=channel).builds} == {"cached"}
+
+        return act
+
+    assert requests(store, 0, submit("small")) == requests(store, 100_000, submit("large"))
 
 
 @pytest.mark.parametrize(("others", "most"), [(0, 2), (10**9, 2 * (60 + 2))])

@@ -40,3 +40,8 @@ def _show(result: GcResult) -> None:
     print_table(("kind", "objects", "size"), rows)
     amount = f"{len(result.garbage)} objects, {format_size(result.bytes)}; {kept}."
     say(f"Deleted {amount}" if result.deleted else f"Would delete {amount} To do so, add:  --yes")
+    if result.versioned:
+        say(
+            "The bucket keeps old versions, so deleting frees no space and erases no data.\n"
+            "For that, give it a lifecycle rule with NoncurrentVersionExpiration."
+        )
