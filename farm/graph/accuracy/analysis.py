@@ -1,6 +1,5 @@
 """The analysis of a graph before it is built: whether it runs, and what 16 bits do to its outputs."""
 
-import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,7 +73,7 @@ def analyze_graph(
     try:
         kept: set[str] = set()
         if nodes:
-            kept = near_overflow(nodes, [*runs, *_raw_pixels(original, maker, base)])
+            kept = near_overflow(nodes, runs)
             kept |= near_underflow(nodes, [run for run in runs if not run.is_edge])
         found = trials.run(kept, runs)
         while rewrites.precision == "fp16" and (wrong := [run for run in runs if found[run].failure]):
@@ -135,14 +134,6 @@ def _cannot_take(point: str, sizes: Shapes, failure: CannotRun) -> str:
     )
 
 
-def _raw_pixels(original: SourceGraph, maker: InputMaker, base: SourceRun) -> list[SourceRun]:
-    """Most graphs are not meant for these, so they only count toward ranges."""
-    if (inputs := maker.raw_pixels(base.inputs)) is not None:
-        with contextlib.suppress(CannotRun):
-            return [original.run("raw pixels", [inputs])]
-    return []
-
-
 @dataclass
 class _Trials:
     """Runs of the rewritten graph with true rounding, compared with the source's."""
@@ -168,10 +159,11 @@ class _Trials:
         found = compare(actual, expected, precision, margin=_MARGIN)
         if not found.failure:
             return found
-        stability = self.original.stability(run)
-        if stability.chaotic and run.name != "samples":
-            expected = self.original.finite_or_not(run)
-        return compare(actual, expected, precision, sensitivity=stability.sensitivity, margin=_MARGIN)
+        sensitivity = self.original.stability(run).sensitivity
+        found = compare(actual, expected, precision, sensitivity=sensitivity, margin=_MARGIN)
+        if found.failure and run.name != "samples" and self.original.is_chaotic_in_inputs(run):
+            return compare(actual, self.original.finite_or_not(run), precision, sensitivity=sensitivity)
+        return found
 
 
 def _widened(

@@ -143,13 +143,11 @@ def _output(path: Path, arrays: Arrays, tensor: GraphTensor, info: GraphInfo) ->
 
 
 def _first_profile(path: Path, info: GraphInfo, profiles: Sequence[Profile], given: Arrays) -> int:
-    misfits = [_incompatibility(info, profile, given) for profile in profiles]
-    if None in misfits:
-        return misfits.index(None)
-    reasons = "".join(f"\n  profile {index}: {reason}" for index, reason in enumerate(misfits))
-    raise BadInput(
-        f"{path}: the samples fit no profile:{reasons}\nSave samples that fit, or widen the range."
-    )
+    reasons = [_incompatibility(info, profile, given) for profile in profiles]
+    if None in reasons:
+        return reasons.index(None)
+    listed = "".join(f"\n  profile {index}: {reason}" for index, reason in enumerate(reasons))
+    raise BadInput(f"{path}: the samples fit no profile:{listed}\nSave samples that fit, or widen the range.")
 
 
 def _incompatibility(info: GraphInfo, profile: Profile, given: Arrays) -> str | None:
