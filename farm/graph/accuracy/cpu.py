@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from farm.graph.accuracy.emulation import Noise, emulate
+from farm.graph.accuracy.emulation import HALF_TYPES, Noise, emulate
 from farm.graph.accuracy.findings import GraphTooLarge
 from farm.graph.accuracy.sample_files import Arrays
 from farm.graph.lazy_weights import Weights
@@ -51,6 +51,8 @@ class CpuGraph:
     ) -> None:
         self._outputs = [value.name for value in model.graph.output]
         self._weights = weights
+        declared = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+        self._rounded = {name: dtype for name, dtype in declared.items() if rounding and dtype in HALF_TYPES}
         require("build", "onnxruntime")
         try:
             self._emulation = emulate(model, weights, rounding=rounding, probed=probed, noise=noise)
@@ -75,8 +77,10 @@ class CpuGraph:
                 array = self._weights.buffer(emulation.weights[value.name])
                 shape = [dimension.dim_value for dimension in declared.shape.dim]
             else:
-                dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
-                array = np.asarray(inputs[value.name], dtype, order="C")
+                array = inputs[value.name]
+                for dtype in (self._rounded.get(value.name, declared.elem_type), declared.elem_type):
+                    with np.errstate(over="ignore"):
+                        array = np.asarray(array, helper.tensor_dtype_to_np_dtype(dtype), order="C")
                 shape = list(array.shape)
             buffers.append(array)
             binding.bind_input(value.name, "cpu", 0, declared.elem_type, shape, array.ctypes.data)

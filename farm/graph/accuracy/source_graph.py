@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from farm.graph.accuracy.compare import compare, row_changes
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
@@ -17,7 +19,7 @@ from farm.graph.lazy_weights import Weights
 from farm.graph.walk import all_nodes
 
 # Noise of this relative size on the inputs moves the outputs about as far as fp16 does.
-_NOISE, _DRAWS = 1e-3, 2
+_NOISE, _DRAWS = 1e-3, 3
 # TF32 rounds both sides of every product, so not even an fp32 engine is free of this much.
 _PRODUCT_NOISE = 4e-4
 # Where that noise moves an output's RMS by more, a wrong engine cannot be told from a right one.
@@ -137,6 +139,8 @@ class SourceGraph:
                     chaotic |= share > limit
                 else:
                     chaotic |= int(np.count_nonzero(moved[name] != want)) > limit * want.size
+        if run.is_edge:
+            sensitivity = {name: _pooled(rows, expected[name]) for name, rows in sensitivity.items()}
         return Stability(sensitivity, chaotic)
 
     def _noisy(self, run: SourceRun, rng: np.random.Generator) -> Arrays:
@@ -149,6 +153,13 @@ class SourceGraph:
             elif run.is_edge or not np.isin(array, (0, 1)).all():  # A mask may go by any name.
                 inputs[tensor.name] = array * (1 + noise)
         return inputs
+
+
+def _pooled(rows: NDArray[Any], want: NDArray[Any]) -> NDArray[Any]:
+    """On flat inputs all rows are alike. If some are ill-conditioned, rounding may tip any of them."""
+    worst = rows.max(axis=1, keepdims=True, initial=0)
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+    return np.repeat(worst, rows.shape[1], axis=1) if worst[0, 0] > _CHAOTIC * scale else rows
 
 
 def _any(test: np.ufunc, outputs: Arrays) -> bool:

@@ -87,8 +87,12 @@ def _rewrite(path: Path, rewrites: Rewrites, kept_fp32: Collection[str], destina
 def prepare(model: "ModelProto", weights: "Weights", rewrites: Rewrites) -> "ModelProto":
     """The passes that leave a graph's results as they are. They may use `model` up."""
     from farm.graph import walk
-    from farm.graph.passes import truncate
+    from farm.graph.passes import open_batch, repairs, truncate
 
+    if rewrites.open_batch:
+        open_batch.open_batch(model, rewrites.open_batch)
+    if rewrites.repairs:
+        model = repairs.repair(model, weights, rewrites.repairs)
     for declared in walk.all_tensor_types(model):
         for dimension in declared.shape.dim:
             if dimension.dim_param in rewrites.unname_dims:
@@ -102,10 +106,12 @@ def apply_precision(
     model: "ModelProto", weights: "Weights", rewrites: Rewrites, kept_fp32: Collection[str]
 ) -> "ModelProto":
     """The passes that round. They leave `model` as it is: an analysis tries them again and again."""
-    from farm.graph.passes import mixed_precision
+    from farm.graph.passes import io_precision, mixed_precision
 
     if rewrites.precision:
         model = mixed_precision.to_half(model, weights, rewrites.precision, rewrites.keep_fp32, kept_fp32)
+    if rewrites.io_types:
+        model = io_precision.set_io_types(model, dict(rewrites.io_types))
     return model
 
 
