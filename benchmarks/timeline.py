@@ -15,8 +15,8 @@ import psutil
 KINDS = {
     "builders": r"__main__\.py serve",
     "actors": r"ray::(Worker|IDLE)|default_worker|setup_worker",
-    "Ray's own": r"gcs_server|raylet|Agent|agent|farm\.cluster\.head",
-    "the survey": r"__main__\.py (gpus|describe)",
+    "Ray's own": r"gcs_server|raylet|Agent|agent|farm\.cluster\.local_head",
+    "the probe": r"__main__\.py (gpus|describe)",
 }
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 
 _EXPORTS = {
+    "farm.api.analyze": ("analyze", "AnalyzeResult", "AnalysisReport"),
     "farm.api.channel": ("ls", "logs", "rm", "LsResult", "LogsResult", "RmResult"),
     "farm.api.detached": ("status", "JobStatus"),
     "farm.api.device": ("device", "coverage", "CoverageResult", "DeviceCoverage"),
@@ -54,6 +55,9 @@ _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in nam
 
 # Editors and type checkers read the same names here. They must not see `__getattr__`, or a typo would pass.
 if TYPE_CHECKING:
+    from farm.api.analyze import AnalysisReport as AnalysisReport
+    from farm.api.analyze import AnalyzeResult as AnalyzeResult
+    from farm.api.analyze import analyze as analyze
     from farm.api.channel import LogsResult as LogsResult
     from farm.api.channel import LsResult as LsResult
     from farm.api.channel import RmResult as RmResult

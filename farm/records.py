@@ -341,9 +341,13 @@ class AnalysisRecord(KeyedRecord):
 
 
 class ReferenceRecord(KeyedRecord):
-    """The private blob that holds a check's inputs and their right outputs. `note` says which it lacks."""
+    """The private blob that holds a check's inputs and their right outputs. `note` says which it lacks.
+
+    `samples` is the hash of the user's inputs among them: gc keeps this copy no longer than those.
+    """
 
     reference: Blob
+    samples: Digest | None = None
     note: str = ""
 
 

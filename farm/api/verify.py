@@ -1,25 +1,28 @@
 """Checking published engines on this machine's GPUs, with no Ray and no job file."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from farm.compat.failures import as_built, claims, narrowed, what_is_left
 from farm.config.addresses import graph_address
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
+from farm.deploy.check_summary import inputs_of
 from farm.deploy.choose import matching_models
 from farm.driver.check_results import CheckResults, fitting, with_checks
 from farm.driver.options import Names, PathLike
+from farm.driver.references import References
 from farm.driver.runner import TaskRunner
 from farm.errors import BadInput, FarmError, NoEngineFits
 from farm.graph.info import Source
 from farm.graph.sources.resolve import resolve
-from farm.records import Entry, Manifest
+from farm.records import Entry, InputKind, Manifest
 from farm.scheduler.pool import LocalPool
 from farm.scheduler.scheduler import Scheduler
 from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
-from farm.store.failed_checks import stands
 from farm.store.leases import writing
 from farm.store.signing import KeyPath, load_keys
 from farm.store.store import open_store
@@ -29,6 +32,8 @@ from farm.util.progress import Event, Progress, silent
 from farm.util.text import split_list, suggest
 from farm.worker.options import RunOptions
 from farm.worker.settings import RunSettings
+
+_REPOSITORY = r"^(hf://[^/]+/[^/@]+)(@(refs/(pr|convert|heads|tags)/)?[^/]+)?"
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class VerifyReport:
     checked: dict[str, str]
     error: str | None
     withdrawn: bool
+    check_inputs: dict[str, InputKind] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ def verify(
     trust: KeyPath | Iterable[KeyPath] | None = None,
     progress: Progress = silent,
 ) -> VerifyResult:
-    """Add this machine's checks to the engines that fit it, and withdraw those that turn out wrong."""
+    """Add this machine's checks to the engines that fit it, and take away what turns out wrong."""
     require("build", "onnx", "onnxruntime", "psutil")
     direct, keys = open_store(store), load_keys(sign_key, trust)
     settings = RunSettings(direct.url, RunOptions(single_writer=single_writer), token=api_key)
@@ -84,7 +90,9 @@ def verify(
         if release is None:
             raise BadInput(f'Channel "{channel}" of {opened.url} has no release.')
         require_writable(release, channel, keys)
-        entries = [entry for entry in _named(models, release.manifest) if any(fitting(entry, pool.nodes()))]
+        entries = [
+            entry for entry in _named(models, release.manifest) if any(fitting(as_built(entry), pool.nodes()))
+        ]
         if not entries:
             raise NoEngineFits(
                 f"No selected engine runs on this machine, which has {pool.nodes()[0].describe()}."
@@ -93,16 +101,16 @@ def verify(
         checks = CheckResults(cache, again=recheck, insist=True)
         checks.load({entry.sha256 for entry in entries}, entries)
         runner = TaskRunner(lambda: Scheduler(pool, wait=0, most=None, progress=progress), cache)
+        references = References(cache, runner, progress)
         graphs = _SourceFinder(onnx, jobs, api_key, progress)
         for entry in entries:
-            for task in checks.tasks(entry, graphs.of(entry), pool.nodes()):
-                checks.queue(task, runner, progress)
+            for task in checks.tasks(as_built(entry), graphs.of(entry), pool.nodes()):
+                checks.queue(task, runner, references, progress)
         runner.run()
         results = {_identity(entry): _verified(entry, checks) for entry in entries}
 
         def change(current: Release | None) -> Manifest:
-            manifest = current.manifest if current else Manifest()
-            return manifest.with_engines(_updated(manifest, results, checks))
+            return _updated(current.manifest if current else Manifest(), results, checks)
 
         release = move_channel(lease, channel, change, action="verify", keys=keys, known=release) or release
     return VerifyResult(release.step.manifest, release.step.sequence, tuple(results.values()))
@@ -124,31 +132,44 @@ def _named(models: Names, manifest: Manifest) -> list[Entry]:
 
 
 def _verified(entry: Entry, checks: CheckResults) -> VerifyReport:
-    failure = checks.failure(entry)
-    passed = [check for check in checks.applied(entry).checks if not failure or check.cc != failure.check.cc]
-    error = checks.explain(entry, failure) if failure else checks.unfinished(entry)
-    checked: dict[str, str] = {check.cc: check.level for check in passed}
+    """Only a failure on a device that the entry still served is news."""
+    failures = checks.failures(entry)
+    left = narrowed(checks.applied(as_built(entry)), (record.check for record in failures))
+    new = next((record for record in failures if claims(entry, record.check)), None)
+    error = checks.explain(entry, new) if new else checks.unfinished(entry)
+    if new and left:
+        error = f"{error}\nIt stays published only for {what_is_left(left)}."
+    if new and (log := checks.log_of(new)):
+        error = f"{error}\nFull log:  farm logs {log}"
+    failed = {(record.check.cc, record.check.version) for record in failures}
+    passed = [check for check in checks.applied(entry).checks if (check.cc, check.version) not in failed]
     return VerifyReport(
-        entry.model, entry.precision, entry.variant, entry.target, checked, error, bool(failure)
+        model=entry.model,
+        precision=entry.precision,
+        variant=entry.variant,
+        target=entry.target,
+        checked={check.cc: check.level for check in passed},
+        error=error,
+        withdrawn=left is None,
+        check_inputs={check.cc: inputs_of(check, entry) for check in passed},
     )
 
 
-def _updated(
-    manifest: Manifest, results: dict[object, VerifyReport], checks: CheckResults
-) -> Iterator[Entry]:
-    """An engine that failed also leaves the slots that were not selected."""
-    failed = {
-        e.sha256: checks.failure(e)
-        for e in manifest.engines
-        if _identity(e) in results and results[_identity(e)].withdrawn
-    }
-    for entry in manifest.engines:
-        result, failure = results.get(_identity(entry)), failed.get(entry.sha256)
-        if result is None:
-            if not (failure and stands(failure.check, entry)):
-                yield entry
-        elif not result.withdrawn:
-            yield with_checks(entry, (*entry.checks, *checks.applied(entry).checks))
+def _updated(manifest: Manifest, judged: Collection[object], checks: CheckResults) -> Manifest:
+    """An engine's failures also count in the slots that were not selected."""
+
+    def checked(entry: Entry) -> Entry | None:
+        # An older engine that stays for the devices on which its successor failed must not get more.
+        alone = sum(other.slot == entry.slot for other in manifest.engines) == 1
+        whole = as_built(entry) if alone else entry
+        whole = with_checks(whole, (*whole.checks, *checks.applied(whole).checks))
+        return narrowed(whole, (record.check for record in checks.failures(entry)))
+
+    own = [entry for entry in manifest.engines if _identity(entry) in judged]
+    others = manifest.with_engines(entry for entry in manifest.engines if _identity(entry) not in judged)
+    return manifest.with_engines(
+        [*checks.without_failures(others, own).engines, *filter(None, map(checked, own))]
+    )
 
 
 class _SourceFinder:
@@ -177,9 +198,9 @@ class _SourceFinder:
     def _search(self, entry: Entry) -> Source | None:
         assert entry.source is not None
         model, address = self._registry.models.get(entry.model), entry.source.address
-        if entry.source.revision and "@" not in address:
-            *repository, path = address.split("/", 4)
-            address = f"{'/'.join(repository)}@{entry.source.revision}/{path}"
+        if entry.source.revision:
+            # A branch may have moved on since the build.
+            address = re.sub(_REPOSITORY, rf"\1@{entry.source.revision}", address)
         graphs = model.onnx if model else {}
         declared = graphs.get(entry.precision) if isinstance(graphs, dict) else graphs
         for candidate in filter(None, (declared, address)):

@@ -81,7 +81,7 @@ def with_options(*groups: dict[str, Any]) -> Callable[[Callable[..., Outcome]], 
         keyword = inspect.Parameter.KEYWORD_ONLY
         command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [
-                inspect.Parameter(name, keyword, default=defaults[name], annotation=kind)
+                inspect.Parameter(name, keyword, default=defaults.get(name), annotation=kind)
                 for group in groups
                 for name, kind in group.items()
             ]

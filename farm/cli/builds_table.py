@@ -8,9 +8,10 @@ from textwrap import indent
 from typing import Any
 
 from farm.cli.building import interruptible
-from farm.cli.common import Outcome, levels, plain, print_table, say
+from farm.cli.common import Outcome, plain, print_table, say
 from farm.cli.display import showing_progress
 from farm.compat.versions import runtime_title
+from farm.deploy.check_summary import describe_levels
 from farm.driver.results import FINISHED, BuildReport, SubmitResult
 from farm.store.store import store_url
 from farm.util.text import format_size
@@ -41,8 +42,9 @@ def _row(build: BuildReport, planned: bool) -> list[str]:
     ]
     if planned:
         return [*row, build.reason or ""]
+    checked = describe_levels(build.checked, build.check_inputs) if build.size else "-"
     time = "-" if build.seconds is None else f"{build.seconds:.1f} s"
-    return [*row, format_size(build.size) if build.size else "-", time, levels(build.checked)]
+    return [*row, format_size(build.size) if build.size else "-", time, checked]
 
 
 def show_builds(result: SubmitResult, store: str | None = None, planned: bool = False) -> None:
@@ -68,6 +70,8 @@ def show_builds(result: SubmitResult, store: str | None = None, planned: bool = 
     counts = ", ".join(
         f"{number} {status}" for status, number in Counter(b.status for b in result.builds).items()
     )
+    if not planned and result.checks.engines:
+        say(f"\n{result.checks.sentences()}")
     say(f"\n{counts or 'Nothing to build'}.{'' if planned else f' {_channel(result, store)}'}")
     if waiting := {b.model: None for b in result.builds if b.model in result.held and b.status in FINISHED}:
         say(

@@ -30,7 +30,7 @@ SingleWriter = Annotated[
 ]
 SignKey = Annotated[Path | None, typer.Option(help="Sign with this private key (farm keygen).")]
 Trust = Annotated[
-    list[Path] | None, typer.Option(help="A public key to believe; repeatable. Default: FARM_TRUST.")
+    list[Path] | None, typer.Option(help="A public key to trust; repeatable. Default: FARM_TRUST.")
 ]
 RequireCheck = Annotated[
     str | None, typer.Option(metavar="loaded|compared", help="Accept only engines checked this far.")
@@ -61,10 +61,6 @@ def plain(text: object) -> str:
 
 def say(text: object = "") -> None:
     print(plain(text))
-
-
-def levels(checked: dict[str, str]) -> str:
-    return ", ".join(f"{level} on {cc}" for cc, level in checked.items()) or "-"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -17,7 +17,7 @@ def _line(event: Event) -> str:
     if event.activity == "warning":
         return plain(f"Warning: {event.name}")
     detail = event.detail or ("done" if event.finished else format_size(event.total) if event.total else "")
-    return plain(f"{event.activity:<9}{event.name}{': ' if detail else ''}{detail}")
+    return plain(f"{event.activity:<10}{event.name}{': ' if detail else ''}{detail}")
 
 
 class _Lines:
@@ -71,7 +71,7 @@ class _Bars:
             bars.console.print(_line(event), soft_wrap=True)
             return
         if event.name not in self._tasks:
-            title = plain(f"{event.activity:<9}{event.name}")
+            title = plain(f"{event.activity:<10}{event.name}")
             self._tasks[event.name] = (event.activity, bars.add_task(title, total=event.total, amount=""))
         amount = f"{format_size(event.done)} of {format_size(event.total)}" if event.total else event.detail
         bars.update(self._tasks[event.name][1], completed=event.done, total=event.total, amount=plain(amount))

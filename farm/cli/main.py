@@ -15,7 +15,7 @@ from farm.cli.usage import Command
 # Each is the function `command` in the module of its name.
 COMMANDS = {
     "Describe": ("init", "inspect", "models", "schema"),
-    "Build": ("plan", "submit", "build", "verify", "status", "logs", "worker"),
+    "Build": ("plan", "analyze", "submit", "build", "verify", "status", "logs", "worker"),
     "Deploy": ("ls", "device", "pull", "coverage", "cache", "import"),
     "Release": ("promote", "rollback", "history", "diff", "rm", "keygen", "report"),
     "Look after a store": ("fsck", "gc", "pin", "mirror", "doctor"),

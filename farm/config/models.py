@@ -102,6 +102,7 @@ class ModelConfig(NamedConfig, ProfileConfig):
     )
     truncate_long_and_double: bool = False
     keep_fp32: fields.Texts = Field((), description="Operator types and node name patterns to leave in fp32.")
+    analyze: bool = Field(True, description="false: build without first running the graph on the CPU.")
     targets: fields.Names = Field((), description="Default: every declared target.")
     files: fields.Texts = Field((), description="Files to ship and pull beside the engine.")
     builder: BuilderConfig = Field(default_factory=BuilderConfig)

@@ -30,8 +30,9 @@ class CacheMisses:
 
 def _changes(build: Build, entry: Entry) -> list[str]:
     assert build.recipe is not None
-    parts = build.recipe.parts.items()
-    changed = [name for name, digest in parts if not digest.startswith(entry.request.get(name, ""))]
+    parts = build.recipe.parts
+    names = dict.fromkeys((*parts, *entry.request))
+    changed = [name for name in names if not parts.get(name, "").startswith(entry.request.get(name, "none"))]
     before, now = entry.built_for.version, build.requirements.version
     if before != now and (build.key or not f"{before}.".startswith(f"{now}." if now else "")):
         changed.append(f"TensorRT version ({before} to {now})")

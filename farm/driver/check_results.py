@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from farm.compat.device import Device
+from farm.compat.failures import narrowed
 from farm.compat.gpus import gpu_model
 from farm.compat.rules import incompatibility
+from farm.driver.references import References
 from farm.driver.runner import TaskRunner
 from farm.graph.info import Source
 from farm.planner.requirements import Node, Requirements
-from farm.records import Check, CheckRecord, Entry
+from farm.records import Blob, Check, CheckRecord, Entry, LogRecord, Manifest
 from farm.store import layout
+from farm.store.failed_checks import stands
 from farm.store.task_cache import TaskCache
 from farm.util.hashing import hash_value
 from farm.util.progress import Event, Progress
@@ -37,6 +41,7 @@ class CheckResults:
         self._records: dict[str, dict[str, CheckRecord]] = defaultdict(dict)
         self._asked: set[tuple[str, str, str, str]] = set()
         self._made: set[tuple[str, str]] = set()
+        self._logged: set[tuple[str, str]] = set()
         self._unfinished: dict[tuple[str, str], str] = {}
 
     def load(self, engines: Collection[str], published: Iterable[Entry]) -> None:
@@ -98,22 +103,49 @@ class CheckResults:
         return (
             record.check.level == "loaded"
             and not record.failure
-            and bool(self._insist or self.failure(entry))
+            and bool(self._insist or self.failures(entry))
         )
 
-    def queue(self, task: CheckTask, runner: TaskRunner, progress: Progress) -> None:
+    def queue(self, task: CheckTask, runner: TaskRunner, references: References, progress: Progress) -> None:
+        """The check starts when its reference is there."""
+
+        def start(reference: Blob | None) -> None:
+            runner.add(replace(task, reference=reference), ended, keep=False)
+
         def ended(result: Result[CheckRecord]) -> None:
             if isinstance(result, Completed):
                 self._record(task, result.record)
+                self._keep_log(task, result.record, result.log)
                 detail: str = "failed" if result.record.failure else result.record.check.level
             elif isinstance(result, Failed):
                 self._unfinished[task.entry.sha256, task.basis] = f"Its check did not finish. {result.error}"
+                self._keep_log(task, None, result.log)
                 detail = "failed"
             else:
                 detail = f"not made. {result.error}"
             progress(Event("check", task.name, finished=True, detail=detail))
 
-        runner.add(task, ended, keep=False)
+        if task.source and task.entry.profiles:
+            references.request(task.entry.model, task.source, task.entry.profiles, task.entry.verify, start)
+        else:
+            start(None)
+
+    def _keep_log(self, task: CheckTask, record: CheckRecord | None, log: Blob | None) -> None:
+        """`record` is None for a check that did not finish."""
+        if log is None:
+            return
+        entry, needs = task.entry, task.requirements
+        key = record.check.key if record else check_key(task.basis, str(needs.gpu), needs.version)
+        note = LogRecord(
+            key=_log_name(entry.sha256, key),
+            status="check passed" if record and not record.failure else "check failed",
+            log=log,
+            precision=entry.precision,
+            targets=(entry.target,),
+            engine=entry.sha256,
+        )
+        self._cache.store.backend.write(layout.log_key(entry.model, note.key), note.encode())
+        self._logged.add((entry.sha256, key))
 
     def _record(self, task: CheckTask, record: CheckRecord) -> None:
         engine, key = record.engine, record.check.key
@@ -134,20 +166,37 @@ class CheckResults:
         bases = (check_basis(entry), check_basis(entry, False)) if self._unfinished else ()
         return next(filter(None, (self._unfinished.get((entry.sha256, basis)) for basis in bases)), None)
 
-    def failure(self, entry: Entry) -> CheckRecord | None:
-        """A failure stands, whatever the settings, until the engine passes as far on that CC with today's."""
+    def failures(self, entry: Entry) -> list[CheckRecord]:
+        """A failure stands, whatever the settings, until the engine passes as far there with today's."""
         records = self._records[entry.sha256].values()
         failures = [record for record in records if record.failure]
         if not failures:
-            return None
+            return []
         basis = check_basis(entry)
         passes = [record.check for record in records if not record.failure and _rests_on(record.check, basis)]
 
         def cleared(failed: Check) -> bool:
-            enough = (check for check in passes if check.level in ("compared", failed.level))
-            return not _rests_on(failed, basis) and any(check.cc == failed.cc for check in enough)
+            enough = {(c.cc, c.version) for c in passes if c.level in ("compared", failed.level)}
+            return not _rests_on(failed, basis) and (failed.cc, failed.version) in enough
 
-        return next((record for record in failures if not cleared(record.check)), None)
+        return [record for record in failures if not cleared(record.check)]
+
+    def without_failures(self, manifest: Manifest, judged: Iterable[Entry]) -> Manifest:
+        """What the failures of the `judged` entries leave of their engines, in any slot of the manifest."""
+        failed = {entry.sha256: records for entry in judged if (records := self.failures(entry))}
+        left = (
+            narrowed(entry, (r.check for r in failed.get(entry.sha256, ()) if stands(r.check, entry)))
+            for entry in manifest.engines
+        )
+        return manifest.with_engines(filter(None, left)) if failed else manifest
+
+    def log_of(self, record: CheckRecord) -> str | None:
+        """What `farm logs` takes to show the log of a check that this run made."""
+        return (
+            _log_name(record.engine, record.check.key)[:12]
+            if (record.engine, record.check.key) in self._logged
+            else None
+        )
 
     def explain(self, entry: Entry, failure: CheckRecord) -> str:
         if _rests_on(failure.check, check_basis(entry)) or _rests_on(
@@ -180,6 +229,10 @@ class CheckResults:
                 check = check.model_copy(update={"level": "loaded", "errors": {}, "note": _OUTDATED})
             best.setdefault((check.cc, check.version), check)
         return with_checks(entry, best.values())
+
+
+def _log_name(engine: str, check: str) -> str:
+    return hash_value([engine, check])
 
 
 def _without_kernels(record: CheckRecord) -> CheckRecord:

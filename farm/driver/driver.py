@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable
 from contextlib import closing
 
+from farm.deploy.check_summary import summarize
 from farm.driver.pools import Pools
 from farm.driver.resolve import ResolvedSubmit
-from farm.driver.results import SubmitResult
+from farm.driver.results import BuildState, SubmitResult
 from farm.driver.run import SubmitRun
-from farm.driver.stages.build import build
+from farm.driver.stages.analyze import analyze, look_up_analyses
+from farm.driver.stages.build import build, refuse_unsettled
 from farm.driver.stages.check import check, judge
 from farm.driver.stages.look_up import look_up
 from farm.driver.stages.plan import plan
@@ -21,8 +23,18 @@ from farm.util.progress import Progress
 
 Stage = Callable[[SubmitRun], object]
 
-PLAN_STAGES: tuple[Stage, ...] = (plan, look_up, judge)
-SUBMIT_STAGES: tuple[Stage, ...] = (plan, look_up, upload, build, check, publish)
+PLAN_STAGES: tuple[Stage, ...] = (plan, look_up, look_up_analyses, judge)
+SUBMIT_STAGES: tuple[Stage, ...] = (
+    plan,
+    look_up,
+    refuse_unsettled,
+    look_up_analyses,
+    upload,
+    analyze,
+    build,
+    check,
+    publish,
+)
 
 
 def run_plan(
@@ -46,6 +58,26 @@ def run_submit(
         return _through(SUBMIT_STAGES, SubmitRun(resolved, store, keys, pools, progress, release, lease))
 
 
+def run_analyses(
+    resolved: ResolvedSubmit, store: Store, keys: Keys, pools: Pools, progress: Progress
+) -> list[BuildState]:
+    """One state for each model and precision. Where targets differ, it has the converted graph."""
+    chosen = {
+        (build.model.name, build.model.precision): build
+        for build in sorted(
+            resolved.builds, key=lambda b: (bool(b.recipe), bool(b.recipe and b.recipe.rewrites.precision))
+        )
+    }
+    builds = [build for build in resolved.builds if build in chosen.values()]
+    with writing(store, progress) as lease, closing(pools):
+        run = SubmitRun(resolved, store, keys, pools, progress, None, lease)
+        run.states = [BuildState(build, "to-build" if build.recipe else "skipped") for build in builds]
+        for stage in (look_up_analyses, upload, analyze):
+            stage(run)
+        run.runner.run()
+    return run.states
+
+
 def _through(stages: Iterable[Stage], run: SubmitRun) -> SubmitResult:
     for stage in stages:
         stage(run)
@@ -56,6 +88,7 @@ def _through(stages: Iterable[Stage], run: SubmitRun) -> SubmitResult:
         builds=tuple(state.report() for state in run.states),
         channel=run.options.channel,
         moved=(run.after and run.after.digest) != (run.before and run.before.digest),
+        checks=summarize(entry for state in run.states for entry in state.released),
         held=tuple(sorted(run.held)),
         exempt={target.config.name: target.exempt for target in targets if target.exempt},
     )

@@ -1,28 +1,27 @@
 """What a submit makes of a manifest. Pure, since it runs again whenever another writer wins."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
+from farm.compat.failures import claims, only_for
 from farm.driver.check_results import with_checks
 from farm.driver.results import FINISHED, BuildState
 from farm.planner.plan import ResolvedModel
 from farm.records import Entry, Manifest, Slot
+from farm.worker.check import check_basis
 
 
-def merged(
-    manifest: Manifest, states: Sequence[BuildState], *, withdrawn: Collection[Entry], prune: bool
-) -> Manifest:
-    """`states` are those of the models that move. `withdrawn` entries were found wrong after publication."""
+def merged(manifest: Manifest, states: Sequence[BuildState], *, prune: bool) -> Manifest:
+    """`states` are those of the models that move."""
     fresh: dict[Slot, list[Entry]] = defaultdict(list)
     incomplete: set[Slot] = set()
     models: dict[str, list[ResolvedModel]] = defaultdict(list)
     for state in states:
         model = state.build.model
         models[model.name].append(model)
-        if state.status in FINISHED:
-            for entry in state.entries:
-                fresh[entry.slot].append(entry)
-        elif state.status != "skipped":
+        for entry in state.released:
+            fresh[entry.slot].append(entry)
+        if state.status not in (*FINISHED, "skipped"):
             name = model.name
             incomplete.update(
                 Slot(name, model.precision, model.variant, w.config.name, w.written)
@@ -30,17 +29,19 @@ def merged(
             )
     # When a target's version is written another way, its old slot would be a twin of the new.
     twins = {(*entry.slot[:4], entry.built_for.version) for entries in fresh.values() for entry in entries}
-    wrong = {(entry.slot, entry.sha256) for entry in withdrawn}
     kept = []
     for old in manifest.engines:
         new = fresh.get(old.slot, [])
         new[:] = [_continued(old, entry) for entry in new]
         if new:
-            overlaps = any(set(old.built_for.cc) & set(entry.built_for.cc) for entry in new)
-            replaced = overlaps or old.slot not in incomplete
+            # Devices that the new engines do not serve, because one of them failed, keep the old one.
+            served = {cc for entry in new for cc in entry.built_for.cc}
+            rest = tuple(cc for cc in old.built_for.cc if cc not in served)
+            replaced = not rest or old.slot not in incomplete or any(e.sha256 == old.sha256 for e in new)
+            old = only_for(old, old.built_for.model_copy(update={"cc": rest}))
         else:
             replaced = (*old.slot[:4], old.built_for.version) in twins and not old.imported
-        if replaced or (old.slot, old.sha256) in wrong:
+        if replaced:
             continue
         if old.model not in models:
             kept.append(old)
@@ -54,9 +55,9 @@ def _continued(old: Entry, new: Entry) -> Entry:
     if (old.sha256, old.key) != (new.sha256, new.key):
         return new
     new = new.model_copy(update={**(old.model_extra or {}), "source": old.source})
-    if old.verify != new.verify:
+    if not old.checks or check_basis(old) != check_basis(new):
         return new
-    return with_checks(new, (*old.checks, *new.checks))
+    return with_checks(new, (*(check for check in old.checks if claims(new, check)), *new.checks))
 
 
 def _is_asked(entry: Entry, models: list[ResolvedModel]) -> bool:

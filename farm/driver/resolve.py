@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from farm.driver.options import SubmitOptions
 from farm.driver.selection import Selection, precisions_of, select
 from farm.errors import BadInput
 from farm.graph.info import Source
-from farm.graph.sources.resolve import resolve
+from farm.graph.sources.resolve import materialise, resolve
 from farm.planner.plan import Build, ResolvedModel, plan_builds
 from farm.planner.profiles import ResolvedProfiles, resolve_profiles
 from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
@@ -73,6 +73,7 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
         for precision in precisions_of(config, options.precisions):
             source = sources.of(config, precision)
             shapes = resolve_profiles(config, source.info.inputs, shape_options)
+            _about(config, partial(_require_known_patterns, source, options.api_key, progress))
             variant = _variant(options, config, source, shapes)
             verify = files.verification(config, source, shapes)
             ranked = config.precisions or (source.info.precision,)
@@ -141,6 +142,18 @@ def _copies(addresses: Iterable[str], folder: Path) -> dict[str, str]:
                 "Put each repository in a folder of its name, or select the models of one."
             )
     return places
+
+
+def _require_known_patterns(
+    source: Source, token: str | None, progress: Progress, model: ModelConfig
+) -> None:
+    """A slip in `keep_fp32` would leave in fp16 what its writer knows to overflow."""
+    if model.keep_fp32 and source.info.precision == "fp32":
+        from farm.graph.passes.mixed_precision_patterns import unmatched_patterns
+
+        graph = materialise(source, token=token, progress=progress)
+        for message in unmatched_patterns(graph, model.keep_fp32).values():
+            raise BadInput(message)
 
 
 def _require_known_dims(options: ShapeOptions, sources: list[Source]) -> None:
@@ -213,8 +226,8 @@ class _Files:
         inputs, outputs = Path(verify.inputs), Path(verify.outputs) if verify.outputs else None
         _about(model, lambda _: check_samples(source.info, shapes.profiles, inputs, outputs))
         return Verification(
-            inputs=self._blob(str(inputs)),
-            outputs=self._blob(str(outputs)) if outputs else None,
+            private_inputs=self._blob(str(inputs)),
+            private_outputs=self._blob(str(outputs)) if outputs else None,
             atol=verify.atol,
             rtol=verify.rtol,
         )

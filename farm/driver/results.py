@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from farm.deploy.check_summary import CheckSummary, inputs_of
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
-from farm.records import EngineArtifact, Entry, SourceRef
+from farm.records import Analysis, EngineArtifact, Entry, InputKind, SourceRef, Value
 from farm.worker.tasks import Failed, Unschedulable
 
 Status = Literal["to-build", "built", "cached", "failed", "unschedulable", "external", "skipped"]
@@ -34,6 +35,8 @@ class BuildReport:
     seconds: float | None
     checked: dict[str, str]
     log: str | None
+    check_inputs: dict[str, InputKind] = field(default_factory=dict)
+    analysis: Analysis | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class SubmitResult:
     held: tuple[str, ...] = ()
     exempt: dict[str, tuple[str, ...]] = field(default_factory=dict)
     job: str | None = None
+    checks: CheckSummary = field(default_factory=CheckSummary)
 
     @property
     def ok(self) -> bool:
@@ -62,6 +66,8 @@ class SubmitResult:
 
 
 def _listed(value: Any) -> Any:
+    if isinstance(value, Value):
+        return value.to_json()
     if isinstance(value, dict):
         return {key: _listed(item) for key, item in value.items()}
     return [_listed(item) for item in value] if isinstance(value, tuple) else value
@@ -69,15 +75,23 @@ def _listed(value: Any) -> Any:
 
 @dataclass(eq=False)
 class BuildState:
-    """A build on its way through a submit. `entries` are the slots that its engine would fill."""
+    """A build on its way through a submit. `entries` are the slots that its engine would fill.
+
+    `released` is what the checks leave of them. `awaited_analysis` is the key of one that it still lacks,
+    and `unsound` says that its analysis found the graph at fault.
+    """
 
     build: Build
     status: Status
     reason: str | None = None
     error: str | None = None
     seconds: float | None = None
-    logged: bool = False
+    log: str | None = None
     entries: tuple[Entry, ...] = ()
+    released: tuple[Entry, ...] = ()
+    analysis: Analysis | None = None
+    awaited_analysis: str | None = None
+    unsound: bool = False
 
     @property
     def name(self) -> str:
@@ -92,23 +106,35 @@ class BuildState:
     def ccs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(target.cc for target in self.build.targets if target.cc))
 
+    @property
+    def kept_fp32(self) -> tuple[str, ...]:
+        return self.analysis.kept_fp32 if self.analysis else ()
+
+    def set_analysis(self, analysis: Analysis | None) -> None:
+        self.analysis = analysis
+        self.entries = tuple(entry.model_copy(update={"analysis": analysis}) for entry in self.entries)
+
     def fail(self, error: str) -> None:
-        self.status, self.error = "failed", error
+        self.status, self.error, self.released = "failed", error, ()
 
     def refuse(self, result: Failed | Unschedulable) -> None:
         """Take the result of a task that gave no record."""
         self.status, self.error = "failed" if isinstance(result, Failed) else "unschedulable", result.error
-        self.logged = isinstance(result, Failed) and result.log is not None
 
     def fill(self, engine: EngineArtifact, recipe: Recipe, status: Status) -> None:
         """Take an engine and the recipe that gave it, which may cover more GPUs than were asked for."""
         self.status, self.entries = status, tuple(self._entries(engine, recipe))
+        # Where the analysis chose the types, the engine's own is the true one.
+        self.set_analysis(engine.analysis if recipe.analysis else self.analysis or engine.analysis)
 
     def _entries(self, engine: EngineArtifact, recipe: Recipe) -> Iterator[Entry]:
         model, version = self.build.model, self.build.requirements.version
         for name, written in dict.fromkeys(
             (target.config.name, target.written) for target in self.build.targets
         ):
+            ccs = tuple(
+                target.cc for target in self.build.targets if target.cc and target.config.name == name
+            )
             yield Entry(
                 **{**dict(engine), "command": recipe.command()},
                 model=model.name,
@@ -124,13 +150,12 @@ class BuildState:
                 request={name: digest[:12] for name, digest in recipe.parts.items()},
                 files=model.files,
                 verify=model.verify,
-                unchecked=tuple(
-                    target.cc for target in self.build.targets if target.cc and target.config.name == name
-                ),
+                target_cc=ccs,
+                unchecked=ccs,
             )
 
     def report(self) -> BuildReport:
-        build, entry = self.build, self.entries[0] if self.entries else None
+        build, entry = self.build, next(iter(self.released or self.entries), None)
         key = entry.key if entry else build.key
         return BuildReport(
             model=build.model.name,
@@ -148,5 +173,7 @@ class BuildState:
             size=entry.size if entry else None,
             seconds=self.seconds,
             checked={check.cc: check.level for check in entry.checks} if entry else {},
-            log=key[:12] if key and self.logged else None,
+            log=self.log,
+            check_inputs={check.cc: inputs_of(check, entry) for check in entry.checks} if entry else {},
+            analysis=self.analysis,
         )

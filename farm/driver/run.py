@@ -1,11 +1,13 @@
 """What the stages of one submit share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from farm.driver.check_results import CheckResults
 from farm.driver.durations import Durations
 from farm.driver.pools import Pools
+from farm.driver.references import References
 from farm.driver.resolve import ResolvedSubmit
 from farm.driver.results import BuildState
 from farm.driver.runner import TaskRunner
@@ -41,6 +43,7 @@ class SubmitRun:
     builds: list[Build] = field(default_factory=list)
     states: list[BuildState] = field(default_factory=list)
     held: set[str] = field(default_factory=set)
+    analysis_listeners: dict[str, list[Callable[[], None]]] = field(default_factory=dict)
     _shared: set[str] = field(default_factory=set)
 
     @property
@@ -74,6 +77,10 @@ class SubmitRun:
             )
 
         return TaskRunner(make_scheduler, self.cache)
+
+    @cached_property
+    def references(self) -> References:
+        return References(self.cache, self.runner, self.progress)
 
     def is_ours(self, build: Build) -> bool:
         """Whether this run may make the engine: an external target's is made on its device."""

@@ -9,12 +9,14 @@ from farm.compat.precisions import QUANTISED
 from farm.compat.versions import is_exact, numbers, surely_before
 from farm.config.models import ModelConfig
 from farm.errors import BadInput
+from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import Rewrites, Source
 from farm.planner.profiles import ResolvedProfiles
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.planner.requirements import Requirements
 from farm.planner.targets import ResolvedTarget
 from farm.records import RTX, SideFile, Verification
+from farm.util.hashing import hash_value
 
 _LIBRARY_TACTICS = {"cublas", "cublas_lt", "cudnn"}
 
@@ -142,6 +144,8 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
     halve = options.strongly_typed and model.precision != info.precision and model.precision not in QUANTISED
     wide = info.doubles or any(tensor.dtype == "int64" for tensor in (*info.inputs, *info.outputs))
     ccs = () if target.config.ampere_plus else tuple(sorted({str(each.cc) for each in targets}, key=numbers))
+    measured = halve and model.precision == "fp16" and config.analyze
+    samples = model.verify.samples[0] if model.verify else None
     return Recipe(
         graph=model.source.sha256,
         rewrites=Rewrites(
@@ -157,6 +161,7 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
         compatibility=_compatibility(target),
         plugins=tuple(file for file in model.files if file.plugin),
         fixed=model.shapes.fixed,
+        analysis=hash_value([samples, ANALYSIS_VERSION]) if measured else None,
     )
 
 

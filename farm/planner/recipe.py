@@ -63,7 +63,8 @@ class Compatibility:
 class Recipe:
     """All that decides an engine's bytes, but for the exact TensorRT. Its field names are in the keys.
 
-    `fixed` are inputs whose shapes the graph fixes, which the command need not mention.
+    `fixed` are inputs whose shapes the graph fixes, which the command need not mention. `analysis`
+    hashes what an analysis is given, where that chooses the nodes that stay in fp32.
     """
 
     graph: str
@@ -75,6 +76,7 @@ class Recipe:
     compatibility: Compatibility
     plugins: tuple[SideFile, ...] = ()
     fixed: tuple[str, ...] = ()
+    analysis: str | None = None
 
     @cached_property
     def parts(self) -> dict[str, str]:
@@ -90,6 +92,8 @@ class Recipe:
             "platform": _chosen(self.platform, Platform("", None, "")),
             "compatibility flags": _chosen(self.compatibility, Compatibility()),
         }
+        if self.analysis:
+            inputs["samples or analysis"] = self.analysis
         return {name: hash_value(value) for name, value in inputs.items()}
 
     @cached_property

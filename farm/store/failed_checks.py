@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from farm.compat.failures import claims
 from farm.errors import IntegrityError
 from farm.records import Check, CheckRecord, Entry
 from farm.store import layout
@@ -33,4 +34,5 @@ def failed_entries(store: Store, entries: Iterable[Entry], keys: Keys) -> list[E
 def stands(failure: Check, entry: Entry) -> bool:
     """Whether a failure of its engine condemns an entry."""
     passes = (check for check in entry.checks if check.level == "compared" and check.key != failure.key)
-    return all(check.cc != failure.cc for check in passes)
+    there = (failure.cc, failure.version)
+    return claims(entry, failure) and all((check.cc, check.version) != there for check in passes)

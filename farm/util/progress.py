@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-Activity = Literal["download", "rewrite", "build", "upload", "check", "note", "warning"]
+Activity = Literal[
+    "download", "analyze", "reference", "rewrite", "build", "upload", "check", "note", "warning"
+]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from farm.errors import FarmError, Transient
 from farm.graph.info import GraphTensor, Source
 from farm.graph.passes.pipeline import rewritten
 from farm.planner.recipe import Recipe
-from farm.records import RTX, BuildRecord, BuiltFor, EngineArtifact, Tensor
+from farm.records import RTX, Analysis, BuildRecord, BuiltFor, EngineArtifact, Tensor
 from farm.store import layout
 from farm.system.cuda import Gpu
 from farm.system.host import host_l4t, host_os
@@ -37,7 +37,11 @@ class BuildTask(Task[BuildRecord]):
     source: Source
     recipe: Recipe
     valued: tuple[str, ...]
-    kept_fp32: tuple[str, ...] = ()
+    analysis: Analysis | None = None
+
+    @property
+    def kept_fp32(self) -> tuple[str, ...]:
+        return self.analysis.kept_fp32 if self.analysis else ()
 
     def place(self, record: BuildRecord) -> str:
         return build_place(self.recipe, self.requirements.version)
@@ -59,8 +63,7 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]
     network = _convert_with_timings(task, context, graph, reads if graph == original else [graph.parent])
     context.free()
-    if task.source.is_local and context.graph(task.source) != original:
-        raise Transient(f"{task.source.address} changed while it was being built.")
+    context.require_unchanged(task.source, original)
     blob = context.upload(context.folder / ENGINE_FILE, task.name)
     return EngineArtifact(
         **dict(blob),
@@ -68,6 +71,7 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
         inputs=_tensors(network["inputs"], task.source.info.inputs),
         outputs=_tensors(network["outputs"], task.source.info.outputs),
         profiles=recipe.profiles,
+        analysis=task.analysis,
         built_for=built_for(recipe, context.toolchain, context.gpu),
     )
 

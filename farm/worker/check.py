@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from farm.compat.gpus import gpu_model
+from farm.graph.accuracy.shapes import COMPARE_VERSION
 from farm.graph.info import Source
-from farm.records import CheckRecord, Entry, Verification
+from farm.records import Blob, CheckRecord, Entry, Verification
 from farm.store import layout
 from farm.util.hashing import hash_value
 from farm.worker.task_context import TaskContext
@@ -13,12 +14,9 @@ from farm.worker.tasks import Task
 
 def check_basis(entry: Entry, with_graph: bool = True) -> str:
     """A hash of all that a check's result depends on, but for the engine, the GPU and the runtime."""
-    from farm.graph.accuracy.compare import COMPARE_VERSION
-
     verify = entry.verify or Verification()
-    samples = [blob and blob.sha256 for blob in (verify.inputs, verify.outputs)]
     graph = entry.source.sha256 if entry.source and with_graph else None
-    return hash_value([graph, entry.precision, samples, verify.atol, verify.rtol, COMPARE_VERSION])
+    return hash_value([graph, entry.precision, verify.samples, verify.atol, verify.rtol, COMPARE_VERSION])
 
 
 def check_key(basis: str, gpu: str, version: str) -> str:
@@ -27,11 +25,15 @@ def check_key(basis: str, gpu: str, version: str) -> str:
 
 @dataclass(frozen=True)
 class CheckTask(Task[CheckRecord]):
-    """Run an engine and compare it with its graph. Without a `source` it is only loaded and run."""
+    """Run an engine and compare it with its graph. Without a `source` it is only loaded and run.
+
+    `reference` is a private blob. Without it, the check works the reference out itself.
+    """
 
     entry: Entry
     source: Source | None
     basis: str
+    reference: Blob | None = None
 
     def place(self, record: CheckRecord) -> str:
         return layout.check_key(record.engine, record.check.key, failed=bool(record.failure))

@@ -1,22 +1,22 @@
 """One check: run an engine on the worker's GPU and compare its outputs with the graph's."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (it gives NumPy the names bfloat16 and float8_e4m3fn)
 import numpy as np
 from numpy.typing import NDArray
 
-from farm.builder.process import ENGINE_FILE
+from farm.builder.process import ENGINE_FILE, LOG_FILE
 from farm.errors import EngineFault
-from farm.graph.accuracy.cases import Case, make_cases
-from farm.graph.accuracy.compare import compare
-from farm.graph.accuracy.reference import NoReference, reference_outputs
-from farm.graph.info import Source
-from farm.records import RTX, Check, CheckRecord, Deviation, Entry, Latency, Verification
+from farm.graph.accuracy.cases import Case
+from farm.graph.accuracy.compare import Comparison, compare_case, worst_errors
+from farm.graph.accuracy.findings import GraphTooLarge
+from farm.graph.accuracy.reference import CheckReference, read_reference, without_reference, write_reference
+from farm.records import RTX, Check, CheckRecord, Entry, Latency, Verification
 from farm.util.progress import Event
 from farm.worker.check import CheckTask, check_key
+from farm.worker.reference import REFERENCE_FILE, fetch_samples
 from farm.worker.task_context import TaskContext
 
 Arrays = dict[str, NDArray[Any]]
@@ -34,25 +34,29 @@ def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
         level="loaded",
     )
     context.progress(Event("check", task.name))
+    title = f"# {entry.model} {entry.precision} on {check.gpu} with {context.toolchain.title}\n"
+    (context.folder / LOG_FILE).write_text(title, "utf-8")
     context.fetch(entry, ENGINE_FILE)
     try:
         entry = entry if entry.profiles else _with_signature(entry, _run(entry, context, []))
-        cases, expected, note = _cases(entry, task.source, context)
-        ran = _run(entry, context, cases)
+        reference = _reference(entry, task, context)
+        ran = _run(entry, context, reference.cases)
     except EngineFault as error:
         cause = context.settings.redacted(f"It does not run on {context.gpu.name}: {error}")
         return CheckRecord(engine=entry.sha256, check=check, failure=cause)
-    errors: dict[str, Deviation] = {}
-    failure = None
-    # Without the graph the inputs are made up, and their outputs say nothing of the engine.
-    for case, outputs, reference in zip(cases if task.source else (), ran["cases"], expected, strict=False):
-        found = compare(_read(outputs), reference, entry.precision, atol=verify.atol, rtol=verify.rtol)
-        if found.failure and not failure:
-            failure = (
-                f"It gives wrong results on {context.gpu.name}, for the {case.name} case: {found.failure}"
-            )
-        for name, deviation in found.errors.items():
-            errors[name] = max(deviation, errors.get(name, deviation), key=lambda each: each.max_abs)
+    found = [
+        compare_case(case, _read(outputs), entry.precision, atol=verify.atol, rtol=verify.rtol)
+        for case, outputs in zip(reference.cases, ran["cases"], strict=True)
+    ]
+    causes = [
+        f"for the {case.name} case: {each.failure}"
+        for case, each in zip(reference.cases, found, strict=True)
+        if each.failure
+    ]
+    with (context.folder / LOG_FILE).open("a", encoding="utf-8") as log:
+        log.writelines(map(_log_line, reference.cases, found))
+    failure = f"It gives wrong results on {context.gpu.name}, {causes[0]}" if causes else None
+    errors = worst_errors(each.errors for each in found)
     context.free()
     kernels = (
         context.upload(context.folder / _KERNELS_FILE, task.name)
@@ -60,12 +64,15 @@ def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
         else None
     )
     findings = {
-        "level": "compared" if any(expected) else "loaded",
+        "level": "compared"
+        if errors or (failure and any(case.expected for case in reference.cases))
+        else "loaded",
+        "inputs": reference.inputs,
         "errors": errors,
         "latency_ms": Latency(**ran["latency_ms"]) if ran["latency_ms"] else None,
         "device_memory": ran["device_memory"],
         "kernel_cache": kernels,
-        "note": note,
+        "note": reference.note,
     }
     return CheckRecord(engine=entry.sha256, check=check.model_copy(update=findings), failure=failure)
 
@@ -83,22 +90,25 @@ def _with_signature(entry: Entry, ran: dict[str, Any]) -> Entry:
     )
 
 
-def _cases(
-    entry: Entry, source: Source | None, context: TaskContext
-) -> tuple[list[Case], Sequence[Arrays | None], str]:
-    """The inputs to run, their right outputs where those can be had, and why not otherwise."""
-    verify = entry.verify or Verification()
-    if source is None:
-        return _ones(entry), [], "Not compared: the graph was not at hand."
-    graph = context.graph(source)
-    inputs = context.fetch(verify.inputs, "inputs.npz") if verify.inputs else None
-    outputs = context.fetch(verify.outputs, "outputs.npz") if verify.outputs else None
-    cases = make_cases(graph, source.info, entry.profiles, inputs=inputs, outputs=outputs)
+def _reference(entry: Entry, task: CheckTask, context: TaskContext) -> CheckReference:
+    """The one that the driver had made, else one made here."""
+    if task.reference:
+        return read_reference(context.fetch(task.reference, REFERENCE_FILE, private=True))
+    if task.source is None:
+        return CheckReference(_ones(entry), "synthetic", "Not compared: the graph was not at hand.")
+    graph, path = context.graph(task.source), context.folder / REFERENCE_FILE
+    samples = fetch_samples(context, entry.verify or Verification())
     try:
-        return cases, reference_outputs(graph, source.info, source.size, cases), ""
-    except NoReference as reason:
-        given = [case.expected for case in cases]
-        return cases, given, f"{'Compared only on the samples' if any(given) else 'Not compared'}: {reason}"
+        write_reference(graph, task.source, entry.profiles, path, **samples)
+    except GraphTooLarge as reason:
+        return without_reference(graph, task.source, entry.profiles, str(reason), **samples)
+    return read_reference(path)
+
+
+def _log_line(case: Case, found: Comparison) -> str:
+    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in case.inputs.items())
+    errors = ", ".join(f"{name} is {error.max_rel:.3%} off" for name, error in found.errors.items())
+    return f"{case.name} case ({shapes}): {found.failure or errors or 'not compared'}\n"
 
 
 def _ones(entry: Entry) -> list[Case]:
@@ -107,7 +117,8 @@ def _ones(entry: Entry) -> list[Case]:
         sizes = entry.profiles[0][tensor.name].opt
         values = np.reshape(sizes, tensor.shape) if tensor.shape_tensor else np.ones(sizes)
         inputs[tensor.name] = values.astype(tensor.dtype)
-    return [Case("opt", 0, inputs, None)]
+    # The inputs are made up, so their outputs say nothing of the engine.
+    return [Case("opt", 0, inputs, None, judged=False)]
 
 
 def _request(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str, Any]:

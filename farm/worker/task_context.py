@@ -6,6 +6,7 @@ from pathlib import Path
 
 from farm.builder.process import Builder
 from farm.builder.toolchain import Toolchain
+from farm.errors import Transient
 from farm.graph.info import Source
 from farm.graph.sources.resolve import materialise
 from farm.records import Blob
@@ -41,11 +42,16 @@ class TaskContext:
     def graph(self, source: Source) -> Path:
         return materialise(source, token=self.settings.token, store=self.store, progress=self.progress)
 
-    def fetch(self, blob: Blob, name: str) -> Path:
-        self.store.get_file(blob.sha256, self.folder / name)
+    def require_unchanged(self, source: Source, graph: Path) -> None:
+        """A result from other bytes must not be kept under this source's hash."""
+        if source.is_local and self.graph(source) != graph:
+            raise Transient(f"{source.address} changed while it was being read.")
+
+    def fetch(self, blob: Blob, name: str, *, private: bool = False) -> Path:
+        self.store.get_file(blob.sha256, self.folder / name, private=private)
         return self.folder / name
 
-    def upload(self, path: Path, name: str) -> Blob:
+    def upload(self, path: Path, name: str, *, private: bool = False) -> Blob:
         blob, done = describe_file(path), 0
 
         def sent(count: int) -> None:
@@ -53,5 +59,5 @@ class TaskContext:
             done += count
             self.progress(Event("upload", name, done, blob.size))
 
-        self.store.backend.adopt(blob_key(blob.sha256), path, sent)
+        self.store.backend.adopt(blob_key(blob.sha256, private=private), path, sent)
         return blob

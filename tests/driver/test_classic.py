@@ -1,5 +1,6 @@
 """Classic TensorRT and checks, with real Polygraphy over the stand-ins of tests/support/standin."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -94,14 +95,15 @@ def test_a_check_compares_the_engine_with_the_graph(machine):
 
 def test_an_engine_that_overflows_is_never_published_or_cached(machine, monkeypatch):
     graph = overflowing(Path("m.onnx"))
-    write_jobs({"m": model(graph, precision=["fp16", "fp32"])}, L4)
+    write_jobs({"m": model(graph, precision=["fp16", "fp32"], analyze=False)}, L4)
     result = farm.build()
     assert statuses(result) == ["failed", "built"]
     assert "wrong results on NVIDIA L4" in result.builds[0].error
+    assert "opt case (x [2, " in farm.logs(result.builds[0].log).text
     assert entries() == []
     monkeypatch.delenv("STANDIN_GPUS")
     exact = {"l4": L4["l4"] | {"version": "10.16.1.11"}}
-    write_jobs({"m": model(graph, precision=["fp16", "fp32"], verify={"atol": 1e30})}, exact)
+    write_jobs({"m": model(graph, precision=["fp16", "fp32"], verify={"atol": 1e30}, analyze=False)}, exact)
     assert statuses(farm.build()) == statuses(farm.plan()) == ["failed", "cached"]
 
 
@@ -131,9 +133,9 @@ def test_the_users_expected_outputs_are_the_reference(machine):
     assert '"z"' in farm_cli("plan", code=2).err
 
 
-def unchecked_release(graph):
+def unchecked_release(graph, **keys):
     """A release whose checks never happened, as when the cluster had no such GPU."""
-    write_jobs({"m": model(graph, precision="fp16")}, L4)
+    write_jobs({"m": model(graph, precision="fp16", **keys)}, L4)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("farm.driver.pools.Pools.gpu_nodes", lambda self: [])
         assert "not met on CC 8.9" in farm.build(require_check="loaded").builds[0].error
@@ -153,7 +155,7 @@ def test_a_check_is_added_later_in_a_new_step(machine, later):
 
 @pytest.mark.parametrize("later", ["verify", "submit"])
 def test_a_published_engine_that_proves_wrong_is_withdrawn(machine, later):
-    unchecked_release(overflowing(Path("m.onnx")))
+    unchecked_release(overflowing(Path("m.onnx")), analyze=False)
     farm_cli(later, code=1)
     assert entries() == []
 
@@ -181,9 +183,10 @@ def test_a_check_without_a_reference_does_not_clear_a_failed_comparison(machine)
     graph = graphs.matmul(Path("m.onnx"))
     write_jobs({"m": model(graph, precision="fp16", verify={"atol": 1e-9})}, L4)
     farm.build()
+    shutil.rmtree(".farm/store/references")
     write_jobs({"m": model(graph, precision="fp16", verify={"atol": 0.5})}, L4)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("farm.graph.accuracy.reference._free_memory", lambda: 0)
+        patch.setattr("farm.graph.accuracy.memory.available_memory", lambda: 0)
         assert statuses(farm.build()) == ["failed"]
     assert farm.build().builds[0].checked == {"8.9": "compared"} and len(entries()) == 1
 
@@ -204,7 +207,7 @@ def test_a_later_failure_counts_in_every_slot_and_channel_until_a_pass_clears_it
 
 
 def test_a_running_submit_does_not_bring_back_what_was_withdrawn_meanwhile(machine, monkeypatch):
-    unchecked_release(overflowing(Path("m.onnx")))
+    unchecked_release(overflowing(Path("m.onnx")), analyze=False)
     monkeypatch.setattr(
         "farm.driver.driver.SUBMIT_STAGES", (plan, look_up, lambda run: farm.verify(), publish)
     )

@@ -32,6 +32,10 @@ CHANGES = {
     "profiles": PLAIN.profiles * 2,
     "plugins": (SideFile(sha256="2" * 64, size=1, name="libmine.so", plugin=True),),
     "fixed": ("x",),
+    "analysis": "5" * 64,
+    "rewrites.open_batch": ("x",),
+    "rewrites.repairs": ("fold_constants",),
+    "rewrites.io_types": (("x", "fp16"),),
     "rewrites.precision": "fp16",
     "rewrites.keep_fp32": ("Softmax",),
     "rewrites.truncate": True,
@@ -58,7 +62,8 @@ CHANGES = {
 L4 = {"runtime": "tensorrt", "gpu": "L4", "version": "10.16.1.11"}
 JOBS = {
     "rtx": ({}, {"runtime": "tensorrt-rtx", "cc": [8.6, 8.9], "version": "1.7.1.116"}),
-    "fp16": ({"precision": "fp16", "keep_fp32": ["Softmax"]}, L4),
+    "fp16": ({"precision": "fp16", "keep_fp32": ["Softmax"], "analyze": False}, L4),
+    "fp16, analysed": ({"precision": "fp16"}, L4),
     "bf16": ({"precision": "bf16"}, L4),
     "weakly typed": ({"precision": "bf16", "builder": {"strongly_typed": False, "workspace": "1GiB"}}, L4),
     "truncated": ({"truncate_long_and_double": True}, L4),
@@ -146,5 +151,7 @@ def test_the_bytes_of_a_rewritten_graph(name):
     assert rewritten_hash(name) == PINNED["rewrites"][name]
 
 
-def test_the_key_of_a_check():
+def test_the_key_of_a_check(monkeypatch):
+    """Only a new rule of comparison, which raises the version, may have engines checked again."""
+    monkeypatch.setattr("farm.worker.check.COMPARE_VERSION", 1)
     assert check_keys() == PINNED["checks"]

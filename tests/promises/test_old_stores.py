@@ -54,5 +54,12 @@ def test_it_can_be_written_to_and_collected():
 
 @pytest.mark.parametrize("channel", ["latest", "empty"], ids=["by its manifest", "by its build records"])
 def test_its_job_is_not_built_again(channel):
-    plan = farm_cli("plan", "--jobs", "job.yaml", "--models", "all", "--channel", channel, "--json", *TRUST)
-    assert statuses(plan.json) == ["cached"] * 3
+    def planned():
+        return statuses(farm_cli("plan", "--jobs", "job.yaml", "--channel", channel, "--json", *TRUST).json)
+
+    # Its fp16 engines were made without an analysis, which is now the default.
+    assert planned() == ["to-build", "to-build", "cached"]
+    Path("job.yaml").write_text(
+        Path("job.yaml").read_text().replace("    dims:", "    analyze: false\n    dims:")
+    )
+    assert planned() == ["cached"] * 3

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from farm.api.channel import LsResult, ls
-from farm.cli.common import Channel, Outcome, Store, Trust, levels, print_table, say
+from farm.cli.common import Channel, Outcome, Store, Trust, print_table, say
 from farm.compat.versions import runtime_title
+from farm.deploy.check_summary import describe_checks
 from farm.records import Entry
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.references import absent_channel
@@ -55,10 +56,6 @@ def _row(entry: Entry) -> tuple[str, ...]:
         f"{runtime_title(place.runtime)} {place.version}",
         " ".join(place.cc),
         format_size(entry.size),
-        _checked(entry),
+        describe_checks(entry),
         ", ".join(note for note, applies in notes.items() if applies),
     )
-
-
-def _checked(entry: Entry) -> str:
-    return levels({c.cc: c.level for c in sorted(entry.checks, key=lambda c: c.level == "compared")})

@@ -7,8 +7,9 @@ import typer
 from farm.api.verify import verify
 from farm.cli import common
 from farm.cli.building import interruptible
-from farm.cli.common import Outcome, levels, print_table, say
+from farm.cli.common import Outcome, print_table, say
 from farm.cli.display import showing_progress
+from farm.deploy.check_summary import describe_levels
 from farm.store.channels import DEFAULT_CHANNEL
 
 
@@ -47,7 +48,12 @@ def command(
         print_table(
             ["model", "precision", "target", "checked"],
             (
-                [e.model, e.precision, e.target, "failed" if e.error else levels(e.checked)]
+                [
+                    e.model,
+                    e.precision,
+                    e.target,
+                    "failed" if e.error else describe_levels(e.checked, e.check_inputs),
+                ]
                 for e in result.engines
             ),
         )

@@ -5,7 +5,8 @@ from functools import partial
 
 from farm.driver.results import BuildState
 from farm.driver.run import SubmitRun
-from farm.driver.stages.check import queue_checks
+from farm.driver.stages.analyze import after_analysis
+from farm.driver.stages.check import prepare_reference, queue_checks
 from farm.records import BuildRecord, CheckRecord, LogRecord
 from farm.scheduler.autoscaling import no_node_for
 from farm.store import layout
@@ -18,35 +19,34 @@ from farm.worker.tasks import Completed, Estimate, Result, Unschedulable
 _MEMORY_FACTOR, _MEMORY_BASE = 3.2, 400 << 20
 
 
+def refuse_unsettled(run: SubmitRun) -> None:
+    """A build whose TensorRT no node could settle has no key, and is not worth an analysis."""
+    for state in run.states:
+        if state.status == "to-build" and state.build.key is None:
+            state.refuse(no_node_for(state.build.requirements, run.pools.pool))
+
+
 def build(run: SubmitRun) -> None:
-    _leave_to_other_devices(run)
     by_key: dict[str, list[BuildState]] = defaultdict(list)
     for state in (state for state in run.states if state.status == "to-build"):
-        if state.build.key:
-            by_key[state.build.key].append(state)
-        else:
-            state.refuse(no_node_for(state.build.requirements, run.pools.pool))
-    if not by_key:
-        return
+        by_key[str(state.build.key)].append(state)
     for key, states in by_key.items():
-        _queue(run, key, states)
-    queue_checks(run, run.states)
+        # Models with one key may differ in their samples, and so in their analyses.
+        for state in list(states):
+            after_analysis(run, state, partial(_queue, run, key, states))
+    if by_key:
+        queue_checks(run, run.states)
     run.runner.run()
-    run.durations.save()
+    if by_key:
+        run.durations.save()
 
 
-def _leave_to_other_devices(run: SubmitRun) -> None:
-    """A device builds the external versions that it has, and the others wait for theirs."""
-    external = [state for state in run.states if state.build.external and run.is_ours(state.build)]
-    if any(state.status == "to-build" for state in external):
-        nodes = run.pools.pool.nodes()
-        foreign = [state for state in external if not any(map(state.build.requirements.met_by, nodes))]
-        for state in foreign if len(foreign) < len(external) else ():
-            if state.status == "to-build":
-                state.status = "external"
-
-
-def _queue(run: SubmitRun, key: str, states: list[BuildState]) -> None:
+def _queue(run: SubmitRun, key: str, sharing: list[BuildState]) -> None:
+    """Queue one task for the states that share a key, when the last of them has its analysis."""
+    states = [state for state in sharing if state.status == "to-build"]
+    if not states or any(state.awaited_analysis for state in states):
+        return
+    sharing.clear()
     build, model = states[0].build, states[0].build.model
     assert build.recipe is not None
     run.share(model.source)
@@ -56,7 +56,14 @@ def _queue(run: SubmitRun, key: str, states: list[BuildState]) -> None:
         graph=model.source.sha256 + build.recipe.parts["rewrites"],
     )
     task = BuildTask(
-        key, states[0].name, build.requirements, estimate, model.source, build.recipe, model.shapes.valued
+        key,
+        states[0].name,
+        build.requirements,
+        estimate,
+        model.source,
+        build.recipe,
+        model.shapes.valued,
+        states[0].analysis,
     )
 
     def ended(result: Result[BuildRecord]) -> None:
@@ -65,6 +72,7 @@ def _queue(run: SubmitRun, key: str, states: list[BuildState]) -> None:
         )
 
     run.runner.add(task, ended, again=run.options.rebuild)
+    prepare_reference(run, states[0])
 
 
 def _file(
@@ -91,6 +99,8 @@ def _file(
 def _finish(
     run: SubmitRun, states: list[BuildState], result: Result[BuildRecord], checks: list[CheckRecord]
 ) -> None:
+    for state in states if not isinstance(result, Unschedulable) and result.log else ():
+        state.log = str(state.build.key)[:12]
     if isinstance(result, Completed):
         engine = result.record.engine
         run.checks.learn(checks)
@@ -98,7 +108,7 @@ def _finish(
         for state in states:
             assert state.build.recipe is not None
             state.fill(engine, state.build.recipe, "built")
-            state.seconds, state.logged = round(result.seconds, 2), result.log is not None
+            state.seconds = round(result.seconds, 2)
         queue_checks(run, states)
         detail = f"{format_size(engine.size)} in {result.seconds:.1f} s"
     else:

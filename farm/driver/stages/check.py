@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from farm.compat.failures import narrowed, what_is_left
 from farm.driver.results import FINISHED, BuildState
 from farm.driver.run import SubmitRun
-from farm.records import Check
 from farm.scheduler.autoscaling import await_nodes
 
 
@@ -24,29 +24,45 @@ def check(run: SubmitRun) -> None:
         run.runner.run()
 
 
+def prepare_reference(run: SubmitRun, state: BuildState) -> None:
+    """Have the reference made during the build, if a GPU is at hand to check the engine."""
+    model, ccs = state.build.model, {*state.ccs, *state.build.requirements.ccs}
+    if any(gpu.cc in ccs for node in run.pools.gpu_nodes() for gpu in node.gpus):
+        run.references.request(model.name, model.source, model.shapes.profiles, model.verify)
+
+
 def queue_checks(run: SubmitRun, states: Iterable[BuildState]) -> None:
-    for state in states:
+    for state in (state for state in states if state.status in FINISHED):
         source = state.build.model.source
         for entry in state.entries:
             if state.status == "built" or run.checks.is_open(entry):
                 meant = {*entry.built_for.cc, *entry.unchecked}
                 for task in run.checks.tasks(entry, source, run.pools.gpu_nodes(), meant):
                     run.share(source)
-                    run.checks.queue(task, run.runner, run.progress)
+                    run.checks.queue(task, run.runner, run.references, run.progress)
 
 
-def judge(run: SubmitRun) -> dict[str, Check]:
-    """Put the results into the entries, and give the failed check of each engine that has one."""
-    failures = {}
+def judge(run: SubmitRun) -> None:
+    """Put the results into the entries. A failure takes from an engine only the devices that it bears on."""
     for state in run.states:
         state.entries = tuple(map(run.checks.applied, state.entries))
-        for entry in state.entries:
-            if failure := run.checks.failure(entry):
-                state.fail(run.checks.explain(entry, failure))
-                failures[entry.sha256] = failure.check
-            elif cause := run.checks.unfinished(entry):
-                state.fail(cause)
-    return failures
+        if state.entries and not state.unsound:
+            _judge(run, state)
+
+
+def _judge(run: SubmitRun, state: BuildState) -> None:
+    entry, failures = state.entries[0], run.checks.failures(state.entries[0])
+    left = tuple(filter(None, (narrowed(each, (r.check for r in failures)) for each in state.entries)))
+    # An engine for more GPUs than its targets have may have failed on one of the others.
+    own = next((r for r in failures if r.check.cc in state.ccs or not left), None)
+    if cause := run.checks.unfinished(entry):
+        state.fail(run.checks.explain(entry, own) if own else cause)
+        return
+    if own:
+        kept = f"\nIt is published only for {what_is_left(left[0])}." if left else ""
+        state.fail(run.checks.explain(entry, own) + kept)
+        state.log = run.checks.log_of(own) or state.log
+    state.released = left
 
 
 def require_level(run: SubmitRun) -> None:
@@ -62,7 +78,12 @@ def require_level(run: SubmitRun) -> None:
 
 def _short_of_level(run: SubmitRun, state: BuildState) -> list[str]:
     level = run.options.check_level
-    if level is None or state.status not in FINISHED:
+    if level is None or not (state.released or state.status in FINISHED):
         return []
     entry = run.checks.applied(state.entries[0])
-    return [cc for cc in state.ccs or entry.built_for.cc if not entry.reaches(level, cc)]
+    failed = {
+        record.check.cc
+        for record in run.checks.failures(entry)
+        if record.check.version == entry.built_for.version
+    }
+    return [cc for cc in state.ccs or entry.built_for.cc if not entry.reaches(level, cc) and cc not in failed]

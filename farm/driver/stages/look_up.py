@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from farm.compat.failures import as_built
 from farm.driver.cache_miss import CacheMisses
 from farm.driver.results import BuildState
 from farm.driver.run import SubmitRun
@@ -23,7 +24,20 @@ def look_up(run: SubmitRun) -> None:
         if state.build.recipe and not state.entries:
             state.status = "to-build" if run.is_ours(state.build) else "external"
             state.reason = "--rebuild" if rebuild else misses.why_not_cached(state.build)
+    if run.lease:
+        _leave_to_other_devices(run)
     run.checks.load({entry.sha256 for state in run.states for entry in state.entries}, run.published)
+
+
+def _leave_to_other_devices(run: SubmitRun) -> None:
+    """A device builds the external versions that it has, and the others wait for theirs."""
+    external = [state for state in run.states if state.build.external and run.is_ours(state.build)]
+    if any(state.status == "to-build" for state in external):
+        nodes = run.pools.pool.nodes()
+        foreign = [state for state in external if not any(map(state.build.requirements.met_by, nodes))]
+        for state in foreign if len(foreign) < len(external) else ():
+            if state.status == "to-build":
+                state.status = "external"
 
 
 def _recipes(build: Build) -> Iterator[Recipe]:
@@ -43,7 +57,7 @@ def _from_manifest(run: SubmitRun, states: list[BuildState]) -> None:
         for recipe in _recipes(build) if build.model.source.sha256 in graphs else ():
             key = recipe.key(build.requirements.version)
             if entry := own.get((build.model.name, key)) or by_key.get(key):
-                hits.append((state, entry, recipe))
+                hits.append((state, as_built(entry), recipe))
                 break
     gone = run.store.missing(entry for _, entry, _ in hits)
     for state, entry, recipe in hits:

@@ -8,7 +8,6 @@ from farm.driver.run import SubmitRun
 from farm.driver.stages.check import judge, require_level
 from farm.records import Manifest
 from farm.store.channels import Release, move_channel
-from farm.store.failed_checks import stands
 
 
 def publish(run: SubmitRun) -> None:
@@ -28,10 +27,12 @@ def _change(run: SubmitRun, current: Release | None) -> Manifest:
     if current and current.digest != (run.before and run.before.digest):
         # Whoever moved the channel may have found one of these engines wrong.
         run.checks.load({entry.sha256 for state in run.states for entry in state.entries}, run.published)
-    failures, manifest = judge(run), current.manifest if current else Manifest()
+    judge(run)
     require_level(run)
     if not run.options.allow_partial:
-        run.held = {state.build.model.name for state in run.states if state.status in FAILURES}
+        failed = (state for state in run.states if state.status in FAILURES and not state.released)
+        run.held = {state.build.model.name for state in failed}
     moving = [state for state in run.states if state.build.model.name not in run.held]
-    wrong = [old for old in manifest.engines if old.sha256 in failures and stands(failures[old.sha256], old)]
-    return merged(manifest, moving, withdrawn=wrong, prune=run.options.prune)
+    manifest = current.manifest if current else Manifest()
+    entries = (entry for state in run.states for entry in state.entries)
+    return merged(run.checks.without_failures(manifest, entries), moving, prune=run.options.prune)

@@ -15,9 +15,10 @@ def upload(run: SubmitRun) -> None:
 def upload_files(resolved: ResolvedSubmit, store: Store) -> None:
     files = [file for model in resolved.models for file in model.files]
     verified = (model.verify for model in resolved.models if model.verify)
-    samples = (blob for verify in verified for blob in (verify.inputs, verify.outputs) if blob)
-    for digest in store.missing([*files, *samples]):
-        path = Path(resolved.uploads[digest])
-        if (blob := describe_file(path)).sha256 != digest:
-            raise BadInput(f"{path} changed during the submit. Run it again.")
-        store.put_file(path, blob=blob)
+    samples = [blob for each in verified for blob in (each.private_inputs, each.private_outputs) if blob]
+    for blobs, private in ((files, False), (samples, True)):
+        for digest in store.missing(blobs, private=private):
+            path = Path(resolved.uploads[digest])
+            if (blob := describe_file(path)).sha256 != digest:
+                raise BadInput(f"{path} changed during the submit. Run it again.")
+            store.put_file(path, blob=blob, private=private)

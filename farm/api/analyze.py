@@ -1,0 +1,127 @@
+"""Analysing graphs on this machine's CPU, as a submit does before it builds."""
+
+import shutil
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+from typing import Literal
+
+from farm.config.registry import JobPaths
+from farm.config.shapes import Assignments
+from farm.driver.driver import run_analyses
+from farm.driver.options import Names, PathLike, SubmitOptions
+from farm.driver.pools import Pools
+from farm.driver.resolve import resolve_submit
+from farm.driver.results import BuildState
+from farm.errors import BadInput, FarmError
+from farm.graph.sources.resolve import materialise
+from farm.records import Analysis, Value
+from farm.store.signing import KeyPath, load_keys
+from farm.store.store import open_store
+from farm.util.extras import require
+from farm.util.files import replacing
+from farm.util.progress import Progress, silent
+from farm.worker.settings import RunSettings
+
+
+class AnalysisReport(Value):
+    """One model at one precision. `reason` says why it was skipped, and `path` is its graph under `out`."""
+
+    model: str
+    precision: str
+    variant: str
+    status: Literal["passed", "failed", "skipped"]
+    analysis: Analysis | None = None
+    error: str | None = None
+    reason: str | None = None
+    path: Path | None = None
+
+
+class AnalyzeResult(Value):
+    """What `analyze` found."""
+
+    analyses: tuple[AnalysisReport, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(report.status != "failed" for report in self.analyses)
+
+
+def analyze(
+    models: Names | PathLike = "all",
+    *,
+    out: PathLike | None = None,
+    jobs: JobPaths = None,
+    targets: Names = None,
+    precision: Names = None,
+    store: PathLike | None = None,
+    api_key: str | None = None,
+    onnx_dir: PathLike | None = None,
+    batch_size: int | None = None,
+    static_batch: bool | None = None,
+    static_shape: bool | None = None,
+    settings: Assignments = None,
+    dims: Assignments = None,
+    variant: str | None = None,
+    rebuild: bool = False,
+    single_writer: bool = False,
+    sign_key: KeyPath | None = None,
+    trust: KeyPath | Iterable[KeyPath] | None = None,
+    progress: Progress = silent,
+) -> AnalyzeResult:
+    """Measure each selected graph in each precision, with no Ray, TensorRT or GPU.
+
+    The results are cached in the store, where a submit finds them. With `out`, the graph that TensorRT
+    is given is written to `out/<model>/<precision>/model.onnx`.
+    """
+    options = SubmitOptions(**{name: value for name, value in locals().items() if name != "out"})
+    require("build", "onnx", "onnxruntime", "psutil")
+    direct, keys = open_store(store), load_keys(sign_key, trust)
+    resolved = resolve_submit(options, progress)
+    run_settings = RunSettings(direct.url, resolved.options, token=api_key)
+    with closing(Pools(run_settings, None, progress, on_device=True)) as pools:
+        states = run_analyses(resolved, run_settings.open_store(direct), keys, pools, progress)
+    reports = []
+    for state in states:
+        report = _report(state)
+        if out is not None and state.build.recipe and not report.error:
+            path = Path(out).expanduser().absolute() / report.model / report.precision / "model.onnx"
+            _write_graph(state, path, options)
+            report = report.model_copy(update={"path": path})
+        reports.append(report)
+    return AnalyzeResult(analyses=tuple(reports))
+
+
+def _report(state: BuildState) -> AnalysisReport:
+    model = state.build.model
+    skipped = state.build.skipped or (None if model.config.analyze else "its job file has analyze: false")
+    unfinished = None if skipped or state.analysis else "Its analysis did not finish."
+    error = state.error or unfinished
+    return AnalysisReport(
+        model=model.name,
+        precision=model.precision,
+        variant=model.variant,
+        status="failed" if error else "skipped" if skipped else "passed",
+        analysis=state.analysis,
+        error=error,
+        reason=skipped,
+    )
+
+
+def _write_graph(state: BuildState, path: Path, options: SubmitOptions) -> None:
+    from farm.graph.inspect import read_summary
+    from farm.graph.passes.pipeline import rewritten
+
+    source, recipe = state.build.model.source, state.build.recipe
+    assert recipe is not None
+    original = materialise(source, token=options.api_key, progress=options.progress)
+    if path.exists() and path.samefile(original):
+        raise BadInput(f"--out would overwrite the graph {original} itself. Choose another folder.")
+    graph = rewritten(original, source.sha256, recipe.rewrites, state.kept_fp32)
+    data = read_summary(graph, str(graph)).info.data_files
+    try:
+        for origin, copy in [*((graph.parent / name, path.parent / name) for name in data), (graph, path)]:
+            with replacing(copy) as temporary:
+                shutil.copyfile(origin, temporary)
+    except OSError as error:
+        raise FarmError(f"{path.parent} cannot be written: {error.strerror or error}.") from error

@@ -1,0 +1,57 @@
+"""What a failed check takes from an entry, in fields that every released device reads."""
+
+from collections.abc import Iterable
+
+from farm.records import BuiltFor, Check, Entry
+
+
+def claims(entry: Entry, check: Check) -> bool:
+    """Whether the entry says that its engine runs where the check was made."""
+    built = entry.built_for
+    later = check.version != built.version
+    return (built.ampere_plus or check.cc in built.cc) and (built.forward_compatible or not later)
+
+
+def narrowed(entry: Entry, failures: Iterable[Check]) -> Entry | None:
+    """The entry without the CCs and later TensorRTs on which it failed; None if it must be withdrawn.
+
+    No field says "every GPU from Ampere on but this one", so such an engine goes altogether.
+    """
+    built = entry.built_for
+    for failure in (failure for failure in failures if claims(entry, failure)):
+        if failure.version != built.version:
+            built = built.model_copy(update={"forward_compatible": False})
+        elif built.ampere_plus:
+            return None
+        else:
+            built = built.model_copy(update={"cc": tuple(cc for cc in built.cc if cc != failure.cc)})
+    lost = set(entry.built_for.cc) - set(built.cc)
+    return (
+        None if not built.cc or lost >= set(entry.target_cc or entry.built_for.cc) else only_for(entry, built)
+    )
+
+
+def only_for(entry: Entry, built: BuiltFor) -> Entry:
+    """The entry for fewer devices, with the checks that bear on those."""
+    if built == entry.built_for:
+        return entry
+    entry = entry.model_copy(
+        update={"built_for": built, "narrowed_from": entry.narrowed_from or entry.built_for}
+    )
+    checks = tuple(check for check in entry.checks if claims(entry, check))
+    unchecked = tuple(cc for cc in entry.unchecked if built.ampere_plus or cc in built.cc)
+    return entry.model_copy(update={"checks": checks, "unchecked": unchecked})
+
+
+def as_built(entry: Entry) -> Entry:
+    """The entry before any failure narrowed it, so that a later pass can give that back."""
+    if entry.narrowed_from is None:
+        return entry
+    return entry.model_copy(update={"built_for": entry.narrowed_from, "narrowed_from": None})
+
+
+def what_is_left(entry: Entry) -> str:
+    """For a narrowed entry, the devices that still get it."""
+    built = entry.built_for
+    ended = entry.narrowed_from and entry.narrowed_from.forward_compatible != built.forward_compatible
+    return f"CC {', '.join(built.cc)}{f' with TensorRT {built.version}' if ended else ''}"

@@ -1,0 +1,83 @@
+"""How far a set of engines has been checked, in numbers and in plain words."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from farm.records import Analysis, Check, Entry, InputKind, Value
+
+_INPUTS = {"samples": "real inputs", "synthetic": "synthetic inputs"}
+
+
+class CheckSummary(Value):
+    """Engines counted by their best check: none, only loaded, or compared on synthetic or real inputs.
+
+    `partly` counts those that have run on some of their compute capabilities, but not on all.
+    """
+
+    engines: int = 0
+    never_run: int = 0
+    loaded: int = 0
+    synthetic: int = 0
+    samples: int = 0
+    partly: int = 0
+
+    def sentences(self) -> str:
+        def some(count: int, one: str, many: str, what: str) -> str:
+            noun = "engine" if self.engines == 1 else "engines"
+            return f"{count} of {self.engines} {noun} {one if count == 1 else many} {what}." if count else ""
+
+        said = (
+            some(self.never_run, "has", "have", "never run on a GPU"),
+            some(self.loaded, "has", "have", "run on a GPU, but the outputs were not compared"),
+            some(self.synthetic, "was", "were", "checked on a GPU with synthetic inputs only"),
+            some(self.samples, "was", "were", "checked on a GPU with real inputs"),
+            some(self.partly, "has", "have", "not run on every compute capability that gets it"),
+        )
+        return " ".join(filter(None, said))
+
+
+def inputs_of(check: Check, entry: Entry) -> InputKind:
+    """An older check does not say, but then a comparison used the entry's samples if it had any."""
+    had_samples = check.level == "compared" and entry.verify is not None and entry.verify.samples[0]
+    return check.inputs or ("samples" if had_samples else "synthetic")
+
+
+def summarize(entries: Iterable[Entry]) -> CheckSummary:
+    """An engine that fills several slots counts once."""
+    engines = {(entry.model, entry.sha256): entry for entry in entries}.values()
+    counts = Counter(_best(entry) for entry in engines)
+    partly = sum(bool(entry.checks and entry.unchecked) for entry in engines)
+    return CheckSummary(engines=len(engines), partly=partly, **counts)
+
+
+def _best(entry: Entry) -> str:
+    kinds = {inputs_of(check, entry) for check in entry.checks if check.level == "compared"}
+    return min(kinds, default="loaded" if entry.checks else "never_run")
+
+
+def describe_checks(entry: Entry) -> str:
+    """A table's cell, like `compared on 8.9 (real inputs)`."""
+    best = {check.cc: check for check in sorted(entry.checks, key=lambda each: each.level == "compared")}
+    return describe_levels(
+        {cc: check.level for cc, check in best.items()},
+        {cc: inputs_of(check, entry) for cc, check in best.items()},
+    )
+
+
+def describe_levels(levels: dict[str, str], inputs: dict[str, InputKind]) -> str:
+    cells = (
+        f"{level} on {cc}" + (f" ({_INPUTS[inputs[cc]]})" if level == "compared" and cc in inputs else "")
+        for cc, level in levels.items()
+    )
+    return ", ".join(cells) or "never run"
+
+
+def describe_analysis(analysis: Analysis) -> str:
+    """Like `0.2% off at most on synthetic inputs, 3 nodes kept in fp32`."""
+    worst = max((error.max_rel for error in analysis.errors.values()), default=None)
+    if worst is None:
+        return analysis.note or f"it runs on {_INPUTS[analysis.inputs]}"
+    count = len(analysis.kept_fp32)
+    kept = f", {count} {'node' if count == 1 else 'nodes'} kept in fp32" if count else ""
+    note = f". {analysis.note}" if analysis.note else ""
+    return f"{worst:.2%} off at most on {_INPUTS[analysis.inputs]}{kept}{note}"

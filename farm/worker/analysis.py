@@ -1,0 +1,45 @@
+"""The task that runs a graph on the CPU before it is built."""
+
+from dataclasses import dataclass
+
+from farm.graph.accuracy.shapes import AnalysisShapes
+from farm.graph.info import Rewrites, Source
+from farm.records import Analysis, AnalysisRecord, Blob
+from farm.store import layout
+from farm.util.progress import Event
+from farm.worker.task_context import TaskContext
+from farm.worker.tasks import Task
+
+
+def analysis_place(key: str) -> str:
+    return f"{layout.ANALYSES}{key}.json"
+
+
+@dataclass(frozen=True)
+class AnalysisTask(Task[AnalysisRecord]):
+    """Measure a graph in one precision. It needs no TensorRT and no GPU. `samples` is a private blob."""
+
+    source: Source
+    rewrites: Rewrites
+    shapes: AnalysisShapes
+    samples: Blob | None
+
+    def place(self, record: AnalysisRecord) -> str:
+        return analysis_place(self.key)
+
+    def run(self, context: TaskContext) -> AnalysisRecord:
+        """A fault of the graph is a result like any other, so that it is not looked for again."""
+        from farm.graph.accuracy.analysis import analyze_graph
+        from farm.graph.accuracy.findings import UnsoundGraph
+
+        graph = context.graph(self.source)
+        samples = context.fetch(self.samples, "inputs.npz", private=True) if self.samples else None
+        context.progress(Event("analyze", self.name))
+        analysis, failure = None, None
+        try:
+            found = analyze_graph(graph, self.source, self.rewrites, self.shapes, samples=samples)
+            analysis = Analysis(key=self.key, **vars(found))
+        except UnsoundGraph as error:
+            failure = str(error)
+        context.require_unchanged(self.source, graph)
+        return AnalysisRecord(key=self.key, source=self.source.sha256, analysis=analysis, failure=failure)

@@ -1,0 +1,153 @@
+"""The analysis as part of a submit, and `farm analyze`. TensorRT-RTX is real; a GPU is a stand-in."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import farm
+from farm.store import layout
+from farm.store.store import open_store
+from farm.util.hashing import hash_file
+from tests.support import graphs
+from tests.support.cli import farm_cli
+from tests.support.jobs import DESKTOP, entries, model, statuses, write_jobs
+from tests.support.networks import overflowing
+from tests.support.toolchains import set_all, standin_machine
+
+L4 = {"l4": {"runtime": "tensorrt", "gpu": "L4", "version": "10"}}
+
+
+@pytest.fixture
+def gpu(tmp_path, monkeypatch):
+    set_all(monkeypatch, standin_machine(tmp_path, "NVIDIA L4:8.9"))
+
+
+def run(function, **options):
+    """The result, and the tasks that ended by their activity."""
+    events = []
+    result = function(progress=events.append, **options)
+    return result, [event.activity for event in events if event.finished]
+
+
+def nan_weight(path):
+    weight = np.ones((4, 4), np.float32)
+    weight[1, 2] = np.nan
+    x, y = (graphs.tensor(name, graphs.FLOAT, ["n", 4]) for name in "xy")
+    return graphs.save(path, [graphs.node("MatMul", ["x", "w"], ["y"])], [x], [y], {"w": weight})
+
+
+def test_one_analysis_serves_every_target_and_shape_and_is_cached():
+    graph = overflowing(Path("m.onnx"))
+    models = {
+        name: model(graph, precision="fp16", dims={"n": [1, 2, most]}) for name, most in (("a", 4), ("b", 8))
+    }
+    write_jobs(models, DESKTOP | {"arm": {"runtime": "rtx", "cc": 8.9, "external": True}})
+    plan, ended = run(farm.plan)
+    assert ended == [] and not Path(".farm").exists()
+    result, ended = run(farm.build)
+    assert result.ok and (ended.count("analyze"), ended.count("build")) == (1, 4)
+    assert [build.key for build in result.builds] == [build.key for build in plan.builds]
+    (analysis,) = {entry.analysis.model_dump_json(): entry.analysis for entry in entries()}.values()
+    assert analysis.inputs == "synthetic" and analysis.kept_fp32 and analysis.errors["y"].max_rel < 0.02
+    for channel in ("latest", "other"):
+        again, ended = run(farm.build, channel=channel)
+        assert (again.manifest, ended) == (result.manifest, [])
+
+
+def test_an_analysed_engine_passes_on_the_gpu_and_one_reference_serves_all_precisions(gpu):
+    write_jobs({"m": model(overflowing(Path("m.onnx")), precision=["fp16", "fp32"])}, L4)
+    result, ended = run(farm.build)
+    assert [build.checked for build in result.builds] == [{"8.9": "compared"}] * 2
+    assert ended.count("reference") == 1
+    assert {check.inputs for entry in entries() for check in entry.checks} == {"synthetic"}
+    _, ended = run(farm.verify, recheck=True)
+    assert ended == ["check", "check"]
+    shutil.rmtree(f".farm/store/{layout.PRIVATE}")
+    assert run(farm.verify, recheck=True)[1].count("reference") == 1
+
+
+def test_only_what_can_change_an_engine_changes_its_key():
+    graph = graphs.matmul(Path("m.onnx"))
+    np.savez("samples.npz", x=np.ones((2, 64), np.float32))
+
+    def keys(**options):
+        write_jobs({"m": model(graph, precision=["fp16", "bf16", "fp32"], **options)})
+        return [build.key for build in farm.plan().builds]
+
+    usual = keys()
+    assert keys(verify={"rtol": 0.5}) == usual
+    for other in (keys(analyze=False), keys(verify={"inputs": "../samples.npz"})):
+        assert other[0] != usual[0] and other[1:] == usual[1:]
+
+
+def test_a_nan_weight_is_refused_before_any_build_and_even_if_its_engine_is_cached():
+    graph = nan_weight(Path("m.onnx"))
+    write_jobs({"m": model(graph)})
+    result, ended = run(farm.build)
+    assert (statuses(result), ended, entries()) == (["failed"], ["analyze"], [])
+    assert '"w"' in result.builds[0].error and farm.plan().builds[0].error == result.builds[0].error
+    write_jobs({"m": model(graph, analyze=False)})
+    assert statuses(farm.build(channel="unchecked")) == ["built"]
+    write_jobs({"m": model(graph)})
+    assert (statuses(farm.build()), entries()) == (["failed"], [])
+
+
+def test_a_pattern_that_matches_nothing_fails_the_plan():
+    write_jobs({"m": model(graphs.matmul(Path("m.onnx")), precision="fp16", keep_fp32=["MatMull"])})
+    error = farm_cli("plan", code=2).err
+    assert "jobs/job.yaml:2" in error and '"MatMull"' in error and '"MatMul"' in error
+
+
+def test_a_graph_too_large_to_analyse_stops_only_the_engine_that_depends_on_it(monkeypatch):
+    monkeypatch.setattr("farm.graph.accuracy.memory.available_memory", lambda: 0)
+    write_jobs({"m": model(graphs.matmul(Path("m.onnx")), precision=["fp16", "fp32"])})
+    ran = farm_cli("build", "--json", code=1)
+    half, full = ran.json["builds"]
+    assert "too large" in half["error"] and "analyze: false" in half["error"]
+    assert (full["status"], full["analysis"]) == ("built", None) and "was not analysed" in ran.err
+
+
+def test_samples_and_what_is_made_of_them_stay_out_of_the_blobs_that_devices_read(gpu):
+    secret = np.random.default_rng(7).standard_normal((2, 64), dtype=np.float32)
+    np.savez("samples.npz", x=secret)
+    write_jobs({"m": model(graphs.matmul(Path("m.onnx")), verify={"inputs": "../samples.npz"})}, L4)
+    assert "1 of 1 engine was checked on a GPU with real inputs." in farm_cli("build").out
+    (entry,) = entries()
+    assert (entry.verify.inputs, entry.verify.private_inputs.sha256) == (None, hash_file(Path("samples.npz")))
+    assert (entry.analysis.inputs, entry.checks[0].inputs) == ("samples", "samples")
+    backend = open_store(None).backend
+    holders = [info.key for info in backend.list("") if secret.tobytes() in backend.read(info.key).data]
+    assert len(holders) == 2 and all(key.startswith(layout.PRIVATE) for key in holders)
+    farm.mirror(".farm/store", "copy")
+    (report,) = farm.verify(store="copy", recheck=True).engines
+    assert "mirror leaves them out" in report.error and not report.withdrawn
+
+
+def test_a_submit_says_that_its_engines_have_never_run():
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")), precision=["fp16", "fp32"])})
+    printed = farm_cli("build").out
+    assert "2 of 2 engines have never run on a GPU." in printed and printed.count("never run") == 3
+
+
+def test_analyze_writes_the_graphs_that_tensorrt_gets_and_a_submit_reuses_its_work():
+    big = graphs.matmul(Path("big/m.onnx"), sidecar="weights.bin")
+    models = {"m": model(overflowing(Path("m.onnx")), precision="fp16"), "big": model(big)}
+    write_jobs(models | {"bad": model(nan_weight(Path("nan.onnx"))), "off": model(big, analyze=False)})
+    ran = farm_cli("analyze", "--out", "out", code=1)
+    assert "Kept in fp32: " in ran.out and '"w"' in ran.err
+    result, ended = run(farm.analyze)
+    assert ([each.status for each in result.analyses], ended) == (
+        ["passed", "passed", "failed", "skipped"],
+        [],
+    )
+    assert hash_file(Path("out/big/fp32/weights.bin")) == hash_file(Path("big/weights.bin"))
+    onnx.checker.check_model("out/m/fp16/model.onnx", full_check=True)
+    assert not Path("out/bad").exists()
+    assert run(farm.build, models="m")[1] == ["build"]
+    (built,) = entries()
+    write_jobs({"same": model("out/m/fp16/model.onnx", analyze=False)})
+    farm.build(channel="by-hand")
+    assert entries(channel="by-hand")[0].sha256 == built.sha256
