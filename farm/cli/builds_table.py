@@ -14,7 +14,7 @@ from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_levels
 from farm.driver.results import FINISHED, BuildReport, SubmitResult
 from farm.store.store import store_url
-from farm.util.text import format_size
+from farm.util.text import format_size, precision_title
 
 
 def run_and_show(
@@ -34,7 +34,7 @@ def _row(build: BuildReport, planned: bool) -> list[str]:
     toolchain = f"{runtime_title(build.runtime)} {build.version}".strip()
     row = [
         _title(build),
-        build.precision,
+        precision_title(build.precision, build.weights),
         ", ".join(build.targets),
         " ".join(build.cc),
         toolchain,
@@ -88,6 +88,8 @@ def _note(build: BuildReport) -> str:
         return (
             f"To build for {targets}, run on such a device:  farm build --targets {','.join(build.targets)}"
         )
+    if build.repairs:
+        return f"Repairs to {_title(build)} before its build: {', '.join(build.repairs)}."
     return ""
 
 

@@ -17,18 +17,20 @@ from farm.driver.selection import Selection, precisions_of, select
 from farm.errors import BadInput
 from farm.graph.info import Source
 from farm.graph.sources.resolve import materialise, resolve
+from farm.planner.dependent_dims import dimension_names
 from farm.planner.plan import Build, ResolvedModel, plan_builds
 from farm.planner.profiles import ResolvedProfiles, resolve_profiles
 from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
 from farm.records import Blob, SideFile, Verification
+from farm.store.metadata import METADATA_FILE, split_metadata
 from farm.store.store import describe_file
 from farm.util.files import misplaced
-from farm.util.progress import Progress
+from farm.util.progress import Event, Progress
 from farm.util.text import suggest
 from farm.worker.options import RunOptions
 
 T = TypeVar("T")
-_RESERVED_FILES = (ENGINE_FILE, "entry.json", "kernel.cache")
+_RESERVED_FILES = (ENGINE_FILE, "entry.json", "kernel.cache", METADATA_FILE)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
     require_known_settings(selection.models, shape_options)
     targets = _resolve_targets(options, selection)
     sources = _Sources(options, selection.models, progress)
-    _require_known_dims(shape_options, sources.sources)
+    _require_known_dims(shape_options, sources.sources, selection.models)
     models, files = [], _Files()
     for config in selection.models:
         own = tuple(target for each in selection.targets[config.name] for target in targets[each.name])
@@ -79,7 +81,13 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
             ranked = config.precisions or (source.info.precision,)
             name = precision or source.info.precision
             rank = ranked.index(name) if name in ranked else len(ranked)
-            models.append(ResolvedModel(config, name, rank, variant, source, shapes, own, side_files, verify))
+            metadata, large = split_metadata(source.info.metadata)
+            shipped = (*side_files, files.side_file(large)) if large else side_files
+            models.append(
+                ResolvedModel(config, name, rank, variant, source, shapes, own, shipped, verify, metadata)
+            )
+    for warning in filter(None, dict.fromkeys(model.shapes.warning for model in models)):
+        progress(Event("warning", warning))
     resolved = ResolvedSubmit(options.for_nodes(), tuple(models), selection.named, files.paths)
     # What the planner refuses is said before the store or a cluster is touched.
     builds = resolved.builds
@@ -156,9 +164,9 @@ def _require_known_patterns(
             raise BadInput(message)
 
 
-def _require_known_dims(options: ShapeOptions, sources: list[Source]) -> None:
-    shapes = (tensor.shape or () for source in sources for tensor in source.info.inputs)
-    known = {size for shape in shapes for size in shape if isinstance(size, str)}
+def _require_known_dims(options: ShapeOptions, sources: list[Source], models: Iterable[ModelConfig]) -> None:
+    known = {name for source in sources for name in dimension_names(source.info.inputs, options.dims)}
+    known.update(name for model in models for profile in (model, *model.profiles) for name in profile.dims)
     for name in sorted(options.dims.keys() - known):
         raise BadInput(f'--dim {name}: no selected graph has a dimension "{name}". {suggest(name, known)}')
 
@@ -198,11 +206,12 @@ class _Files:
             self.paths[self._blobs[path].sha256] = path
         return self._blobs[path]
 
+    def side_file(self, path: Path, plugin: bool = False) -> SideFile:
+        return SideFile(**dict(self._blob(str(path))), name=path.name, plugin=plugin)
+
     def _listed(self, model: ModelConfig) -> Iterator[SideFile]:
         for paths, plugin in ((model.builder.plugins, True), (model.files, False)):
-            yield from (
-                SideFile(**dict(self._blob(path)), name=Path(path).name, plugin=plugin) for path in paths
-            )
+            yield from (self.side_file(Path(path), plugin) for path in paths)
 
     def side_files(self, model: ModelConfig) -> tuple[SideFile, ...]:
         files, taken = tuple(self._listed(model)), set(_RESERVED_FILES)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from farm.deploy.check_summary import CheckSummary, inputs_of
+from farm.graph.info import Rewrites
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
 from farm.records import Analysis, EngineArtifact, Entry, InputKind, SourceRef, Value
@@ -17,7 +18,10 @@ FAILURES = ("failed", "unschedulable")
 
 @dataclass(frozen=True)
 class BuildReport:
-    """What became of one build. `reason` says why it is not cached, or skipped. `log` is for `farm logs`."""
+    """What became of one build. `reason` says why it is not cached, or skipped. `log` is for `farm logs`.
+
+    `repairs` are the passes that let TensorRT take the graph. `weights` is that of its entries.
+    """
 
     model: str
     precision: str
@@ -37,6 +41,8 @@ class BuildReport:
     log: str | None
     check_inputs: dict[str, InputKind] = field(default_factory=dict)
     analysis: Analysis | None = None
+    weights: str | None = None
+    repairs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -152,11 +158,14 @@ class BuildState:
                 verify=model.verify,
                 target_cc=ccs,
                 unchecked=ccs,
+                weights=model.source.info.weights,
+                metadata=model.metadata,
             )
 
     def report(self) -> BuildReport:
         build, entry = self.build, next(iter(self.released or self.entries), None)
         key = entry.key if entry else build.key
+        rewrites = build.recipe.rewrites if build.recipe else Rewrites()
         return BuildReport(
             model=build.model.name,
             precision=build.model.precision,
@@ -176,4 +185,6 @@ class BuildState:
             log=self.log,
             check_inputs={check.cc: inputs_of(check, entry) for check in entry.checks} if entry else {},
             analysis=self.analysis,
+            weights=build.model.source.info.weights,
+            repairs=(*(["open_batch"] if rewrites.open_batch else ()), *rewrites.repairs),
         )

@@ -1,7 +1,7 @@
 """Models x precisions x targets -> the fewest builds."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from farm.compat.gpus import RTX_CCS
@@ -11,6 +11,8 @@ from farm.config.models import ModelConfig
 from farm.errors import BadInput
 from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import Rewrites, Source
+from farm.graph.obstacles import repairs_for
+from farm.planner.io_types import io_types
 from farm.planner.profiles import ResolvedProfiles
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.planner.requirements import Requirements
@@ -34,6 +36,7 @@ class ResolvedModel:
     targets: tuple[ResolvedTarget, ...]
     files: tuple[SideFile, ...] = ()
     verify: Verification | None = None
+    metadata: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -153,6 +156,9 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
             keep_fp32=tuple(sorted(config.keep_fp32)) if halve else (),
             truncate=config.truncate_long_and_double and bool(wide),
             unname_dims=model.shapes.unname_dims,
+            open_batch=model.shapes.open_batch,
+            repairs=repairs_for(info, target.runtime, target.version),
+            io_types=io_types(config, info),
         ),
         profiles=model.shapes.profiles,
         options=options,

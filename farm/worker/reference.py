@@ -30,13 +30,12 @@ class ReferenceTask(Task[ReferenceRecord]):
         return reference_place(self.key)
 
     def run(self, context: TaskContext) -> ReferenceRecord:
-        from farm.graph.accuracy.reference import read_reference, write_reference
+        from farm.graph.accuracy.reference import write_reference
 
         context.progress(Event("reference", self.name))
         graph, path = context.graph(self.source), context.folder / REFERENCE_FILE
-        write_reference(graph, self.source, self.profiles, path, **fetch_samples(context, self.verify))
+        note = write_reference(graph, self.source, self.profiles, path, **fetch_samples(context, self.verify))
         context.require_unchanged(self.source, graph)
-        note = read_reference(path).note
         context.free()
         blob = context.upload(path, self.name, private=True)
         return ReferenceRecord(

@@ -13,7 +13,7 @@ from farm.records import Entry
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.references import absent_channel
 from farm.store.store import open_store
-from farm.util.text import format_size
+from farm.util.text import format_size, precision_title
 
 
 def command(
@@ -51,7 +51,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
     notes = {"stale": entry.stale, "imported": entry.imported, entry.variant: bool(entry.variant)}
     return (
         entry.model,
-        entry.precision,
+        precision_title(entry.precision, entry.weights),
         entry.target,
         f"{runtime_title(place.runtime)} {place.version}",
         " ".join(place.cc),
