@@ -1,6 +1,6 @@
 """Whether an engine's outputs are the reference's, within what its precision explains.
 
-docs/verification.md gives the rule in words.
+docs/verification.md gives the rule in words. A change of verdicts needs a new `COMPARE_VERSION`.
 """
 
 import math
@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from farm.graph.accuracy.shapes import COMPARE_VERSION as COMPARE_VERSION
 from farm.records import Deviation
 
 if TYPE_CHECKING:
     from farm.graph.accuracy.cases import Case
-
-# Raise this whenever the same outputs could get another verdict: it is in the keys of checks.
-COMPARE_VERSION = 2
 
 _Arrays = Mapping[str, NDArray[Any]]
 

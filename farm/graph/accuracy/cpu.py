@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from farm.graph.accuracy.emulation import NOISE, emulate
+from farm.graph.accuracy.emulation import HALF_TYPES, Noise, emulate
 from farm.graph.accuracy.findings import GraphTooLarge
 from farm.graph.accuracy.sample_files import Arrays
 from farm.graph.lazy_weights import Weights
@@ -47,12 +47,15 @@ class CpuGraph:
         *,
         rounding: bool = False,
         probed: Collection[str] = (),
+        noise: Noise | None = None,
     ) -> None:
         self._outputs = [value.name for value in model.graph.output]
         self._weights = weights
+        declared = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
+        self._rounded = {name: dtype for name, dtype in declared.items() if rounding and dtype in HALF_TYPES}
         require("build", "onnxruntime")
         try:
-            self._emulation = emulate(model, weights, rounding=rounding, probed=probed)
+            self._emulation = emulate(model, weights, rounding=rounding, probed=probed, noise=noise)
             self._session = _session(self._emulation.model)
         except Exception as error:  # Neither library has a common type for its errors.
             for node in all_nodes(model):
@@ -61,14 +64,12 @@ class CpuGraph:
                     raise CannotRun(cause) from error
             raise CannotRun(f"ONNX Runtime cannot run the graph: {_refusal(error)}") from error
 
-    def run(self, inputs: Arrays, *, noise: float = 0.0) -> Arrays:
-        """`noise` is the relative size of random changes to looked-up embeddings."""
-        return self.measure(inputs, noise=noise)[0]
+    def run(self, inputs: Arrays) -> Arrays:
+        return self.measure(inputs)[0]
 
-    def measure(self, inputs: Arrays, *, noise: float = 0.0) -> tuple[Arrays, dict[str, float]]:
+    def measure(self, inputs: Arrays) -> tuple[Arrays, dict[str, float]]:
         """The outputs, and the largest magnitude in each probed tensor."""
         emulation, binding = self._emulation, self._session.io_binding()
-        given: Arrays = {**inputs, NOISE: np.array(noise)}
         buffers = []
         for value in emulation.model.graph.input:
             declared = value.type.tensor_type
@@ -76,8 +77,10 @@ class CpuGraph:
                 array = self._weights.buffer(emulation.weights[value.name])
                 shape = [dimension.dim_value for dimension in declared.shape.dim]
             else:
-                dtype = helper.tensor_dtype_to_np_dtype(declared.elem_type)
-                array = np.asarray(given[value.name], dtype, order="C")
+                array = inputs[value.name]
+                for dtype in (self._rounded.get(value.name, declared.elem_type), declared.elem_type):
+                    with np.errstate(over="ignore"):
+                        array = np.asarray(array, helper.tensor_dtype_to_np_dtype(dtype), order="C")
                 shape = list(array.shape)
             buffers.append(array)
             binding.bind_input(value.name, "cpu", 0, declared.elem_type, shape, array.ctypes.data)

@@ -6,20 +6,26 @@ honour a cast to 16 bits and back, so such a pair after a node gives the node's 
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from farm.graph.lazy_weights import Weights, embed
-from farm.graph.passes.mixed_precision_policy import MOVES
+from farm.graph.passes.mixed_precision_policy import MOVES, PRODUCTS
 from farm.graph.walk import all_graphs, all_tensor_types, default_opset
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-# An input: the relative size of the noise on what is looked up in an embedding table.
-NOISE = "farm.noise"
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "precision", "stash_type", "softmax_precision"}
 _FLOAT = TensorProto.FLOAT
+
+
+class Noise(NamedTuple):
+    """The relative size of random changes: to looked-up embeddings, and to what is multiplied by weights."""
+
+    embeddings: float = 0.0
+    products: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,19 @@ class Emulation:
 
 
 def emulate(
-    skeleton: onnx.ModelProto, weights: Weights, *, rounding: bool = False, probed: Collection[str] = ()
+    skeleton: onnx.ModelProto,
+    weights: Weights,
+    *,
+    rounding: bool = False,
+    probed: Collection[str] = (),
+    noise: Noise | None = None,
 ) -> Emulation:
     """`skeleton` is sorted and has no local functions. Its own casts to 16 bits round in any case."""
     model = onnx.ModelProto()
     model.CopyFrom(onnx.shape_inference.infer_shapes(skeleton) if rounding else skeleton)
     if not default_opset(model):
         model.opset_import.add(domain="", version=13)
-    emulator = _Emulator(weights, rounding, probed)
+    emulator = _Emulator(weights, rounding, probed, noise or Noise())
     emulator.convert(model.graph)
     for graph in all_graphs(model):
         del graph.value_info[:]
@@ -55,7 +66,7 @@ def emulate(
     for value in model.graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-    model.graph.input.extend([*emulator.inputs, helper.make_tensor_value_info(NOISE, _FLOAT, [])])
+    model.graph.input.extend(emulator.inputs)
     model.graph.output.extend(
         helper.make_tensor_value_info(name, _FLOAT, None) for name in emulator.probes.values()
     )
@@ -86,12 +97,13 @@ def _reads(node: NodeProto) -> Iterator[str]:
 class _Emulator:
     """One conversion of a model, in place, and the inputs and outputs that it adds."""
 
-    def __init__(self, weights: Weights, rounding: bool, probed: Collection[str]) -> None:
+    def __init__(self, weights: Weights, rounding: bool, probed: Collection[str], noise: Noise) -> None:
         self.inputs: list[onnx.ValueInfoProto] = []
         self.keys: dict[str, str] = {}
         self.probes: dict[str, str] = {}
         self._weights, self._rounding, self._probed = weights, rounding, probed
-        self._tables: set[str] = set()
+        self._noise = noise
+        self._learned: set[str] = set()  # float weights of two or more dimensions
         self._aliases: dict[str, str] = {}
         self._count = 0
 
@@ -106,7 +118,8 @@ class _Emulator:
         for tensor in small:
             _widen(tensor)
         nodes: list[NodeProto] = []
-        outer = dict(self._aliases), set(self._tables)
+        outer = dict(self._aliases), set(self._learned)
+        self._learned.update(t.name for t in small if t.data_type == _FLOAT and len(t.dims) > 1)
 
         def probe(name: str) -> None:
             if not nested and name in self._probed and name not in self.probes:
@@ -136,7 +149,7 @@ class _Emulator:
         rebuilt = onnx.GraphProto(node=nodes, initializer=small)
         del graph.node[:], graph.initializer[:]
         graph.MergeFrom(rebuilt)
-        self._aliases, self._tables = outer
+        self._aliases, self._learned = outer
 
     def _weight(self, name: str, tensor: TensorProto) -> list[NodeProto]:
         key, given = tensor.external_data[0].value, self._name()
@@ -144,8 +157,8 @@ class _Emulator:
         self.keys[given] = key
         self.inputs.append(helper.make_tensor_value_info(given, stored, tensor.dims))
         wanted = _FLOAT if tensor.data_type in HALF_TYPES else tensor.data_type
-        if wanted == _FLOAT and len(tensor.dims) == 2:
-            self._tables.add(name)
+        if wanted == _FLOAT and len(tensor.dims) > 1:
+            self._learned.add(name)
         if stored != tensor.data_type != wanted:
             return self._round(given, name, tensor.data_type)
         if stored != wanted:
@@ -171,22 +184,31 @@ class _Emulator:
                 if node.op_type == "Cast":
                     rounded[node.output[0]] = attribute.i
                 attribute.i = _FLOAT
-        nodes = [node]
-        if node.op_type == "Gather" and node.input[0] in self._tables:
-            nodes += self._noise(node)
+        nodes = self._with_noise(node)
         node.input[:] = [self._aliases.get(name, name) for name in node.input]
-        for index, name in enumerate(node.output):
-            if rounded.get(name) in HALF_TYPES:
-                node.output[index] = self._name()
-                nodes += self._round(node.output[index], name, rounded[name])
+        for name, dtype in rounded.items():
+            if dtype in HALF_TYPES:
+                node.output[list(node.output).index(name)] = exact = self._name()
+                nodes += self._round(exact, name, dtype)
         return nodes
 
-    def _noise(self, lookup: NodeProto) -> list[NodeProto]:
-        result, rows, random, share, factor = lookup.output[0], *(self._name() for _ in range(4))
-        lookup.output[0] = rows
+    def _with_noise(self, node: NodeProto) -> list[NodeProto]:
+        first, second = ([name in self._learned for name in node.input] + [False, False])[:2]
+        if first and node.op_type in ("Transpose", "Identity"):
+            self._learned.add(node.output[0])
+        elif first and node.op_type == "Gather" and self._noise.embeddings:
+            result, node.output[0] = node.output[0], self._name()
+            return [node, *self._shaken(node.output[0], result, self._noise.embeddings)]
+        elif second and not first and node.op_type in PRODUCTS and self._noise.products:
+            source, node.input[0] = node.input[0], self._name()
+            return [*self._shaken(source, node.input[0], self._noise.products), node]
+        return [node]
+
+    def _shaken(self, source: str, result: str, size: float) -> list[NodeProto]:
+        source, factor = self._aliases.get(source, source), self._name()
         return [
-            helper.make_node("RandomNormalLike", [rows], [random], seed=float(self._count)),
-            helper.make_node("Mul", [random, NOISE], [share]),
-            helper.make_node("Exp", [share], [factor]),
-            helper.make_node("Mul", [rows, factor], [result]),
+            helper.make_node(
+                "RandomNormalLike", [source], [factor], mean=1.0, scale=size, seed=float(self._count)
+            ),
+            helper.make_node("Mul", [source, factor], [result]),
         ]

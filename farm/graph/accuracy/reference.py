@@ -53,8 +53,8 @@ def write_reference(
     *,
     inputs: Path | None = None,
     outputs: Path | None = None,
-) -> None:
-    """Compute a reference and save it. Raises `GraphTooLarge` if memory is short here."""
+) -> str:
+    """Compute a reference, save it and give its note. Raises `GraphTooLarge` if memory is short here."""
     require_memory(source)
     with rewrite_errors(graph):
         model, weights = lazy_weights.load(graph)
@@ -67,6 +67,7 @@ def write_reference(
         samples = user_samples(source.info, profiles, inputs, outputs)
         reference = _compute(original, graph, source.info, profiles, samples)
     _save(reference, path)
+    return reference.note
 
 
 def without_reference(

@@ -133,8 +133,12 @@ def _input(path: Path, arrays: Arrays, tensor: GraphTensor, info: GraphInfo) -> 
 
 def _output(path: Path, arrays: Arrays, tensor: GraphTensor, info: GraphInfo) -> NDArray[Any]:
     array = _find(path, arrays, tensor, "output", info.outputs)
+    # A job file may open a batch that the graph fixes.
+    opened = any(
+        t.shape and t.shape[0] == 1 and len(arrays[t.name]) > 1 for t in info.inputs if not t.shape_tensor
+    )
     for axis, size in enumerate(tensor.shape or ()):
-        if isinstance(size, int) and size != array.shape[axis]:
+        if isinstance(size, int) and size != array.shape[axis] and not (opened and axis == 0):
             raise BadInput(
                 f'{path}: "{tensor.name}" has shape {list(array.shape)}, and dimension {axis} of the '
                 f"output is {size}.\nSave what the graph gives for these inputs."
@@ -143,13 +147,11 @@ def _output(path: Path, arrays: Arrays, tensor: GraphTensor, info: GraphInfo) ->
 
 
 def _first_profile(path: Path, info: GraphInfo, profiles: Sequence[Profile], given: Arrays) -> int:
-    misfits = [_incompatibility(info, profile, given) for profile in profiles]
-    if None in misfits:
-        return misfits.index(None)
-    reasons = "".join(f"\n  profile {index}: {reason}" for index, reason in enumerate(misfits))
-    raise BadInput(
-        f"{path}: the samples fit no profile:{reasons}\nSave samples that fit, or widen the range."
-    )
+    reasons = [_incompatibility(info, profile, given) for profile in profiles]
+    if None in reasons:
+        return reasons.index(None)
+    listed = "".join(f"\n  profile {index}: {reason}" for index, reason in enumerate(reasons))
+    raise BadInput(f"{path}: the samples fit no profile:{listed}\nSave samples that fit, or widen the range.")
 
 
 def _incompatibility(info: GraphInfo, profile: Profile, given: Arrays) -> str | None:

@@ -12,6 +12,8 @@ from farm.records import Profile
 
 # Raise this whenever the same graph and inputs could get another analysis: it is in keys.
 ANALYSIS_VERSION = 1
+# Raise this whenever a check's cases or verdicts could change: it is in the keys of references and checks.
+COMPARE_VERSION = 2
 
 # Long enough for special tokens, words and padding in one row.
 _LENGTH = 16

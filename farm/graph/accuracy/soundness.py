@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from farm.graph.accuracy.cpu import CannotRun
 from farm.graph.accuracy.findings import UnsoundGraph
+from farm.graph.accuracy.shapes import Shapes
+from farm.graph.info import GraphInfo
 from farm.graph.lazy_weights import Weights
 from farm.graph.walk import all_graphs, all_nodes
 
@@ -45,7 +47,23 @@ def refuse_nan_weights(model: onnx.ModelProto, weights: Weights) -> None:
             )
 
 
-def blames_shapes(model: onnx.ModelProto, data_inputs: Collection[str], failure: CannotRun) -> bool:
+def refuse_impossible_shapes(
+    model: onnx.ModelProto, info: GraphInfo, point: str, sizes: Shapes, failure: CannotRun
+) -> None:
+    """Raise if `sizes` are why the run failed. They are a profile's "min", or a step toward its "max"."""
+    if not _blames_shapes(model, [tensor.name for tensor in info.inputs if not tensor.shape_tensor], failure):
+        return
+    given = ", ".join(f'"{name}" {shape}' for name, shape in sizes.items())
+    fails = f'with {given}, node "{failure.node}" fails: {failure}.'
+    raise UnsoundGraph(
+        f"the graph cannot take the profile's min: {fails}\nGive shapes that the graph takes."
+        if point == "min"
+        else f"the graph cannot take a larger batch, as the profile's max asks: {fails}\n"
+        "Export it with a dynamic batch, or give the batch one size."
+    )
+
+
+def _blames_shapes(model: onnx.ModelProto, data_inputs: Collection[str], failure: CannotRun) -> bool:
     """Whether a run would have failed with any values in `data_inputs`, and on any runtime."""
     if re.search("support|implement", str(failure), re.IGNORECASE):
         return False

@@ -3,12 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from farm.graph.accuracy.compare import compare, row_changes
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
+from farm.graph.accuracy.emulation import Noise
 from farm.graph.accuracy.sample_files import Arrays, is_float
 from farm.graph.accuracy.synthetic import InputMaker, is_signal
 from farm.graph.info import GraphInfo
@@ -16,7 +19,9 @@ from farm.graph.lazy_weights import Weights
 from farm.graph.walk import all_nodes
 
 # Noise of this relative size on the inputs moves the outputs about as far as fp16 does.
-_NOISE, _DRAWS = 1e-3, 2
+_NOISE, _DRAWS = 1e-3, 3
+# TF32 rounds both sides of every product, so not even an fp32 engine is free of this much.
+_PRODUCT_NOISE = 4e-4
 # Where that noise moves an output's RMS by more, a wrong engine cannot be told from a right one.
 _CHAOTIC, _CHAOTIC_IF_QUANTISED = 0.02, 0.1
 # Flat inputs give ties, which these break differently on every machine.
@@ -85,8 +90,12 @@ class SourceGraph:
 
     def stability(self, run: SourceRun) -> Stability:
         if run not in self._stability:
-            self._stability[run] = self._measure_stability(run)
+            self._stability[run] = self._measure_stability(run, self._noisy_throughout)
         return self._stability[run]
+
+    def is_chaotic_in_inputs(self, run: SourceRun) -> bool:
+        """Whether noise on the inputs alone moves the outputs too far. No wider node would help then."""
+        return self.stability(run).chaotic and self._measure_stability(run, self._noisy_embeddings).chaotic
 
     def holds_in_own_types(self, run: SourceRun) -> bool:
         """Whether a 16-bit graph, rounding as it is written, comes close to its widened self."""
@@ -103,14 +112,22 @@ class SourceGraph:
     def _rounding(self) -> CpuGraph:
         return CpuGraph(self._model, self._weights, rounding=True)
 
-    def _measure_stability(self, run: SourceRun) -> Stability:
+    @cached_property
+    def _noisy_embeddings(self) -> CpuGraph:
+        return CpuGraph(self._model, self._weights, noise=Noise(_NOISE))
+
+    @cached_property
+    def _noisy_throughout(self) -> CpuGraph:
+        return CpuGraph(self._model, self._weights, noise=Noise(_NOISE, _PRODUCT_NOISE))
+
+    def _measure_stability(self, run: SourceRun, noisy: CpuGraph) -> Stability:
         expected, rng = self.expected(run), np.random.default_rng(0)
         limit = _CHAOTIC_IF_QUANTISED if self._info.quantised else _CHAOTIC
         sensitivity: Arrays = {}
         chaotic = False
         for _ in range(_DRAWS if expected else 0):
             try:
-                moved = self._cpu.run(self._noisy(run, rng), noise=_NOISE)
+                moved = noisy.run(self._noisy(run, rng))
             except CannotRun:
                 return Stability({}, chaotic=True)
             for name, want in expected.items():
@@ -122,6 +139,8 @@ class SourceGraph:
                     chaotic |= share > limit
                 else:
                     chaotic |= int(np.count_nonzero(moved[name] != want)) > limit * want.size
+        if run.is_edge:
+            sensitivity = {name: _pooled(rows, expected[name]) for name, rows in sensitivity.items()}
         return Stability(sensitivity, chaotic)
 
     def _noisy(self, run: SourceRun, rng: np.random.Generator) -> Arrays:
@@ -134,6 +153,13 @@ class SourceGraph:
             elif run.is_edge or not np.isin(array, (0, 1)).all():  # A mask may go by any name.
                 inputs[tensor.name] = array * (1 + noise)
         return inputs
+
+
+def _pooled(rows: NDArray[Any], want: NDArray[Any]) -> NDArray[Any]:
+    """On flat inputs all rows are alike. If some are ill-conditioned, rounding may tip any of them."""
+    worst = rows.max(axis=1, keepdims=True, initial=0)
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+    return np.repeat(worst, rows.shape[1], axis=1) if worst[0, 0] > _CHAOTIC * scale else rows
 
 
 def _any(test: np.ufunc, outputs: Arrays) -> bool:

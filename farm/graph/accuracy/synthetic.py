@@ -44,10 +44,6 @@ class InputMaker:
         self._domains = {tensor.name: domains.get(tensor.name, Domain()) for tensor in info.inputs}
         self._samples = {name: array for name, array in (samples or {}).items() if array.size}
 
-    @property
-    def has_samples(self) -> bool:
-        return bool(self._samples)
-
     def ordinary(self, sizes: _Sizes, seed: int = 0) -> Arrays:
         rng = np.random.default_rng(seed)
 
@@ -74,17 +70,6 @@ class InputMaker:
         for name, changes in (*self._tokens(base, rng), *self._signals(base, rng)):
             if any(array.size for array in changes.values()):
                 yield name, self._typed(base | changes)
-
-    def raw_pixels(self, base: Arrays) -> Arrays | None:
-        """Images from 0 to 255, which some graphs take as floats. Samples would settle the question."""
-        rng = np.random.default_rng(2)
-        images = {
-            tensor.name: rng.uniform(0, 255, shape)
-            for tensor in self._inputs
-            if is_signal(tensor) and len(shape := base[tensor.name].shape) == 4
-            if {1, 3} & {shape[1], shape[3]}
-        }
-        return self._typed(base | images) if images and not self._samples else None
 
     def _typed(self, arrays: Arrays) -> Arrays:
         with np.errstate(over="ignore"):
