@@ -17,12 +17,13 @@ from farm.driver.selection import precisions_of, select_models
 from farm.errors import BadInput
 from farm.graph.info import GraphTensor, Source
 from farm.graph.obstacles import obstacles_for
-from farm.graph.sources.resolve import resolve
+from farm.graph.sources.resolve import materialise, resolve
 from farm.planner import job_template
 from farm.planner.dependent_dims import DependentDims
 from farm.planner.profiles import as_key, names_batch, resolve_profiles, under_options
 from farm.records import CLASSIC, RTX
-from farm.util.progress import Progress, silent
+from farm.util.extras import require
+from farm.util.progress import Event, Progress, silent
 from farm.util.text import suggest
 
 
@@ -138,25 +139,33 @@ def init(
     api_key: str | None = None,
     progress: Progress = silent,
 ) -> Path:
-    """Write a job file for a graph, or for MiniLM, into the folder `jobs`. Nothing is overwritten."""
+    """Write a job file for a graph, or for MiniLM, into the folder `jobs`. Nothing is overwritten.
+
+    The ranges are guesses that the graph ran at on the CPU. If none did, a warning says so.
+    """
     folder = Path(jobs)
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder}: is a file, and init writes into a folder.")
-    if onnx is None:
-        name = clean_name(name or "minilm")
-        text = job_template.MINILM.replace("minilm:", f"{as_key(name)}:")
-    else:
-        source = inspect(onnx, api_key=api_key, progress=progress)
-        name = clean_name(name or name_for(source.address))
-        relative = source.is_local and Path(source.address).is_relative_to(Path.cwd())
-        address = (
-            Path(os.path.relpath(source.address, folder.resolve())).as_posix() if relative else source.address
-        )
-        text = job_template.model_text(name, address, source.info)
+    address = None if onnx is None else graph_address(os.fspath(onnx), Path())
+    source = None if address is None else resolve(address, token=api_key, progress=progress)
+    name = clean_name(name or ("minilm" if address is None else name_for(address, by_folder=True)))
     registry, path = load_registry(folder) if folder.exists() else Registry(), folder / f"{name}.yaml"
     if name in registry.models or path.exists():
         taken = f"{registry.models[name].subject} is" if name in registry.models else f"{path} is"
         raise BadInput(f"{taken} there already. Edit it, or choose another name:  --name NAME")
+    if source is None:
+        text = job_template.MINILM.replace("minilm:", f"{as_key(name)}:")
+    else:
+        require("build", "onnx", "onnx_ir", "onnxruntime")
+        from farm.planner.shape_search import find_shapes
+
+        guess, doubt = find_shapes(source, lambda: materialise(source, token=api_key, progress=progress))
+        if doubt:
+            progress(Event("warning", f"{path}: {doubt} Set them by hand."))
+        address = source.address
+        if source.is_local and Path(address).is_relative_to(Path.cwd()):
+            address = Path(os.path.relpath(address, folder.resolve())).as_posix()
+        text = job_template.model_text(name, address, source.info, guess, doubt)
     folder.mkdir(parents=True, exist_ok=True)
     with path.open("x", encoding="utf-8") as file:
         file.write(job_template.job_text(text, with_targets=not registry.targets))

@@ -39,12 +39,17 @@ def looks_like_graph(text: str) -> bool:
     return "://" in text or text.lower().endswith(".onnx") or bool(os.path.dirname(text))
 
 
-def name_for(address: str) -> str:
-    """A model name for a graph that has no job file: its file's, or the repository's for a hub's "model"."""
-    name = PurePosixPath(address.replace("\\", "/")).stem
-    parts = address.split("/")
+def name_for(address: str, *, by_folder: bool = False) -> str:
+    """A model name for a graph that has no job file: its file's, or the repository's for a hub's "model".
+
+    With `by_folder` any other "model" is named after its folder, or the one above a folder "onnx".
+    """
+    path = PurePosixPath(address.replace("\\", "/"))
+    name, parts = path.stem, address.split("/")
     if address.startswith("hf://") and name == "model" and len(parts) > 3:
         name = parts[3].partition("@")[0]
+    elif by_folder and name.lower() == "model":
+        name = next((folder.name for folder in path.parents if folder.name.lower() != "onnx"), "")
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", name)[:100].strip(".-")
     return "model" if name in ("", "all") else name
 

@@ -119,6 +119,8 @@ for name, family in FAMILIES.items():
                         precision: f"hf://black-forest-labs/{family.repository}/{folder}/model.onnx"
                         for precision, folder in folders.items()
                     },
+                    # diffusers works out the transformer's position embedding in float64.
+                    truncate_long_and_double=module == "transformer",
                     settings=SETTINGS,
                     compute=partial(shapes, family, module),
                     builder=farm.BuilderConfig(

@@ -278,20 +278,6 @@ def test_models_lists_dimensions_under_the_options(options, batch, length):
     assert farm.models(**options)[0].dims == {"batch_size": batch, "sequence_length": length}
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "guess"),
-    [
-        (("batch", "num_channels", "height"), TensorProto.FLOAT, {"num_channels": (3, 3, 3)}),
-        (("batch", "phonemes"), TensorProto.INT64, {"phonemes": (1, 128, 256)}),
-    ],
-)
-def test_init_guesses_by_what_a_dimension_holds(shape, dtype, guess):
-    graphs.relu(Path("m.onnx"), shape=shape, dtype=dtype)
-    said = farm_cli("init", "m.onnx", "--jobs", "other").out
-    assert "farm submit --jobs other --models all" in said
-    assert guess.items() <= farm.get_config("m", jobs="other").dims.items()
-
-
 def test_without_a_job_file_the_advice_is_to_write_one():
     graphs.shape_tensor(Path("m.onnx"))
     assert "farm init" in farm_cli("plan", "--models", "m.onnx", code=2).err

@@ -84,14 +84,22 @@ def test_settings_are_checked():
 
 
 def stand_in(path, shapes, precision):
-    """Each input goes through a cast, and one weight gives the graph its precision."""
+    """Each input goes through a cast, and one weight gives the graph its precision.
+
+    The position ids go through doubles, as in the transformer that diffusers exports.
+    """
     tensor, nodes, given, results = helper.make_tensor_value_info, [], [], []
+    weights = {"scale": np.array(2, helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))}
     for name, shape in shapes.items():
         given.append(tensor(name, TensorProto.INT32 if name == "input_ids" else TensorProto.BFLOAT16, shape))
-        nodes.append(helper.make_node("Cast", [name], [f"{name}_cast"], to=TensorProto.BFLOAT16))
+        source = "angles" if name == "img_ids" else name
+        if source != name:
+            nodes.append(helper.make_node("Cast", [name], ["positions"], to=TensorProto.DOUBLE))
+            nodes.append(helper.make_node("Mul", ["positions", "frequencies"], [source]))
+            weights["frequencies"] = np.array([1, 1e-2, 1e-4])
+        nodes.append(helper.make_node("Cast", [source], [f"{name}_cast"], to=TensorProto.BFLOAT16))
         nodes.append(helper.make_node("Mul", [f"{name}_cast", "scale"], [f"{name}_out"]))
         results.append(tensor(f"{name}_out", TensorProto.BFLOAT16, shape))
-    weights = {"scale": np.array(2, helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))}
     if precision != "bf16":
         kind = TensorProto.FLOAT8E4M3FN if precision == "fp8" else TensorProto.FLOAT4E2M1
         weights["packed"] = np.ones((16, 16), helper.tensor_dtype_to_np_dtype(kind))

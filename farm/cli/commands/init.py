@@ -15,7 +15,7 @@ from farm.config.registry import DEFAULT_JOBS
 def command(
     onnx: Annotated[str | None, typer.Argument(help="A graph's path or address. Default: MiniLM.")] = None,
     jobs: Annotated[Path, typer.Option(help="The folder to write into.")] = DEFAULT_JOBS,
-    name: Annotated[str | None, typer.Option(help="The model's name. Default: the file's.")] = None,
+    name: Annotated[str | None, typer.Option(help="The model's name. Default: from its path.")] = None,
     api_key: ApiKey = None,
 ) -> Outcome:
     """Write a starter job file."""

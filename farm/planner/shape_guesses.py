@@ -1,0 +1,159 @@
+"""Ranges to propose for a graph's dynamic dimensions, from their names and places. Likelier ones first."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+
+from farm.config.formulas import Sizes
+from farm.errors import BadInput
+from farm.graph.info import GraphInfo, GraphTensor
+from farm.planner.dependent_dims import graph_formulas
+from farm.planner.profiles import is_named
+
+_LENGTH = "seq|len|token"
+# A recurrent state has its batch second: [layers, batch, width].
+_STATE = re.compile(r"state(?!s)|^(h|c|hidden|cell)(_?(\d|n|x|in))?$")
+
+
+def _fixed(*sizes: int) -> list[Sizes]:
+    return [(size, size, size) for size in sizes]
+
+
+# All dimensions of one kind get the same range, which keeps the number of guesses small.
+_RANGES: dict[str, list[Sizes]] = {
+    "batch": [(1, 8, 32), *_fixed(1)],
+    "channels": _fixed(3, 1, 4),
+    "past": [(0, 128, 256), (1, 128, 256), (0, 16, 32)],
+    "length": [(1, 128, 256), (16, 128, 256), (1, 32, 64), *_fixed(1)],
+    "samples": [(4000, 16000, 48000), *_fixed(576, 512, 256), (32, 224, 640)],
+    "side": [(32, 224, 640), (128, 256, 640), *_fixed(224, 256, 384, 512, 640, 1024)],
+}
+_VALUES = (1, 64, 256)
+
+
+@dataclass(frozen=True)
+class Guess:
+    """What a job file could say under `dims`, `shapes` and `values`, with a range for each axis."""
+
+    dims: dict[str, Sizes | str]
+    shapes: dict[str, list[Sizes]]
+    values: dict[str, list[Sizes]]
+
+    def keys(self) -> dict[str, dict[str, object]]:
+        def spans(ranges: dict[str, list[Sizes]]) -> dict[str, object]:
+            return {
+                name: {bound: [sizes[i] for sizes in axes] for i, bound in enumerate(("min", "opt", "max"))}
+                for name, axes in ranges.items()
+            }
+
+        dims = {name: each if isinstance(each, str) else list(each) for name, each in self.dims.items()}
+        return {"dims": dict(dims), "shapes": spans(self.shapes), "values": spans(self.values)}
+
+
+def _kind(tensor: GraphTensor, axis: int, name: str) -> str:
+    """`name` is empty for an unnamed axis."""
+    shape, text, owner = tensor.shape or (None,), name.lower(), tensor.name.lower()
+    if "channel" in text:
+        return "channels"
+    if "batch" in text:
+        return "batch"
+    if re.search("past|cache", text) and not re.search("encoder|cross|total", text):
+        return "past"
+    is_state = axis == 1 and len(shape) == 3 and isinstance(shape[0], int) and _STATE.search(owner)
+    if not re.search(_LENGTH, text) and (axis == 0 or is_state):
+        return "batch"
+    if (
+        re.search("past|cache", owner)
+        and "mask" not in owner
+        and not re.search("encoder|cross", text + owner)
+    ):
+        return "past"
+    if len(shape) == 4 and axis == 1 and not name and not isinstance(shape[3], int):
+        return "channels"
+    if re.search("height|width", text):
+        return "side"
+    if tensor.dtype.startswith(("int", "bool")) or "mask" in owner:
+        return "length"
+    if (len(shape) == 2 and axis == 1) or shape[1:-1] == (1,):
+        return "samples"
+    return "length" if re.search(_LENGTH, text) or len(shape) < 4 else "side"
+
+
+class _Guesser:
+    def __init__(self, info: GraphInfo) -> None:
+        self.data = [tensor for tensor in info.inputs if not tensor.shape_tensor]
+        self.values = {t.name: [_VALUES] * _count(t) for t in info.inputs if t.shape_tensor}
+        axes = [(t, axis, size) for t in self.data for axis, size in enumerate(_shape(t))]
+        self.formulas = graph_formulas({str(size) for _, _, size in axes if is_named(size)})
+        self.named: dict[str, str] = {}
+        self.unnamed: dict[tuple[str, int], str] = {}
+        for tensor, axis, size in sorted(axes, key=lambda each: each[2] in self.formulas):
+            if is_named(size):
+                for name in self.formulas[str(size)].names if size in self.formulas else [str(size)]:
+                    self.named.setdefault(name, _kind(tensor, axis, name))
+            elif not isinstance(size, int):
+                self.unnamed[tensor.name, axis] = _kind(tensor, axis, "")
+        self.kinds = [kind for kind in _RANGES if kind in (*self.named.values(), *self.unnamed.values())]
+        # A decoder's mask covers the cached tokens and the new ones.
+        masks = [
+            t for t in self.data if "mask" in t.name.lower() and "encoder" not in t.name.lower() and t.shape
+        ]
+        elsewhere = {size for t, _, size in axes if t not in masks}
+        ends = [(t.name, len(_shape(t)) - 1, _shape(t)[-1]) for t in masks] if "past" in self.kinds else []
+        self.totals = [str(size) for _, _, size in ends if is_named(size) and size not in elsewhere]
+        self.unnamed_totals = [(name, axis) for name, axis, _ in ends if (name, axis) in self.unnamed]
+
+    def guess(self, ranges: dict[str, Sizes], summed: bool) -> Guess:
+        dims: dict[str, Sizes | str] = {name: ranges[kind] for name, kind in self.named.items()}
+        unnamed = {place: ranges[kind] for place, kind in self.unnamed.items()}
+        if summed:
+            new = [kind for place, kind in self.unnamed.items() if place not in self.unnamed_totals]
+            named = {kind: name for name, kind in reversed(self.named.items()) if name not in self.totals}
+            added = ranges["length"] if "length" in (*named, *new) else (1, 1, 1)
+            least, best, most = (a + b for a, b in zip(ranges["past"], added, strict=True))
+            text = f"{named.get('length', '?' if 'length' in new else 1)} + {named.get('past', '?')}"
+            is_formula = text in graph_formulas([text])
+            dims |= dict.fromkeys(self.totals, text if is_formula else (least, best, most))
+            unnamed |= dict.fromkeys(self.unnamed_totals, (least, best, most))
+        known = {name: sizes for name, sizes in dims.items() if not isinstance(sizes, str)}
+        formulas = self.formulas | {n: graph_formulas([t])[t] for n, t in dims.items() if isinstance(t, str)}
+
+        def sizes_of(tensor: GraphTensor, axis: int, size: object) -> Sizes:
+            if isinstance(size, int):
+                return size, size, size
+            if size in formulas:
+                return formulas[str(size)].sizes(known)
+            return unnamed.get((tensor.name, axis)) or known[str(size)]
+
+        shaped = [t for t in self.data if any(name == t.name for name, _ in unnamed)]
+        shapes = {t.name: [sizes_of(t, *each) for each in enumerate(_shape(t))] for t in shaped}
+        given = {size for tensor in shaped for size in _shape(tensor)}
+        dims = {name: each for name, each in dims.items() if name not in given or isinstance(each, str)}
+        return Guess(
+            dict(sorted(dims.items(), key=lambda item: isinstance(item[1], str))), shapes, self.values
+        )
+
+
+def _shape(tensor: GraphTensor) -> tuple[int | str | None, ...]:
+    return (None,) if tensor.shape is None else tensor.shape
+
+
+def _count(tensor: GraphTensor) -> int:
+    return int(tensor.shape[0] or 1) if tensor.shape else 1
+
+
+def guesses(info: GraphInfo) -> list[tuple[Guess, Guess]]:
+    """Each guess, and the same with a batch of 1 to 3, which is quicker to try."""
+    guesser = _Guesser(info)
+    sums = [True, False] if guesser.totals or guesser.unnamed_totals else [False]
+    choices = product(*(enumerate(_RANGES[kind]) for kind in guesser.kinds))
+    found = []
+    # A fixed batch is the last resort.
+    for choice in sorted(choices, key=lambda c: ("batch" in guesser.kinds and c[0][0], sum(i for i, _ in c))):
+        ranges = {kind: sizes for kind, (_, sizes) in zip(guesser.kinds, choice, strict=True)}
+        quick = ranges | ({"batch": (1, 1, 3)} if ranges.get("batch") == _RANGES["batch"][0] else {})
+        for summed in sums:
+            with suppress(BadInput):  # a formula has no size for it
+                found.append((guesser.guess(ranges, summed), guesser.guess(quick, summed)))
+    return found or [(Guess({}, {}, {}),) * 2]
