@@ -1,0 +1,23 @@
+"""Which graph `farm verify` compares with. The GPU and the hub are stand-ins."""
+
+from pathlib import Path
+
+import pytest
+
+import farm
+from tests.driver.test_classic import unchecked_release
+from tests.support import graphs
+from tests.support.hub import REPO, hub_server
+from tests.support.toolchains import set_all, standin_machine
+
+
+@pytest.mark.parametrize("branch", ["main", "refs/pr/7"])
+def test_it_takes_the_recorded_commit_of_a_branch_that_has_moved_on(branch, tmp_path, monkeypatch):
+    set_all(monkeypatch, standin_machine(tmp_path, "NVIDIA L4:8.9", ("10.16.1.11",)))
+    monkeypatch.setenv("HF_TOKEN", "hf_other")
+    with hub_server() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+        hub.commit(graphs.matmul(Path("first/m.onnx")).parent, branch)
+        unchecked_release(f"hf://{REPO}@{branch}/m.onnx")
+        hub.commit(graphs.matmul(Path("second/m.onnx"), seed=1).parent, branch)
+        assert farm.verify().engines[0].checked == {"8.9": "compared"}
