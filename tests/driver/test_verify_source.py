@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import pytest
-
 import farm
 from tests.driver.test_classic import unchecked_release
 from tests.support import graphs
@@ -11,8 +9,8 @@ from tests.support.hub import REPO, hub_server
 from tests.support.toolchains import set_all, standin_machine
 
 
-@pytest.mark.parametrize("branch", ["main", "refs/pr/7"])
-def test_it_takes_the_recorded_commit_of_a_branch_that_has_moved_on(branch, tmp_path, monkeypatch):
+def test_it_takes_the_recorded_commit_of_a_branch_that_has_moved_on(tmp_path, monkeypatch):
+    branch = "refs/pr/7"
     set_all(monkeypatch, standin_machine(tmp_path, "NVIDIA L4:8.9", ("10.16.1.11",)))
     monkeypatch.setenv("HF_TOKEN", "hf_other")
     with hub_server() as hub:

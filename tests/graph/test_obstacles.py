@@ -79,6 +79,16 @@ def test_the_real_parser_agrees():
     assert parsed == {f"{name}.onnx": str(words is None) for name, (_, words) in CASES.items()}
 
 
+def test_malformed_nodes_are_left_to_tensorrt():
+    nodes = [
+        node("MaxPool", "x", "p", dilations=2),
+        node("Identity", "one", "one"),
+        node("ReduceSum", "p one", "y"),
+    ]
+    save("m.onnx", nodes, [tensor("x", FLOAT, [1, 1, 4])], [tensor("y", FLOAT, None)], WEIGHTS)
+    assert "MaxPool" not in [each.operator for each in farm.inspect("m.onnx").info.obstacles]
+
+
 def test_a_repair_is_only_for_the_releases_that_need_it():
     write("axes-through-identity")
     assert farm.inspect("axes-through-identity.onnx", runtime="tensorrt=10.3").info.obstacles

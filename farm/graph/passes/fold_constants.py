@@ -61,7 +61,9 @@ def refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
     if not scope.is_constant(name):
         # A function's caller may well pass a stored one.
         return None if isinstance(scope.body, onnx.FunctionProto) else Refusal(cause)
-    while (producer := scope.producer(name)) and producer.op_type in _TRANSPARENT:
+    seen = set()
+    while name not in seen and (producer := scope.producer(name)) and producer.op_type in _TRANSPARENT:
+        seen.add(name)
         name = producer.input[0]
     return Refusal(cause, _SINCE, NAME) if _is_stored(name, scope) else Refusal(cause, repair=NAME)
 
