@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from farm.compat.device import Device, DeviceLike
@@ -10,10 +12,12 @@ from farm.compat.versions import clean_runtime, numbers
 from farm.config.fields import clean_name
 from farm.deploy.options import find_device
 from farm.errors import BadInput, FarmError
-from farm.records import CLASSIC, RTX, Blob, Entry, Manifest, SourceRef
+from farm.records import CLASSIC, RTX, Blob, Entry, Manifest, SideFile, SourceRef
+from farm.releases.engine_file import open_engine_file
 from farm.releases.imported import ImportFlags, built_for, slot_name
 from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
 from farm.store.leases import writing
+from farm.store.metadata import split_metadata
 from farm.store.signing import KeyPath, Trusted, load_keys
 from farm.store.store import Store, StoreLike, describe_file, open_store
 from farm.util.extras import require
@@ -50,24 +54,44 @@ def import_engine(
     versioned = runtime if runtime and "=" in runtime else None
     builder = find_device(device, versioned, gpu, progress)
     name = clean_runtime(runtime) if runtime and not versioned else _only_runtime(builder)
-    place = built_for(path, builder, name, ImportFlags(forward_compatible, same_cc_compatible, ampere_plus))
-    before = fingerprint(path)
-    entry = Entry(
-        model=clean_name(model),
-        precision=clean_precision(precision),
-        variant=clean_name(variant) if variant else "",
-        target=slot_name(place) if target is None else clean_name(target),
-        target_version=place.version,
-        built_for=place,
-        source=None if onnx is None else _source(os.fspath(onnx), progress),
-        unchecked=place.cc,
-        imported=True,
-        **describe_file(path).to_json(),
-    )
-    opened, published = open_store(store, single_writer=single_writer), [entry]
+    flags = ImportFlags(forward_compatible, same_cc_compatible, ampere_plus)
+    with open_engine_file(path) as offered:
+        place, before = built_for(offered, builder, name, flags), fingerprint(offered.plan)
+        metadata, large = split_metadata(offered.metadata)
+        files = {large: SideFile(**describe_file(large).to_json(), name=large.name)} if large else {}
+        entry = Entry(
+            model=clean_name(model),
+            precision=clean_precision(precision),
+            variant=clean_name(variant) if variant else "",
+            target=slot_name(place) if target is None else clean_name(target),
+            target_version=place.version,
+            built_for=place,
+            source=None if onnx is None else _source(os.fspath(onnx), progress),
+            unchecked=place.cc,
+            imported=True,
+            metadata=metadata,
+            files=tuple(files.values()),
+            **describe_file(offered.plan).to_json(),
+        )
+        opened = open_store(store, single_writer=single_writer)
+        known = read_channel(opened, channel)
+        require_writable(known, channel, keys)
+        with writing(opened, progress) as lease:
+            _upload(opened, offered.plan, entry, before, progress)
+            for side_file in files:
+                opened.put_file(side_file)
+            return _publish(
+                entry,
+                partial(move_channel, lease, channel, action="import", keys=keys, known=known),
+                progress,
+            )
+
+
+def _publish(
+    entry: Entry, move: Callable[[Callable[[Release | None], Manifest]], object], progress: Progress
+) -> Entry:
+    published, place = [entry], entry.built_for
     lost: set[str] = set()
-    known = read_channel(opened, channel)
-    require_writable(known, channel, keys)
 
     def change(current: Release | None) -> Manifest:
         manifest = current.manifest if current else Manifest()
@@ -77,9 +101,7 @@ def import_engine(
         lost.update(cc for other in manifest.engines if _replaces(entry, other) for cc in other.built_for.cc)
         return manifest.with_engines([*others, published[0]])
 
-    with writing(opened, progress) as lease:
-        _upload(opened, path, entry, before, progress)
-        move_channel(lease, channel, change, action="import", keys=keys, known=known)
+    move(change)
     if not place.ampere_plus and (ccs := sorted(lost - {*place.cc}, key=numbers)):
         message = (
             f'The engine that this one replaces in target "{entry.target}" also served CC {", ".join(ccs)}. '
@@ -90,7 +112,7 @@ def import_engine(
 
 
 def _only_runtime(device: Device) -> str:
-    if len(device.runtimes) != 1:
+    if list(device.runtimes) not in ([CLASSIC], [RTX]):
         raise BadInput(f"Say what built the engine:  --runtime {CLASSIC}  or  --runtime {RTX}")
     return next(iter(device.runtimes))
 
@@ -117,7 +139,12 @@ def _among(entry: Entry, manifest: Manifest) -> Entry:
     rank = min((other.rank for other in built if other.precision == entry.precision), default=last)
     for other in manifest.engines:
         same = (other.slot, other.sha256, other.built_for) == (entry.slot, entry.sha256, entry.built_for)
-        if same and entry.source in (None, other.source):
+        described = (other.metadata, other.files) == (entry.metadata, entry.files)
+        if (
+            same
+            and entry.source in (None, other.source)
+            and (described or not (entry.metadata or entry.files))
+        ):
             return other
     return entry.model_copy(update={"rank": rank})
 

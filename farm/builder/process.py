@@ -55,14 +55,16 @@ class Builder:
         timeout: float,
         reads: Iterable[Path] = (),
         keep_warm: bool = True,
+        environment: Mapping[str, str] | None = None,
     ) -> dict[str, Any]:
         """Work in `folder`, logging to its log file. A container also sees the files in `reads`.
 
         A process that has failed once goes on to give different engines, so it is never used again.
-        Nor is one that is not to be kept warm, which also does not inherit another build's heap.
+        Nor is one that is not to be kept warm, which also does not inherit another build's heap, or one with
+        an `environment` of its own.
         """
         log = folder / LOG_FILE
-        keep_warm = keep_warm and toolchain.image is None
+        keep_warm = keep_warm and toolchain.image is None and not environment
         request = request | {
             "runtime": toolchain.runtime,
             "version": toolchain.version,
@@ -73,7 +75,7 @@ class Builder:
             running = self._process is not None and self._process.poll() is None
             if not (running and keep_warm and toolchain == self._toolchain):
                 self.stop()
-                self._start(toolchain, log, reads, keep_warm)
+                self._start(toolchain, log, reads, keep_warm, environment or {})
             process = self._process
         assert process is not None
         try:
@@ -127,13 +129,16 @@ class Builder:
             f"The {what} ended with code {code}. {last}".strip()
         )
 
-    def _start(self, toolchain: Toolchain, log: Path, reads: Iterable[Path], keep_warm: bool) -> None:
+    def _start(
+        self, toolchain: Toolchain, log: Path, reads: Iterable[Path], keep_warm: bool, own: Mapping[str, str]
+    ) -> None:
         if self._closed:
             raise Transient("The worker was closed.")
         settings = {
             **(allocator_settings(self._gpu is not None, self._environment) if keep_warm else {}),
             "OPENBLAS_NUM_THREADS": "1",
             **self._environment,
+            **own,
             "POLYGRAPHY_USE_TENSORRT_RTX": "1" if toolchain.runtime == RTX else "0",
             "POLYGRAPHY_AUTOINSTALL_DEPS": "0",
             "PYTHONUNBUFFERED": "1",

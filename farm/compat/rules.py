@@ -1,10 +1,20 @@
 """Whether a device can load an engine: the rules of hardware, platform and version."""
 
+from collections.abc import Iterator, Mapping
+
 from farm.compat.device import Device
 from farm.compat.gpus import DROPPED_IN, JETSON_CCS, KNOWN_CCS, KNOWN_SINCE, gpu_model, same_gpu
 from farm.compat.precisions import LEAST_CC, has_precision
-from farm.compat.versions import is_exact, numbers, runtime_title, starts_with
-from farm.records import RTX, BuiltFor, Entry
+from farm.compat.versions import (
+    is_exact,
+    numbers,
+    runtime_title,
+    same_release,
+    starts_with,
+    version_in,
+    with_build_number,
+)
+from farm.records import CLASSIC, RTX, BuiltFor, Entry
 
 _LEAST_DRIVER = {12: 535, 13: 580}
 _LATER_MAJORS = {8: (9, 10), 9: (10,), 10: (11,)}
@@ -16,9 +26,26 @@ def incompatibility(entry: Entry, device: Device) -> str | None:
     return (
         _platform_incompatibility(built, device)
         or _gpu_incompatibility(entry, device)
-        or version_incompatibility(built, device.runtimes.get(built.runtime))
+        or runtime_incompatibility(built, device.runtimes)
         or _driver_incompatibility(built, device)
     )
+
+
+def version_cautions(entry: Entry, runtimes: Mapping[str, str]) -> Iterator[str]:
+    """The doubts that remain about an engine that the rules allow, each to follow the engine's name."""
+    built = entry.built_for
+    if (present := version_in(runtimes, built.runtime)) is None:
+        return
+    major = numbers(present)[0]
+    if major != numbers(built.version)[0] and all(numbers(c.version)[0] != major for c in entry.checks):
+        yield (
+            f"was built by TensorRT {built.version}, and no check has run it on TensorRT {major}. Across "
+            "major versions it may not load. To find out, run `farm verify` on such a device."
+        )
+    elif (
+        built.runtime == CLASSIC and not built.forward_compatible and not is_exact(with_build_number(present))
+    ):
+        yield f"needs exactly TensorRT {built.version}, and the device says only {present}."
 
 
 def is_jetson(device: Device) -> bool:
@@ -66,6 +93,14 @@ def _ampere_plus_incompatibility(entry: Entry, cc: str) -> str | None:
     return None
 
 
+def runtime_incompatibility(built: BuiltFor, runtimes: Mapping[str, str]) -> str | None:
+    """Why none of a device's runtimes can load the engine."""
+    present = version_in(runtimes, built.runtime)
+    if present and built.runtime == CLASSIC and CLASSIC not in runtimes and not built.forward_compatible:
+        return "needs the full TensorRT: the lean runtime loads only forward-compatible engines"
+    return version_incompatibility(built, present)
+
+
 def version_incompatibility(built: BuiltFor, present: str | None) -> str | None:
     """Why the engine's runtime, in the version that is `present`, cannot load it."""
     forward = built.forward_compatible and built.runtime != RTX
@@ -73,7 +108,7 @@ def version_incompatibility(built: BuiltFor, present: str | None) -> str | None:
     if present is None:
         return needs
     have, want = numbers(present), numbers(built.version)
-    if have == want:
+    if have == want or (built.runtime == CLASSIC and same_release(present, built.version)):
         return None
     if not is_exact(present) and starts_with(built.version, present):
         return f'{needs}; give all four numbers of the device\'s "{present}"'

@@ -62,6 +62,11 @@ def _lacks_build(version: str) -> bool:
     return (8,) <= numbers(version) < (10, 8) and numbers(version)[3:] == (0,)
 
 
+def with_build_number(version: str) -> str:
+    """Three numbers as a probe would complete them, for the releases that tell no more."""
+    return f"{version}.0" if version.count(".") == 2 and _lacks_build(f"{version}.0") else version
+
+
 def same_release(first: str, second: str) -> bool:
     """Whether two versions agree in three numbers, and in the fourth where both have it."""
     return min(map(len, map(numbers, (first, second)))) >= 3 and (

@@ -1,5 +1,8 @@
 """A model repository for Triton Inference Server, with `config.pbtxt` from the manifest."""
 
+import shlex
+from pathlib import Path
+
 from farm.deploy.export import Export
 from farm.errors import BadInput
 from farm.records import Entry, Tensor
@@ -38,13 +41,13 @@ class TritonExport(Export):
         super().approve(entry)
 
 
-def server_flags(entry: Entry) -> list[str]:
-    """What `tritonserver` must be started with to load the engine."""
-    flags = (
-        ["--backend-config=tensorrt,version-compatible=true"] if entry.built_for.forward_compatible else []
-    )
-    plugins = ";".join(f"<repository>/{entry.model}/{file.name}" for file in entry.files if file.plugin)
-    return flags + ([f"--backend-config=tensorrt,plugins={plugins}"] if plugins else [])
+def server_flags(entry: Entry, folder: Path = Path("MODEL_FOLDER")) -> list[str]:
+    """What `tritonserver` needs to load the engine in the model's `folder`, quoted for a shell."""
+    built = entry.built_for
+    settings = ["version-compatible=true"] if built.forward_compatible else []
+    if plugins := ";".join(str(folder / file.name) for file in entry.files if file.plugin):
+        settings.append(f"plugins={plugins}")
+    return [shlex.quote(f"--backend-config=tensorrt,{setting}") for setting in settings]
 
 
 def triton_config(entry: Entry) -> str:

@@ -7,10 +7,11 @@ from pathlib import Path
 from farm.compat.device import Device
 from farm.compat.gpus import RTX_CCS, gpu_model
 from farm.compat.rules import is_jetson
-from farm.compat.versions import is_exact, numbers, runtime_title, starts_with
+from farm.compat.versions import is_exact, numbers, runtime_title, starts_with, with_build_number
 from farm.deploy.explain import slug
 from farm.errors import BadInput
 from farm.records import CLASSIC, RTX, BuiltFor
+from farm.releases.engine_file import EngineFile
 
 # TensorRT-RTX does not document its header: magic, file size, version, and a bit for each CC.
 _RTX_HEADER = struct.Struct("<4s12xQ4B4xI")
@@ -27,19 +28,9 @@ class ImportFlags:
     ampere_plus: bool = False
 
 
-def built_for(path: Path, device: Device, runtime: str, flags: ImportFlags) -> BuiltFor:
+def built_for(file: EngineFile, device: Device, runtime: str, flags: ImportFlags) -> BuiltFor:
     """Refuse a claim that cannot be true of the file."""
-    try:
-        with path.open("rb") as file:
-            header, size = file.read(_RTX_HEADER.size), path.stat().st_size
-    except OSError as error:
-        raise BadInput(f"{path}: cannot be read: {error.strerror}.") from error
-    if not header:
-        raise BadInput(f"{path}: is empty. Build or copy the engine again.")
-    if header.startswith(b"version https://git-lfs"):
-        raise BadInput(f"{path}: is a Git LFS pointer, not an engine. Fetch the file:  git lfs pull")
-    if path.suffix.lower() == ".onnx":
-        raise BadInput(f"{path}: is a graph, not an engine. To build it:  farm submit --models {path}")
+    path, header, size = file.path, file.head[: _RTX_HEADER.size], file.plan.stat().st_size
     version = device.runtimes.get(runtime)
     if version is None:
         raise BadInput(
@@ -56,6 +47,7 @@ def built_for(path: Path, device: Device, runtime: str, flags: ImportFlags) -> B
         return BuiltFor(**place, version=version, cc=ccs, unsupported_gpu=device.cc not in RTX_CCS)
     if header.startswith(_RTX_MAGIC):
         raise BadInput(f"{path}: is a TensorRT-RTX engine. Import it with:  --runtime {RTX}")
+    version = with_build_number(version)
     _require_possible(device, version, flags)
     return BuiltFor(
         **place,

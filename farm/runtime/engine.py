@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from farm.errors import BadInput
 from farm.records import CLASSIC, RTX, Entry, Profile, Tensor
 from farm.runtime.cuda import current, stream_handle
 from farm.runtime.scratch import Scratch
+from farm.store.metadata import read_metadata
 from farm.util.extras import require
 
 if TYPE_CHECKING:
@@ -87,6 +89,11 @@ class Engine:
     @property
     def profiles(self) -> tuple[Profile, ...]:
         return self._signature.profiles
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """What the graph says of itself, like its class names."""
+        return read_metadata(self.entry, self.files)
 
     @property
     def loaded(self) -> bool:

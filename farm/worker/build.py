@@ -18,6 +18,7 @@ from farm.system.cuda import Gpu
 from farm.system.host import host_l4t, host_os
 from farm.util.hashing import hash_value
 from farm.util.progress import Event
+from farm.worker.build_failures import diagnosing
 from farm.worker.task_context import TaskContext
 from farm.worker.tasks import Task
 from farm.worker.timing_cache import SharedTimingCache
@@ -57,19 +58,27 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     )
     original = context.graph(task.source)
     context.progress(Event("build", task.name))
+    if recipe.rewrites.open_batch or recipe.rewrites.repairs:
+        from farm.graph.equivalence import confirm_rewrites
+
+        if doubt := confirm_rewrites(original, task.source, recipe.rewrites, recipe.profiles[0]):
+            context.progress(Event("warning", f"{task.name}: {doubt}"))
     graph = rewritten(original, task.source.sha256, recipe.rewrites, task.kept_fp32)
     for plugin in recipe.plugins:
         context.fetch(plugin, plugin.name)
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]
-    network = _convert_with_timings(task, context, graph, reads if graph == original else [graph.parent])
+    with diagnosing(task.source.info, recipe, context):
+        network = _convert_with_timings(task, context, graph, reads if graph == original else [graph.parent])
     context.free()
     context.require_unchanged(task.source, original)
     blob = context.upload(context.folder / ENGINE_FILE, task.name)
+    # A caller gets each output in the graph's type, unless io_precision chose another.
+    outputs = tuple(t for t in task.source.info.outputs if t.name not in dict(recipe.rewrites.io_types))
     return EngineArtifact(
         **dict(blob),
         command=recipe.command(),
         inputs=_tensors(network["inputs"], task.source.info.inputs),
-        outputs=_tensors(network["outputs"], task.source.info.outputs),
+        outputs=_tensors(network["outputs"], outputs),
         profiles=recipe.profiles,
         analysis=task.analysis,
         built_for=built_for(recipe, context.toolchain, context.gpu),
@@ -85,7 +94,8 @@ def _convert(
     alike = [digest for part, digest in recipe.parts.items() if part != "shapes"]
     request = {
         "op": "convert",
-        "arguments": [*arguments, *extra],
+        # Polygraphy would go by the file's name, which may end in anything.
+        "arguments": [*arguments, "--model-type", "onnx", *extra],
         "folder": str(context.folder),
         "valued": task.valued,
         "plugins": [plugin.name for plugin in recipe.plugins],

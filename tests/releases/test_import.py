@@ -1,7 +1,10 @@
 """Importing. The TensorRT-RTX engine is real; the bytes that stand for classic engines are made up."""
 
+import gzip
 import json
 import os
+import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +13,7 @@ import pytest
 
 import farm
 from farm.store.channels import read_channel
+from farm.store.metadata import read_metadata
 from farm.util.hashing import hash_file
 from tests.support import graphs
 from tests.support.cli import farm_cli
@@ -17,6 +21,7 @@ from tests.support.deploy import DEVICE, L4
 from tests.support.releases import make_entry, publish
 from tests.support.toolchains import rtx_version
 
+PLAN = b"ftrt" + bytes(60)
 RTX_VERSION = rtx_version()
 RTX_DEVICE = {"gpu": "RTX 4090", "runtimes": {"tensorrt-rtx": RTX_VERSION}}
 
@@ -66,14 +71,14 @@ def test_a_header_that_contradicts_the_claim(rtx_engine, store):
     [
         (b"", {}, (), "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", {}, (), "Git LFS pointer"),
-        (b"x", {}, ("--runtime", "tensorrt=10.16"), "all four numbers"),
-        (b"x", {}, ("--runtime", "tensorrt-rtx"), "has no TensorRT-RTX"),
-        (b"x", {}, ("--runtime", "tensorrt=10.8.0.43", "--trt-same-cc-compatible"), "10.9 or newer"),
-        (b"x", {}, ("--ampere-plus", "--trt-same-cc-compatible"), "one hardware level"),
-        (b"x", {"gpu": "T4"}, ("--ampere-plus",), "CC 8.0"),
-        (b"x", {"gpu": "Jetson AGX Orin"}, ("--ampere-plus",), "Jetson"),
-        (b"x", {"gpu": None, "cc": 8.9}, (), 'Add "gpu"'),
-        (b"x", {}, ("--target", "../up"), "cannot be a name"),
+        (PLAN, {}, ("--runtime", "tensorrt=10.16"), "all four numbers"),
+        (PLAN, {}, ("--runtime", "tensorrt-rtx"), "has no TensorRT-RTX"),
+        (PLAN, {}, ("--runtime", "tensorrt=10.8.0.43", "--trt-same-cc-compatible"), "10.9 or newer"),
+        (PLAN, {}, ("--ampere-plus", "--trt-same-cc-compatible"), "one hardware level"),
+        (PLAN, {"gpu": "T4"}, ("--ampere-plus",), "CC 8.0"),
+        (PLAN, {"gpu": "Jetson AGX Orin"}, ("--ampere-plus",), "Jetson"),
+        (PLAN, {"gpu": None, "cc": 8.9}, (), 'Add "gpu"'),
+        (PLAN, {}, ("--target", "../up"), "cannot be a name"),
     ],
 )
 def test_impossible_claims(data, device, options, message):
@@ -81,12 +86,12 @@ def test_impossible_claims(data, device, options, message):
 
 
 def test_different_imports_stand_side_by_side_and_a_repeat_changes_nothing(store):
-    adopt(b"replaced", L4)
-    adopt(b"exact", L4)
-    adopt(b"same cc", L4, "--trt-same-cc-compatible")
-    adopt(b"any", L4, "--ampere-plus", "--trt-forward-compatible")
-    adopt(b"windows", L4 | {"os": "windows"})
-    adopt(b"exact", L4)
+    adopt(PLAN + b"replaced", L4)
+    adopt(PLAN + b"exact", L4)
+    adopt(PLAN + b"same cc", L4, "--trt-same-cc-compatible")
+    adopt(PLAN + b"any", L4, "--ampere-plus", "--trt-forward-compatible")
+    adopt(PLAN + b"windows", L4 | {"os": "windows"})
+    adopt(PLAN + b"exact", L4)
     release = read_channel(store, "latest")
     assert (len(release.manifest.engines), release.step.sequence) == (4, 5)
 
@@ -94,9 +99,9 @@ def test_different_imports_stand_side_by_side_and_a_repeat_changes_nothing(store
         return farm.pull("m", store=store, device=L4 | {"gpu": gpu}, **options).pulled[0].path.read_bytes()
 
     assert [served("L4"), served("L40"), served("H100", allow_host_code=True)] == [
-        b"exact",
-        b"same cc",
-        b"any",
+        PLAN + b"exact",
+        PLAN + b"same cc",
+        PLAN + b"any",
     ]
     with pytest.raises(farm.NoEngineFits, match="--allow-host-code"):
         served("H100")
@@ -104,9 +109,9 @@ def test_different_imports_stand_side_by_side_and_a_repeat_changes_nothing(store
 
 def test_an_import_keeps_the_job_files_order_and_its_other_slots(store):
     publish(store, make_entry(store, b"built", precision="bf16"), make_entry(store, rank=1))
-    assert adopt(b"x", L4, "--target", "l4")["rank"] == 1
+    assert adopt(PLAN, L4, "--target", "l4")["rank"] == 1
     assert farm.pull("m", store=store, device=DEVICE).pulled[0].path.read_bytes() == b"built"
-    assert farm.pull("m", store=store, target="l4").pulled[0].path.read_bytes() == b"x"
+    assert farm.pull("m", store=store, target="l4").pulled[0].path.read_bytes() == PLAN
 
 
 def test_an_import_warns_of_the_ccs_that_it_leaves_unserved(rtx_engine, store, caplog):
@@ -114,3 +119,44 @@ def test_an_import_warns_of_the_ccs_that_it_leaves_unserved(rtx_engine, store, c
     Path("a.engine").write_bytes(rtx_engine)
     farm.import_engine("a.engine", model="m", precision="fp16", device=RTX_DEVICE, target="t", store=store)
     assert "also served CC 12.0." in caplog.text
+
+
+def with_header(metadata, plan):
+    text = metadata if isinstance(metadata, bytes) else json.dumps(metadata).encode()
+    return struct.pack("<i", len(text)) + text + plan
+
+
+def test_the_plan_is_taken_out_of_an_ultralytics_file_and_its_header_kept(rtx_engine):
+    small = {"task": "detect", "names": {"0": "cat"}}
+    large = small | {"names": {str(index): f"class {index}" for index in range(1000)}}
+    for metadata, plan, device in [(small, PLAN, L4), (large, PLAN, L4), (small, rtx_engine, RTX_DEVICE)]:
+        assert adopt(with_header(metadata, plan), device)["metadata"]["task"] == "detect"
+        (pulled,) = farm.pull("m", store="store", device=device).pulled
+        assert (pulled.path.read_bytes(), read_metadata(pulled.engine, pulled.files)) == (plan, metadata)
+    assert not list(Path("cache").glob("import-*"))
+
+
+def test_what_is_recognisably_no_engine_is_refused(store):
+    graph = graphs.relu(Path("model.onnx")).read_bytes()
+    Path("folder").mkdir()
+    Path("folder/a.engine").write_bytes(PLAN)
+    for data, message in [
+        (b"not an engine\n", "is text"),
+        ("<html>Zugriff verweigert \u00fc</html>".encode(), "is text"),
+        ("a log".encode("utf-16"), "is text"),
+        (graph, "is an ONNX graph"),
+        (gzip.compress(PLAN), "is an archive"),
+        (Path(shutil.make_archive("a", "tar", "folder")).read_bytes(), "is an archive"),
+        (Path(shutil.make_archive("a", "zip", "folder")).read_bytes(), "is a zip archive"),
+        (struct.pack("<q", 9) + b'{"w": {}}', "is a file of weights"),
+        (with_header({"task": "detect"}, b""), "what follows its header is empty"),
+        (with_header({"task": "detect"}, PLAN)[:10], "its JSON header cannot be read"),
+        (with_header(b'{"a":' * 70 + b"1" + b"}" * 70, PLAN), "nested deeper"),
+    ]:
+        assert message in adopt(data, L4, code=2)["error"]
+    assert read_channel(store, "latest") is None
+
+
+def test_an_engine_of_a_release_that_tells_three_numbers_reaches_those_who_know_four():
+    assert adopt(PLAN, L4, "--runtime", "tensorrt=8.6.1")["built_for"]["version"] == "8.6.1.0"
+    assert farm.pull("m", store="store", device=L4, runtime="tensorrt=8.6.1.6-1+cuda12.0").pulled

@@ -27,7 +27,7 @@ def convert(request: dict[str, Any]) -> dict[str, Any]:
     request: {runtime, arguments, folder, valued: [input names], plugins: [files in the folder],
               forward_compatible, network: a name under which to keep the parsed graph, or null}
     """
-    _streamline(request["runtime"])
+    _streamline(request["runtime"], any(word.startswith(("-v", "--verb")) for word in request["arguments"]))
     described: dict[str, Any] = {}
     name, forward = request["network"] or "", request["forward_compatible"]
     plugins = [Path(request["folder"], file) for file in request["plugins"]]
@@ -68,9 +68,11 @@ def convert(request: dict[str, Any]) -> dict[str, Any]:
 
 
 @cache
-def _streamline(runtime: str) -> None:
+def _streamline(runtime: str, verbose: bool) -> None:
     """Spare each build the parsers of Polygraphy's other tools, and thousands of lines that it would drop."""
     TOOL_REGISTRY[:] = [tool for tool in TOOL_REGISTRY if tool.name == "convert"]
+    if verbose:
+        return
     logger, warning = type(get_trt_logger()), int(import_runtime(runtime).Logger.WARNING)
     log = logger.log
     logger.log = lambda self, level, text: log(self, level, text) if int(level) <= warning else None
