@@ -27,7 +27,7 @@ class ObjectInfo:
 
 
 class Backend(ABC):
-    """Objects under keys like `a/b`. Each appears whole or not at all.
+    """A place that holds objects under keys like `a/b`. Each appears whole or not at all.
 
     Faults that may pass are raised as `StoreUnavailable`, and missing rights as `BadInput`.
     """

@@ -71,7 +71,7 @@ def _summary(info: ObjectInfo, record: Record) -> _Cached:
         case LogRecord():
             subject = blob_key(record.engine) if record.engine else _about(record.key)
         case ReferenceRecord():
-            subject = _about(record.source)
+            subject = _about(record.source, record.samples)
         case AnalysisRecord():
             subject = _about(record.source)
     return _Cached(info, subject, tuple(names), isinstance(record, CheckRecord) and bool(record.failure))
