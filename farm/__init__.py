@@ -38,6 +38,7 @@ _EXPORTS = {
     "farm.compat.device": ("Device",),
     "farm.config.models": ("ModelConfig", "TargetConfig", "BuilderConfig", "VerifyConfig", "ShapeOptions"),
     "farm.config.registry": ("register",),
+    "farm.deploy.check_summary": ("CheckSummary",),
     "farm.deploy.choose": ("Rejection",),
     "farm.deploy.results": ("PullResult", "PulledEngine"),
     "farm.driver.results": ("SubmitResult", "BuildReport"),
@@ -114,6 +115,7 @@ if TYPE_CHECKING:
     from farm.config.models import TargetConfig as TargetConfig
     from farm.config.models import VerifyConfig as VerifyConfig
     from farm.config.registry import register as register
+    from farm.deploy.check_summary import CheckSummary as CheckSummary
     from farm.deploy.choose import Rejection as Rejection
     from farm.deploy.results import PulledEngine as PulledEngine
     from farm.deploy.results import PullResult as PullResult

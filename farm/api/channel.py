@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from farm.deploy.check_summary import CheckSummary, summarize
 from farm.errors import BadInput
-from farm.records import FORMAT, Entry, Manifest, Value
+from farm.records import Entry, Manifest, Value
 from farm.releases.selection import select_models
 from farm.store import layout
 from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_trusted
@@ -28,6 +29,7 @@ class LsResult(Value):
     manifest: str | None
     sequence: int | None
     engines: tuple[Entry, ...]
+    checks: CheckSummary
 
 
 class LogsResult(Value):
@@ -64,18 +66,22 @@ def ls(
     opened = open_store(store)
     if manifest is not None:
         found = manifest_at(opened, manifest)
-        content = found.manifest
-        return LsResult(format=content.format, manifest=found.digest, sequence=None, engines=content.engines)
+        return _listing(found.manifest, found.digest, None)
     keys = load_keys(trust=trust)
     release = read_channel(opened, channel)
     if release is None:
-        return LsResult(format=FORMAT, manifest=None, sequence=0, engines=())
+        return _listing(Manifest(), None, 0)
     require_trusted(release.step, channel, keys)
+    return _listing(release.manifest, release.step.manifest, release.step.sequence)
+
+
+def _listing(manifest: Manifest, digest: str | None, sequence: int | None) -> LsResult:
     return LsResult(
-        format=release.manifest.format,
-        manifest=release.step.manifest,
-        sequence=release.step.sequence,
-        engines=release.manifest.engines,
+        format=manifest.format,
+        manifest=digest,
+        sequence=sequence,
+        engines=manifest.engines,
+        checks=summarize(manifest.engines),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
+from farm.deploy.check_summary import CheckSummary, summarize
 from farm.errors import BadInput
 from farm.records import Manifest, Step, Value
 from farm.releases.diff import Change, changes_between
@@ -24,7 +25,10 @@ from farm.util.text import split_list
 
 
 class MoveResult(Value):
-    """Where a channel stands now. `moved` is false if it held this already, and no step was made."""
+    """Where a channel stands now. `moved` is false if it held this already, and no step was made.
+
+    `checks` covers all that the channel holds.
+    """
 
     channel: str
     manifest: str
@@ -32,6 +36,7 @@ class MoveResult(Value):
     moved: bool
     restores: int | None
     changes: tuple[Change, ...]
+    checks: CheckSummary
 
 
 class HistoryStep(Step):
@@ -81,6 +86,7 @@ def _moved(channel: str, old: Release | None, new: Release, restores: int | None
         moved=old is None or old.digest != new.digest,
         restores=restores,
         changes=changes_between(old.manifest if old else Manifest(), new.manifest),
+        checks=summarize(new.manifest.engines),
     )
 
 

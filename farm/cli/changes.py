@@ -18,13 +18,13 @@ Models = Annotated[
 
 def show_move(result: MoveResult) -> None:
     where = f"step {result.sequence}, manifest {result.manifest}"
-    if not result.moved:
-        say(f'Channel "{result.channel}" holds this already: {where}')
-        return
     if result.changes:
         show_changes(result.changes)
+    if result.checks.engines:
+        say(result.checks.sentences())
     back = "" if result.restores is None else f" went back to step {result.restores} and"
-    say(f'Channel "{result.channel}"{back} is now at {where}')
+    stands = f"{back} is now at" if result.moved else " holds this already:"
+    say(f'Channel "{result.channel}"{stands} {where}')
 
 
 def show_changes(changes: Sequence[Change]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from farm.deploy.check_summary import CheckSummary, summarize
 from farm.deploy.choose import Rejection
 from farm.records import Blob, Entry
 
@@ -46,6 +47,10 @@ class PullResult:
     pulled: tuple[PulledEngine, ...]
     rejected: tuple[Rejection, ...]
 
+    @property
+    def checks(self) -> CheckSummary:
+        return summarize(pulled.engine for pulled in self.pulled)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "manifest": self.manifest,
@@ -53,4 +58,5 @@ class PullResult:
             "stale": self.stale,
             "pulled": [pulled.to_json() for pulled in self.pulled],
             "rejected": [rejection.to_json() for rejection in self.rejected],
+            "checks": self.checks.to_json(),
         }

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
 
+from farm.compat.failures import what_is_left
 from farm.compat.versions import runtime_title
+from farm.deploy.check_summary import describe_analysis, inputs_of, summarize
 from farm.records import Check, Entry, Step, Value
 from farm.store.logs import BuildLog
 from farm.util.text import format_size, precision_title
@@ -141,8 +143,13 @@ def _matrix(overview: Overview) -> str:
         "Compared: ran on a GPU, and its outputs matched the reference. Loaded: ran, with no comparison. "
         "Built: not yet run on a GPU. Stale: built from other weights than the model's other engines."
     )
+    checked = _tag("p", summarize(overview.engines).sentences())
     return _tag(
-        "section", _tag("h2", "Engines"), _tag("div.matrix", table, tabindex="0"), _tag("p.quiet", legend)
+        "section",
+        _tag("h2", "Engines"),
+        checked,
+        _tag("div.matrix", table, tabindex="0"),
+        _tag("p.quiet", legend),
     )
 
 
@@ -174,11 +181,15 @@ def _engine(entry: Entry) -> _Html:
     facts += ["imported"] if entry.imported else []
     not_run = [cc for cc in dict.fromkeys((*place.cc, *entry.unchecked)) if not entry.reaches("loaded", cc)]
     facts += [f"not run on {', '.join(not_run)}"] if entry.checks and not_run else []
-    lines = (_tag("div.quiet", " · ".join(facts)), *map(_check, entry.checks))
+    facts += [f"a failed check left it only {what_is_left(entry)}"] if entry.narrowed_from else []
+    lines = [_tag("div.quiet", " · ".join(facts))]
+    if entry.analysis:
+        lines.append(_tag("div.check", _tag("span.quiet", "CPU: "), describe_analysis(entry.analysis)))
+    lines += (_check(check, entry) for check in entry.checks)
     return _tag("div.engine", title, *lines, title=f"sha256 {entry.sha256}")
 
 
-def _check(check: Check) -> _Html:
+def _check(check: Check, entry: Entry) -> _Html:
     facts = []
     if check.latency_ms:
         facts.append(f"{check.latency_ms.median:.3g} ms (p99 {check.latency_ms.p99:.3g})")
@@ -186,6 +197,8 @@ def _check(check: Check) -> _Html:
         absolute = max(error.max_abs for error in check.errors.values())
         relative = max(error.max_rel for error in check.errors.values())
         facts.append(f"largest error {absolute:.2g} ({relative * 100:.2g}%)")
+    if check.level == "compared":
+        facts.append("real inputs" if inputs_of(check, entry) == "samples" else "synthetic inputs")
     facts += [check.note] if check.note else []
     return _tag("div.check", _tag("span.quiet", f"{check.gpu}: "), " · ".join(facts) or check.level)
 

@@ -39,7 +39,8 @@ def log(store, model, key, status, text, age=0):
 
 
 def test_ls_of_an_empty_channel_is_an_empty_list(store):
-    assert farm_cli("ls", "--json").json == {"format": 1, "manifest": None, "sequence": 0, "engines": []}
+    empty = {"format": 1, "manifest": None, "sequence": 0, "engines": []}
+    assert farm_cli("ls", "--json").json == empty | {"checks": farm.CheckSummary().to_json()}
     assert "farm submit" in farm_cli("ls").out
     assert not store.backend.root.exists()
 
@@ -52,6 +53,7 @@ def test_ls_shows_a_channel_or_a_manifest(store):
         "manifest": first,
         "sequence": 1,
         "engines": [entry.to_json()],
+        "checks": farm.CheckSummary(engines=1, synthetic=1).to_json(),
     }
     release(store, m="other")
     shown = farm_cli("ls", "--manifest", f"sha256:{first.upper()}").out

@@ -7,6 +7,7 @@ import typer
 
 from farm.api.channel import LsResult, ls
 from farm.cli.common import Channel, Outcome, Store, Trust, print_table, say
+from farm.compat.failures import what_is_left
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_checks
 from farm.records import Entry
@@ -44,11 +45,14 @@ def _show(listing: LsResult, channel: str, store: str | None) -> None:
         return
     headings = ("model", "precision", "target", "toolchain", "cc", "size", "checked", "notes")
     print_table(headings, map(_row, listing.engines))
+    say(f"\n{listing.checks.sentences()}")
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
     place = entry.built_for
     notes = {"stale": entry.stale, "imported": entry.imported, entry.variant: bool(entry.variant)}
+    if entry.narrowed_from:
+        notes[f"a failed check left it only {what_is_left(entry)}"] = True
     return (
         entry.model,
         precision_title(entry.precision, entry.weights),

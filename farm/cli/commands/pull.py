@@ -7,7 +7,7 @@ import typer
 
 from farm.api.pull import pull
 from farm.cli import common, selection
-from farm.cli.common import Outcome, print_table
+from farm.cli.common import Outcome, print_table, say
 from farm.cli.display import showing_progress
 from farm.deploy.explain import describe_model
 from farm.store.channels import DEFAULT_CHANNEL
@@ -75,5 +75,9 @@ def command(
         )
         for pulled in result.pulled
     ]
-    headings = ("model", "precision", "target", "downloaded", "path")
-    return Outcome(result.to_json(), lambda: print_table(headings, rows))
+
+    def show() -> None:
+        print_table(("model", "precision", "target", "downloaded", "path"), rows)
+        say(f"\n{result.checks.sentences()}")
+
+    return Outcome(result.to_json(), show)
