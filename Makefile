@@ -5,13 +5,17 @@ TOOLS := .venv/tools
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench wheel
+.PHONY: run test test-hosts lint bench wheel
 
 run: .venv/run.stamp
 	$(BIN)/farm submit --models all
 
 test: lint $(TOOLS)/stamp
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not hosts' $(ARGS)
+
+# As root: a cluster of separate hosts with Ray's autoscaler, and the Dockerfiles.
+test-hosts: .venv/dev.stamp
+	$(BIN)/pytest -n 2 --dist loadgroup -m hosts $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
