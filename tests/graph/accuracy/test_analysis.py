@@ -1,0 +1,221 @@
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from farm.errors import FarmError
+from farm.graph.accuracy.analysis import analyze_graph
+from farm.graph.accuracy.findings import GraphAnalysis, GraphTooLarge, UnsoundGraph
+from farm.graph.accuracy.shapes import analysis_shapes
+from farm.graph.info import Rewrites, SourceFile
+from farm.graph.passes.mixed_precision_patterns import unmatched_patterns
+from farm.graph.passes.pipeline import rewritten
+from farm.util.hashing import hash_file
+from tests.graph.accuracy.support import (
+    FP16,
+    analyze,
+    fp16_error,
+    log_mel,
+    profile_of,
+    rows,
+    source_of,
+    special_token,
+)
+from tests.support import graphs
+from tests.support.networks import FLOAT, INT64, Network, behind_links, bert_like, ints, overflowing
+
+X = {"x": np.random.default_rng(7).standard_normal((4, 64), dtype=np.float32)}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "graph/m.onnx"
+
+
+def dense(net, x="x", **options):
+    return net.MatMul(x, net.random(64, 64, scale=0.125), **options)
+
+
+def cancelling(net, x):
+    """Nothing leaves fp16's range, but 4,000 leaves it no digits after the point."""
+    return net.Sub(net.Add(x, 4000.0, name="add"), 4000.0, name="sub")
+
+
+def test_a_sound_graph_keeps_nothing_although_its_mask_is_huge(path):
+    result = analyze(bert_like(path), sequence=(1, 32, 64))
+    assert (result.inputs, result.kept_fp32, result.note) == ("synthetic", (), "")
+    assert 1e-4 < result.errors["hidden"].max_rel < 0.01
+
+
+@pytest.mark.parametrize(("token", "length"), [(1, 8), (4999, 8), (3, 1), (4996, 1)])
+def test_a_special_token_is_found_without_samples(path, token, length):
+    kept = analyze(special_token(path, token, length)).kept_fp32
+    assert "down" in kept and "head" not in kept
+    sentence = {"ids": np.array([[token, 410, 77, 3021, 9, 0, 0, 0][:length]])}
+    assert fp16_error(path, sentence, kept) < 0.02 < fp16_error(path, sentence)
+
+
+def test_samples_reach_what_synthetic_inputs_miss(path):
+    sentence = {"ids": np.array([[2500, 410, 77, 3021, 9, 0, 0, 0]])}
+    assert analyze(special_token(path, 2500)).kept_fp32 == ()
+    result = analyze(path, samples=sentence)
+    assert result.inputs == "samples" and fp16_error(path, sentence, result.kept_fp32) < 0.02
+
+
+def test_quiet_sound_keeps_only_the_node_that_underflows(path):
+    assert analyze(log_mel(path)).kept_fp32 == ("mel",)
+    quiet = {"x": np.random.default_rng(3).standard_normal((1, 1, 512), dtype=np.float32) * 4e-5}
+    assert fp16_error(path, quiet, ["mel"]) < 0.02 < fp16_error(path, quiet)
+
+
+def test_an_overflow_that_only_a_loud_signal_causes(path):
+    net = Network()
+    large = net.Relu(net.MatMul("x", net.random(64, 64, scale=400.0), name="gain"))
+    dense(net, net.Tanh(net.Mul(large, 1e-3)), name="head", out="y")
+    kept = analyze(rows(net, path)).kept_fp32
+    assert "gain" in kept and "head" not in kept
+    loud = {"x": X["x"] * 10}
+    assert fp16_error(path, loud, kept) < 0.02
+
+
+def test_lost_digits_widen_only_the_nodes_that_lose_them(path):
+    net = Network()
+    dense(net, net.Relu(cancelling(net, net.Relu(dense(net)))), out="y")
+    assert analyze(rows(net, path)).kept_fp32 == ("add", "sub")
+    assert fp16_error(path, X, ["add", "sub"]) < 0.02 < fp16_error(path, X)
+    assert analyze(path, Rewrites("fp16", keep_fp32=("add",))).kept_fp32 == ("sub",)
+
+
+def test_nodes_in_branches_and_functions_are_kept_too(path):
+    branch, other, net = Network("then"), Network("else"), Network()
+    dense(branch, cancelling(branch, "x"), out="a")
+    dense(other, out="b")
+    bodies = {
+        "then_branch": branch.graph({}, {"a": (FLOAT, None)}),
+        "else_branch": other.graph({}, {"b": (FLOAT, None)}),
+    }
+    net.If(net.Greater(net.Size("x"), np.int64(0)), out="y", **bodies)
+    assert analyze(rows(net, path)).kept_fp32 == ("add", "sub")
+
+    weight = numpy_helper.from_array(net.random(64, 64, scale=1e4))
+    body = [
+        helper.make_node("Constant", [], ["w"], value=weight),
+        helper.make_node("MatMul", ["a", "w"], ["b"]),
+    ]
+    function = helper.make_function("local", "Layer", ["a"], ["b"], body, [helper.make_opsetid("", 17)])
+    net = Network()
+    net.Layer(dense(net), domain="local", out="y")
+    (kept,) = analyze(rows(net, path, functions=[function])).kept_fp32
+    assert fp16_error(path, X, [kept]) < 0.02 < fp16_error(path, X)
+
+
+@pytest.mark.parametrize("name", ["", "same"])
+def test_nodes_without_a_name_of_their_own_get_one_that_lasts(path, name):
+    model = onnx.load(overflowing(path))
+    for node in model.graph.node:
+        node.name = name
+    onnx.save(model, path)
+    kept = analyze(path).kept_fp32
+    assert kept[-1] == "MatMul->y" and fp16_error(path, X, kept) < 0.02
+    with pytest.raises(FarmError, match='keeps node "gone"'):
+        rewritten(path, hash_file(path), FP16, ["gone"])
+
+
+def test_an_engine_with_nothing_left_in_fp16_says_so(path):
+    net = Network()
+    net.MatMul("x", net.random(64, 64, scale=1e4), name="only", out="y")
+    result = analyze(rows(net, path))
+    assert result.kept_fp32 == ("only",) and "gains nothing" in result.note
+
+
+def test_when_nothing_helps_the_first_wrong_node_is_named(path):
+    net = Network()
+    net.Relu(net.MatMul(dense(net), net.random(64, 64, scale=1e4), name="large"), out="y")
+    with pytest.raises(UnsoundGraph, match=r'from node "large" on.*output "y" has NaN or infinity'):
+        analyze(rows(net, path), Rewrites("fp16", io_types=(("y", "fp16"),)))
+
+
+def test_bf16_is_measured_and_fp32_only_run(path):
+    result = analyze(overflowing(path), Rewrites("bf16"))
+    assert result.kept_fp32 == () and 1e-3 < result.errors["y"].max_rel < 0.04
+    assert analyze(path, Rewrites()) == GraphAnalysis()
+    net = Network()
+    dense(net, cancelling(net, "x"), out="y")
+    result = analyze(rows(net, path), Rewrites("bf16"))
+    assert result.kept_fp32 == () and result.note.startswith('In bf16, for the ordinary inputs, output "y"')
+
+
+def test_external_data_behind_links(path):
+    net = Network()
+    dense(net, out="y")
+    linked = behind_links(rows(net, path, save_as_external_data=True, location="w"), path.parent.parent)
+    assert 0 < analyze(linked).errors["y"].max_rel < 0.01
+
+
+def test_inputs_that_the_source_cannot_take_are_dropped(path):
+    net = Network()
+    net.Sqrt(net.Sub(1.0, net.Mul("x", "x")), out="y")
+    result = analyze(rows(net, path), samples=X)
+    assert (result.inputs, result.note) == ("synthetic", "The samples were left out: the graph gives NaN.")
+    assert result.errors["y"].max_rel < 0.01
+    net = Network()
+    net.Sqrt(net.Sub(-1.0, net.Mul("x", "x")), out="y")
+    assert analyze(rows(net, path)).note == "Not analysed: on synthetic inputs, the graph gives NaN."
+
+
+def test_a_plugin_is_not_analysed_and_not_refused(path):
+    note = "Not analysed: ONNX Runtime does not have the custom operator made.up.Frobnicate."
+    assert analyze(graphs.unsupported(path)) == GraphAnalysis(note=note)
+
+
+@pytest.mark.parametrize("size", [8, 64])
+@pytest.mark.parametrize(("dtype", "kind"), [(np.float32, FLOAT), (ml_dtypes.bfloat16, TensorProto.BFLOAT16)])
+def test_a_nan_weight_is_refused(path, size, dtype, kind):
+    weight = np.ones((64, size), dtype)
+    weight[-1, -1] = np.nan
+    net = Network()
+    net.MatMul("x", weight, out="y")
+    with pytest.raises(UnsoundGraph, match='the weight "weight_0" holds NaN'):
+        analyze(rows(net, path, size, kind), Rewrites())
+
+
+def test_nan_as_a_filler_is_no_weight(path):
+    net = Network()
+    net.Where(net.Less("x", 1e9), "x", float("nan"), out="y")
+    assert analyze(rows(net, path), Rewrites()) == GraphAnalysis()
+
+
+def test_a_baked_batch_is_refused_for_the_profiles_that_need_another(path):
+    net = Network()
+    dense(net, net.Reshape("x", ints(1, 64), name="/Reshape"), out="y")
+    assert analyze(rows(net, path), batch=(1, 1, 1)).note == ""
+    with pytest.raises(
+        UnsoundGraph, match=r'profile\'s max.*"x" \[2, 64\], node "/Reshape" fails: The input'
+    ):
+        analyze(path, Rewrites(), batch=(1, 1, 8))
+    with pytest.raises(UnsoundGraph, match=r'profile\'s min.*"x" \[3, 64\], node "/Reshape"'):
+        analyze(path, batch=(3, 3, 8))
+
+
+@pytest.mark.parametrize("use", ["shape", "index"])
+def test_a_failure_that_made_up_values_may_cause_is_no_verdict(path, use):
+    net = Network()
+    grid = net.Add("grid", ints(90, 90))
+    (net.Reshape if use == "shape" else net.Gather)("x", grid, out="y")
+    net.save(path, {"x": (FLOAT, [64]), "grid": (INT64, ["two"])}, {"y": (FLOAT, None)})
+    assert analyze(path, two=(2, 2, 2)).note.startswith("Not analysed: on synthetic inputs")
+
+
+def test_a_graph_too_large_for_this_machine(path):
+    source = source_of(overflowing(path))
+    huge = replace(source, files=(*source.files, SourceFile("weights", "0" * 64, 1 << 50)))
+    with pytest.raises(GraphTooLarge, match="needs about"):
+        analyze_graph(path, huge, FP16, analysis_shapes(source.info, [profile_of(source.info)]))
+
+
+def test_patterns_that_match_nothing(path):
+    found = unmatched_patterns(overflowing(path), ["MatMul", "/Relu_*", "Matmul"])
+    assert list(found) == ["Matmul"] and 'Did you mean "MatMul"' in found["Matmul"]
