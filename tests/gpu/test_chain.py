@@ -8,6 +8,7 @@ import pytest
 
 import farm
 from farm.graph.accuracy.compare import compare
+from tests.graph.accuracy.support import evaluate, log_mel, special_token
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
@@ -71,10 +72,28 @@ def test_from_submit_to_right_answers(here):
 
 
 def test_an_overflow_in_fp16_is_caught_and_remembered(here):
-    write_jobs({"m": model(overflowing(Path("m.onnx")), precision=["fp16", "fp32"])}, {"local": here})
+    unmeasured = model(overflowing(Path("m.onnx")), precision=["fp16", "fp32"], analyze=False)
+    write_jobs({"m": unmeasured}, {"local": here})
     assert statuses(farm.build()) == ["failed", "built"]
     assert statuses(farm.build()) == ["failed", "cached"]
     assert entries() == []
+
+
+@pytest.mark.parametrize("name", ["special_token", "log_mel"])
+def test_an_edge_that_breaks_fp16_fails_the_check_unless_the_analysis_keeps_its_nodes(here, name):
+    path = Path("m.onnx")
+    if name == "special_token":
+        special_token(path, 1)
+        real, dims = {"ids": np.array([[410, 77, 3021, 9, 1, 0, 0, 0]])}, {"batch": [1, 1, 2]}
+    else:
+        log_mel(path)
+        real, dims = {"x": np.random.default_rng(3).standard_normal((1, 1, 512), np.float32) * 2e-5}, {}
+    keys = {"onnx": str(path), "precision": "fp16", "dims": dims}
+    write_jobs({"measured": keys, "unmeasured": keys | {"analyze": False}}, {"local": here})
+    assert statuses(farm.build(require_check="compared")) == ["built", "failed"]
+    with farm.load("measured") as engine:
+        assert engine.entry.analysis.kept_fp32 and engine.entry.checks[0].inputs == "synthetic"
+        assert compare(engine(**real), {"y": evaluate(path, real)}, "fp16").failure is None
 
 
 def test_load_builds_what_is_missing_and_verify_checks_an_import(here):

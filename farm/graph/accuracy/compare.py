@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from farm.graph.accuracy.shapes import COMPARE_VERSION as COMPARE_VERSION
 from farm.records import Deviation
 
 if TYPE_CHECKING:

@@ -9,28 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from farm.errors import IntegrityError
 from farm.graph import lazy_weights
 from farm.graph.accuracy.cases import Case, make_cases, points, user_samples
-from farm.graph.accuracy.cpu import CannotRun, CpuGraph
+from farm.graph.accuracy.cpu import CannotRun
 from farm.graph.accuracy.findings import InputKind
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
-from farm.graph.accuracy.sample_files import Arrays, Samples, numpy_dtype
+from farm.graph.accuracy.sample_files import Samples, numpy_dtype
 from farm.graph.accuracy.shapes import small_shapes
 from farm.graph.accuracy.source_graph import SourceGraph, SourceRun
 from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import GraphInfo, Source
 from farm.graph.passes.mixed_precision import named_nodes
 from farm.graph.passes.pipeline import rewrite_errors
+from farm.graph.passes.truncate import truncate
 from farm.records import Profile
-from farm.system.host import available_memory
 from farm.util.files import replacing
 
 _ARRAYS = ("inputs", "expected", "sensitivity")
-_free_memory = available_memory
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def write_reference(
         model, weights = lazy_weights.load(graph)
         model = named_nodes(model)
     try:
-        original = SourceGraph(model, weights, source.info)
+        original = _source_graph(model, weights, source.info)
     except CannotRun as reason:
         reference = without_reference(graph, source, profiles, str(reason), inputs=inputs, outputs=outputs)
     else:
@@ -68,6 +68,16 @@ def write_reference(
         reference = _compute(original, graph, source.info, profiles, samples)
     _save(reference, path)
     return reference.note
+
+
+def _source_graph(model: onnx.ModelProto, weights: lazy_weights.Weights, info: GraphInfo) -> SourceGraph:
+    try:
+        return SourceGraph(model, weights, info)
+    except CannotRun:
+        if not info.doubles:
+            raise
+    # ONNX Runtime lacks some operators in double. The engine has floats in their place too.
+    return SourceGraph(truncate(model), weights, info)
 
 
 def without_reference(
@@ -163,21 +173,3 @@ def read_reference(path: Path) -> CheckReference:
         raise IntegrityError(
             f"{path} is not a reference that this release can read. Run:  farm fsck"
         ) from error
-
-
-class NoReference(Exception):
-    """The graph cannot be run here. The message is the reason, in one line."""
-
-
-def reference_outputs(graph: Path, info: GraphInfo, source_size: int, cases: Sequence[Case]) -> list[Arrays]:
-    """The outputs for each case: those that the user expects, else computed ones."""
-    if all(case.expected for case in cases):
-        return [case.expected or {} for case in cases]
-    if 3 * source_size > _free_memory():
-        raise NoReference("the graph is too large to run on this machine's CPU")
-    model, weights = lazy_weights.load(graph)
-    try:
-        cpu = CpuGraph(named_nodes(model), weights)
-        return [case.expected or cpu.run(case.inputs) for case in cases]
-    except CannotRun as reason:
-        raise NoReference(str(reason)) from reason

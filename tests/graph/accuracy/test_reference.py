@@ -6,10 +6,8 @@ import pytest
 from onnx import TensorProto
 
 from farm.errors import IntegrityError
-from farm.graph.accuracy.cases import Case
 from farm.graph.accuracy.compare import TOLERANCES, compare_case
-from farm.graph.accuracy.reference import NoReference, read_reference, reference_outputs
-from farm.graph.inspect import inspect_graph
+from farm.graph.accuracy.reference import read_reference
 from tests.graph.accuracy.support import evaluate, log_mel, reference, rows, special_token
 from tests.support import graphs
 from tests.support.networks import FLOAT, INT64, Network, behind_links
@@ -185,9 +183,9 @@ def test_a_damaged_reference(tmp_path):
         read_reference(file)
 
 
-def test_the_cause_of_a_failed_run_is_one_line(path):
+def test_samples_that_the_graph_cannot_take_are_left_out(path):
     net = Network()
     net.Gather(net.random(3), "x", out="y")
-    net.save(path, {"x": (INT64, [1])}, {"y": (FLOAT, [1])})
-    with pytest.raises(NoReference, match=r"\A[^\n]*out of data bounds[^\n]*\Z"):
-        reference_outputs(path, inspect_graph(path), 1000, [Case("opt", 0, {"x": np.array([7])}, None)])
+    found = reference(net.save(path, {"x": (INT64, [1])}, {"y": (FLOAT, [1])}), {"x": np.array([7])})
+    assert found.inputs == "synthetic" and found.cases[0].expected
+    assert found.note.startswith("Not compared on samples: on the CPU, indices element out of data bounds")
