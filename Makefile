@@ -5,7 +5,7 @@ TOOLS := .venv/tools
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-hosts lint bench wheel
+.PHONY: run test test-hosts test-classic lint bench wheel
 
 run: .venv/run.stamp
 	$(BIN)/farm submit --models all
@@ -16,6 +16,12 @@ test: lint $(TOOLS)/stamp
 # As root: a cluster of separate hosts with Ray's autoscaler, and the Dockerfiles.
 test-hosts: .venv/dev.stamp
 	$(BIN)/pytest -n 2 --dist loadgroup -m hosts $(ARGS)
+
+# On a machine with an NVIDIA GPU. For another version:  make test-classic VERSION=10.16.1.11
+test-classic: .venv/dev.stamp
+	$(BIN)/pip install --quiet $(addsuffix $(if $(VERSION),==$(VERSION)),tensorrt tensorrt-lean)
+	FARM_TEST_RUNTIME=tensorrt $(BIN)/pytest -m gpu tests/gpu/test_classic.py tests/gpu/test_runtime.py \
+		tests/builder tests/runtime $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -42,6 +48,10 @@ $(BIN)/python:
 
 $(TOOLS)/stamp: Makefile | .venv/dev.stamp
 	$(call tool,old-rtx,tensorrt-rtx-cu13==1.6.1.120 tensorrt-rtx-cu13-libs==1.6.1.120 tensorrt-rtx-cu13-bindings==1.6.1.120)
+	$(call tool,bindings-lean,tensorrt-lean-cu13-bindings==10.16.1.11)
+# These two have no wheels for the newest Pythons, where their tests are skipped.
+	-$(call tool,bindings-8,tensorrt-bindings==8.6.1)
+	-$(call tool,bindings-10.3,tensorrt-cu12-bindings==10.3.0)
 	$(call tool,bindings-10,tensorrt-cu13-bindings==10.16.1.11)
 	$(call tool,bindings-11,tensorrt-cu13-bindings==11.4.0.106)
 	$(call tool,triton,tritonclient)

@@ -89,7 +89,10 @@ class SourceRef(Value):
 
 
 class BuiltFor(Value):
-    """Where an engine loads. With `ampere_plus`, `cc` is that of the GPU that built it."""
+    """Where an engine loads. With `ampere_plus`, `cc` is that of the GPU that built it.
+
+    `multiprocessors` and `gpu_memory` are that GPU's. With `embeds_plugins`, the engine loads its own.
+    """
 
     runtime: str
     version: str
@@ -104,6 +107,9 @@ class BuiltFor(Value):
     ampere_plus: bool = False
     host_code: bool = False
     unsupported_gpu: bool = False
+    multiprocessors: int | None = None
+    gpu_memory: int | None = None
+    embeds_plugins: bool = False
 
 
 class Deviation(Value):
@@ -201,6 +207,7 @@ class Entry(EngineArtifact):
     on which the engine has not run. `stale` marks a slot left behind on other weights.
     `weights` is int4 for a float engine whose weights are stored so. `metadata` has the small values
     of the graph's metadata; the large ones are in one of `files`.
+    `batch_axis` says that the graph leads all its inputs and outputs with one dimension.
     `narrowed_from` is where the engine was built to load, if a failed check took some of that away.
     """
 
@@ -223,6 +230,7 @@ class Entry(EngineArtifact):
     metadata: dict[str, Any] = {}
     imported: bool = False
     stale: bool = False
+    batch_axis: bool = False
 
     @property
     def slot(self) -> Slot:

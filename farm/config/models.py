@@ -9,6 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from farm.compat.precisions import clean_precision
 from farm.config import fields
+from farm.config.builder_options import Env, ExtraArgs, Plugins
 from farm.errors import BadInput
 
 LOCAL = "local"
@@ -64,7 +65,9 @@ class BuilderConfig(Config):
     strongly_typed: bool = Field(
         True, description="false: on TensorRT 10, use the builder's precision flags."
     )
-    plugins: fields.Texts = Field((), description="Plugin libraries; they are shipped with the engine.")
+    plugins: Plugins = Field((), description="Plugin libraries to ship with the engine, or a list by target.")
+    extra_args: ExtraArgs = Field((), description="More flags for polygraphy convert.")
+    env: Env = Field({}, description="Variables for the builder. They are part of the build key.")
 
 
 class VerifyConfig(Config):

@@ -1,6 +1,6 @@
 """Reading the job files and pinning the graphs, which gives all that a driver anywhere needs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,7 +10,7 @@ from typing import TypeVar
 from farm.builder.process import ENGINE_FILE, LOG_FILE
 from farm.config.addresses import on_disk
 from farm.config.fields import clean_name
-from farm.config.models import ModelConfig, ShapeOptions
+from farm.config.models import LOCAL, ModelConfig, ShapeOptions
 from farm.config.shapes import require_known_settings, variant_name
 from farm.driver.options import SubmitOptions
 from farm.driver.selection import Selection, precisions_of, select
@@ -19,6 +19,7 @@ from farm.graph.info import Source
 from farm.graph.sources.resolve import materialise, resolve
 from farm.planner.dependent_dims import dimension_names
 from farm.planner.plan import Build, ResolvedModel, plan_builds
+from farm.planner.plugins import TargetPlugins, target_plugins
 from farm.planner.profiles import ResolvedProfiles, resolve_profiles
 from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
 from farm.records import Blob, SideFile, Verification
@@ -72,6 +73,7 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
     for config in selection.models:
         own = tuple(target for each in selection.targets[config.name] for target in targets[each.name])
         side_files = _about(config, files.side_files)
+        plugins = _about(config, partial(files.plugins, own, selection.local))
         for precision in precisions_of(config, options.precisions):
             source = sources.of(config, precision)
             shapes = resolve_profiles(config, source.info.inputs, shape_options)
@@ -84,7 +86,9 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
             metadata, large = split_metadata(source.info.metadata)
             shipped = (*side_files, files.side_file(large)) if large else side_files
             models.append(
-                ResolvedModel(config, name, rank, variant, source, shapes, own, shipped, verify, metadata)
+                ResolvedModel(
+                    config, name, rank, variant, source, shapes, own, shipped, verify, metadata, plugins
+                )
             )
     for warning in filter(None, dict.fromkeys(model.shapes.warning for model in models)):
         progress(Event("warning", warning))
@@ -209,12 +213,27 @@ class _Files:
     def side_file(self, path: Path, plugin: bool = False) -> SideFile:
         return SideFile(**dict(self._blob(str(path))), name=path.name, plugin=plugin)
 
-    def _listed(self, model: ModelConfig) -> Iterator[SideFile]:
-        for paths, plugin in ((model.builder.plugins, True), (model.files, False)):
-            yield from (self.side_file(Path(path), plugin) for path in paths)
+    def plugins(
+        self, targets: Iterable[ResolvedTarget], local: str | None, model: ModelConfig
+    ) -> dict[str, TargetPlugins]:
+        def describe(paths: tuple[str, ...]) -> tuple[SideFile, ...]:
+            return self.side_files(model, paths)[: len(paths)]
 
-    def side_files(self, model: ModelConfig) -> tuple[SideFile, ...]:
-        files, taken = tuple(self._listed(model)), set(_RESERVED_FILES)
+        return {
+            target.config.name: target_plugins(
+                model.builder.plugins,
+                LOCAL if target.config.name == local else target.config.name,
+                target,
+                describe,
+            )
+            for target in targets
+        }
+
+    def side_files(self, model: ModelConfig, plugins: tuple[str, ...] = ()) -> tuple[SideFile, ...]:
+        """The plugins, if any are given, and then the model's files, which all share one folder."""
+        listed = [(path, True) for path in plugins] + [(path, False) for path in model.files]
+        files = tuple(self.side_file(Path(path), plugin) for path, plugin in listed)
+        taken = set(_RESERVED_FILES)
         for file in files:
             if file.name.lower() in taken or (file.plugin and file.name == LOG_FILE):
                 raise BadInput(

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from farm.deploy.check_summary import CheckSummary, inputs_of
 from farm.graph.info import Rewrites
+from farm.planner.batch_axis import has_batch_axis
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
 from farm.records import Analysis, EngineArtifact, Entry, InputKind, SourceRef, Value
@@ -154,7 +155,8 @@ class BuildState:
                     address=model.source.address, revision=model.source.revision, sha256=model.source.sha256
                 ),
                 request={name: digest[:12] for name, digest in recipe.parts.items()},
-                files=model.files,
+                files=(*model.plugins[name].shipped, *model.files),
+                batch_axis=has_batch_axis(model.source.info, model.shapes),
                 verify=model.verify,
                 target_cc=ccs,
                 unchecked=ccs,

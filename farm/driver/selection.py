@@ -23,11 +23,13 @@ class Selection:
     """The models that a submit's options name, and by model all of its targets.
 
     `named` has the targets that the options name, or is None where they name none.
+    `local` is the name that the target "local" has taken from this machine.
     """
 
     models: tuple[ModelConfig, ...]
     targets: dict[str, tuple[TargetConfig, ...]]
     named: tuple[str, ...] | None
+    local: str | None = None
 
 
 def select_models(options: SubmitOptions) -> tuple[Registry, list[ModelConfig]]:
@@ -80,22 +82,23 @@ def select(options: SubmitOptions) -> Selection:
     models = [m for m in models if names is None or any(target.name in names for target in targets[m.name])]
     if not models:
         raise BadInput(f"No selected model is for the target {' or '.join(named)}.")
-    return Selection(tuple(model for model in models if precisions_of(model, asked)), targets, names)
+    chosen = tuple(model for model in models if precisions_of(model, asked))
+    return Selection(chosen, targets, names, fleet.local.name if fleet.local else None)
 
 
 class _Fleet:
     def __init__(self, registry: Registry, named: tuple[str, ...]) -> None:
         self._named = named
         self._targets = dict(registry.targets)
-        self._local: TargetConfig | None = None
+        self.local: TargetConfig | None = None
         if not self._targets:
             implied = TargetConfig(name=LOCAL) if LOCAL in named or find_gpus() else DEFAULT_TARGET
             self._targets[implied.name] = implied
 
     def find(self, name: str, place: str) -> TargetConfig:
         if name == LOCAL:
-            self._local = self._local or _this_machine(self._targets.get(LOCAL) or TargetConfig(name=LOCAL))
-            return self._local
+            self.local = self.local or _this_machine(self._targets.get(LOCAL) or TargetConfig(name=LOCAL))
+            return self.local
         if name not in self._targets:
             raise BadInput(f'{place}: no target is called "{name}". {suggest(name, {*self._targets, LOCAL})}')
         return self._targets[name]

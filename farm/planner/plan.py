@@ -13,6 +13,7 @@ from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import Rewrites, Source
 from farm.graph.obstacles import repairs_for
 from farm.planner.io_types import io_types
+from farm.planner.plugins import TargetPlugins
 from farm.planner.profiles import ResolvedProfiles
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.planner.requirements import Requirements
@@ -37,10 +38,14 @@ class ResolvedModel:
     files: tuple[SideFile, ...] = ()
     verify: Verification | None = None
     metadata: dict[str, str] = field(default_factory=dict)
+    plugins: dict[str, TargetPlugins] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.config.name
+
+    def plugins_of(self, target: ResolvedTarget) -> TargetPlugins:
+        return self.plugins.get(target.config.name, TargetPlugins())
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +95,8 @@ def plan_builds(
         groups: dict[object, list[ResolvedTarget]] = {}
         for target in (resolve_version(model, target) for target in model.targets):
             if not target.config.precision or model.precision in target.config.precision:
-                groups.setdefault(target.lacks(model.precision) or _kind(target), []).append(target)
+                alike = (_kind(target), tuple(file.sha256 for file in model.plugins_of(target).for_build))
+                groups.setdefault(target.lacks(model.precision) or alike, []).append(target)
         for kind, targets in groups.items():
             if chosen := tuple(target for target in targets if selected(target.config.name)):
                 requirements = _requirements(targets)
@@ -165,7 +171,7 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
         hardware=Hardware(ccs, target.exact_gpu, use_gpu=target.runtime == RTX and not target.on_cpu),
         platform=_platform(target),
         compatibility=_compatibility(target),
-        plugins=tuple(file for file in model.files if file.plugin),
+        plugins=model.plugins_of(target).for_build,
         fixed=model.shapes.fixed,
         analysis=hash_value([samples, ANALYSIS_VERSION]) if measured else None,
     )
@@ -230,4 +236,6 @@ def _options(model: ResolvedModel, target: ResolvedTarget) -> Options:
         optimization_level=builder.optimization_level,
         workspace=builder.workspace,
         tactic_sources=None if builder.tactic_sources is None else tuple(sorted(builder.tactic_sources)),
+        extra_args=builder.extra_args,
+        env=tuple(sorted(builder.env.items())),
     )

@@ -21,6 +21,8 @@ class Options:
     optimization_level: int | None = None
     workspace: int | None = None
     tactic_sources: tuple[str, ...] | None = None
+    extra_args: tuple[str, ...] = ()
+    env: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ class Recipe:
             words += ["--tactic-sources", *options.tactic_sources]
         if self.plugins:
             words += ["--plugins", *(f"./{plugin.name}" for plugin in self.plugins)]
+        words += options.extra_args
         for profile in self.profiles:
             ranges = {name: sizes for name, sizes in profile.items() if name not in self.fixed}
             for bound in ("min", "opt", "max") if ranges else ():

@@ -46,6 +46,8 @@ CHANGES = {
     "options.optimization_level": 5,
     "options.workspace": 1 << 30,
     "options.tactic_sources": ("cublas",),
+    "options.extra_args": ("--sparse-weights",),
+    "options.env": (("CUDA_MODULE_LOADING", "EAGER"),),
     "hardware.ccs": ("8.6", "8.9"),
     "hardware.gpu": "L4",
     "hardware.use_gpu": True,

@@ -14,6 +14,8 @@ def upload(run: SubmitRun) -> None:
 
 def upload_files(resolved: ResolvedSubmit, store: Store) -> None:
     files = [file for model in resolved.models for file in model.files]
+    for plugins in (each for model in resolved.models for each in model.plugins.values()):
+        files += (*plugins.for_build, *plugins.shipped)
     verified = (model.verify for model in resolved.models if model.verify)
     samples = [blob for each in verified for blob in (each.private_inputs, each.private_outputs) if blob]
     for blobs, private in ((files, False), (samples, True)):
