@@ -72,7 +72,7 @@ def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
         "latency_ms": Latency(**ran["latency_ms"]) if ran["latency_ms"] else None,
         "device_memory": ran["device_memory"],
         "kernel_cache": kernels,
-        "note": reference.note,
+        "note": " ".join([reference.note, *(f"TensorRT warns: {each}" for each in ran["warnings"])]).strip(),
     }
     return CheckRecord(engine=entry.sha256, check=check.model_copy(update=findings), failure=failure)
 
@@ -135,6 +135,7 @@ def _request(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str,
         "op": "check",
         "engine": str(context.folder / ENGINE_FILE),
         "host_code": entry.built_for.host_code,
+        "built_for": entry.built_for.to_json(),
         "plugins": [
             str(context.fetch(file, f"plugin-{file.sha256}.so")) for file in entry.files if file.plugin
         ],
