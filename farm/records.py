@@ -209,6 +209,7 @@ class Entry(EngineArtifact):
     of the graph's metadata; the large ones are in one of `files`.
     `batch_axis` says that the graph leads all its inputs and outputs with one dimension.
     `narrowed_from` is where the engine was built to load, if a failed check took some of that away.
+    `labels` are those of the submits or the import that published it, and are no part of its key.
     """
 
     model: str
@@ -228,6 +229,7 @@ class Entry(EngineArtifact):
     narrowed_from: BuiltFor | None = None
     weights: str | None = None
     metadata: dict[str, Any] = {}
+    labels: dict[str, str] = {}
     imported: bool = False
     stale: bool = False
     batch_axis: bool = False

@@ -7,6 +7,7 @@ from farm.errors import BadInput
 from farm.records import Level
 from farm.store import layout
 from farm.store.channels import DEFAULT_CHANNEL
+from farm.store.step_notes import Causes, Labels, StepNote, clean_causes
 from farm.util.text import parse_duration, suggest
 
 COMPILATION_MODES = ("auto", "container", "python")
@@ -17,7 +18,7 @@ T = TypeVar("T", bound=str)
 class RunOptions:
     """How a submit builds and publishes. It holds no secret and no path, so it can go to any node.
 
-    Each field is the command-line option of its name.
+    Each field is the command-line option of its name; `labels` is `--label`.
     """
 
     channel: str = DEFAULT_CHANNEL
@@ -37,13 +38,16 @@ class RunOptions:
     prune: bool = False
     require_check: str | None = None
     single_writer: bool = False
+    labels: Labels = None
+    message: str | None = None
+    allow: Causes = None
 
     def __post_init__(self) -> None:
         layout.channel_key(self.channel)
         if self.concurrency is not None and self.concurrency < 1:
             raise BadInput(f"--concurrency {self.concurrency}: must be 1 or more.")
         # Reading these refuses a wrong value before anything is downloaded.
-        _ = self.check_level, self.mode, self.wait_seconds, self.timeout_seconds
+        _ = self.check_level, self.mode, self.wait_seconds, self.timeout_seconds, self.note, self.allowed
 
     @property
     def mode(self) -> str:
@@ -61,6 +65,14 @@ class RunOptions:
     @property
     def timeout_seconds(self) -> float:
         return parse_duration(self.timeout)
+
+    @property
+    def note(self) -> StepNote:
+        return StepNote.parse(self.labels, self.message)
+
+    @property
+    def allowed(self) -> frozenset[str]:
+        return clean_causes(self.allow)
 
     def for_nodes(self) -> "RunOptions":
         """These options alone, without the paths and secrets that a subclass adds."""
