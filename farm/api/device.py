@@ -79,6 +79,7 @@ def coverage(
     batch_size: int | None = None,
     allow_host_code: bool = False,
     require_check: str | None = None,
+    fastest: bool = False,
     trust: Trusted = None,
 ) -> CoverageResult:
     """The engine that a pull would give each device, for each model. No engine is downloaded."""

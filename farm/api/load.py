@@ -37,6 +37,7 @@ def load(
     gpu: int = 0,
     allow_host_code: bool = False,
     require_check: str | None = None,
+    fastest: bool = False,
     trust: KeyPath | Iterable[KeyPath] | None = None,
     offline: bool = False,
     allow_stale: bool = True,

@@ -39,6 +39,7 @@ def pull(
     gpu: int = 0,
     allow_host_code: bool = False,
     require_check: str | None = None,
+    fastest: bool = False,
     trust: Trusted = None,
     offline: bool = False,
     allow_stale: bool = True,

@@ -21,6 +21,9 @@ Variant = Annotated[
     str | None, typer.Option(help='Variants, the preferred first; "default" is the job file\'s shapes.')
 ]
 BatchSize = Annotated[int | None, typer.Option(help="Accept only engines that take this batch size.")]
+Fastest = Annotated[
+    bool, typer.Option("--fastest", help="Take the lowest measured latency among the allowed precisions.")
+]
 Manifest = Annotated[
     str | None, typer.Option(metavar="DIGEST", help="Use this release, wherever the channel is.")
 ]

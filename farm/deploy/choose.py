@@ -1,5 +1,6 @@
 """Which engine to take. Pure: the same entries, in any order, give the same choice."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ __all__ = [
     "choose",
     "incompatibility",
     "kernel_cache",
+    "latencies",
     "matching_models",
 ]
 
@@ -41,6 +43,7 @@ class EngineQuery:
     allow_host_code: bool = False
     require_check: Level | None = None
     classic_only: bool = False
+    fastest: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,32 @@ def choose(entries: Iterable[Entry], model: str, query: EngineQuery) -> Choice:
     fitting = [entry for entry, reason in judged if reason is None]
     order = query.precisions or _precision_order(fitting)
     fitting.sort(key=lambda e: (query.variants.index(e.variant), order.index(e.precision), _merit(e, query)))
+    if query.fastest:
+        timed = latencies(fitting, query.device)
+        fitting.sort(key=lambda e: (query.variants.index(e.variant), timed.get(e.sha256, math.inf)))
     if query.device is None and fitting:
         _require_one_kind(fitting, query)
     return Choice(model, tuple(fitting), tuple(Rejection(entry, why) for entry, why in judged if why))
+
+
+def latencies(entries: Iterable[Entry], device: Device | None) -> dict[str, float]:
+    """Median milliseconds by engine hash, all from one GPU model, as times from two do not compare.
+
+    That is the device's own model, else the one of its compute capability that timed the most engines.
+    An engine that was left behind on older weights is in no race.
+    """
+    by_gpu: dict[str, dict[str, float]] = {}
+    for entry in entries:
+        version = device.runtimes.get(entry.built_for.runtime) if device else None
+        # A time with the device's own TensorRT comes last, and so counts.
+        for check in sorted(entry.checks, key=lambda each: each.version == version):
+            if check.latency_ms and not entry.stale and (device is None or check.cc == device.cc):
+                by_gpu.setdefault(check.gpu, {})[entry.sha256] = check.latency_ms.median
+
+    def nearness(gpu: str) -> tuple[bool, int, str]:
+        return bool(device and device.gpu and same_gpu(device.gpu, gpu)), len(by_gpu[gpu]), gpu
+
+    return by_gpu[max(by_gpu, key=nearness)] if by_gpu else {}
 
 
 def kernel_cache(entry: Entry, device: Device | None) -> Blob | None:

@@ -46,6 +46,7 @@ class PullOptions:
     batch_size: int | None = None
     allow_host_code: bool = False
     require_check: str | None = None
+    fastest: bool = False
 
     device: DeviceLike | None = None
     target: str | None = None
@@ -88,6 +89,7 @@ class PullOptions:
             batch_size=self.batch_size,
             allow_host_code=self.allow_host_code,
             require_check=level,
+            fastest=self.fastest,
         )
 
     def puller(self, *, classic_only: bool = False) -> Puller:

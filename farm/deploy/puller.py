@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from farm.deploy.cache import CachedFile
-from farm.deploy.choose import Choice, EngineQuery, choose, kernel_cache, matching_models
+from farm.deploy.choose import Choice, EngineQuery, choose, kernel_cache, latencies, matching_models
 from farm.deploy.explain import NothingFits, cautions, explain
 from farm.deploy.names import ENGINE, KERNEL_CACHE, require_plain_names
 from farm.deploy.release_source import ReleaseSource, Snapshot, absent_or_refused
@@ -103,6 +103,7 @@ class Puller:
             for choice in made:
                 require_plain_names(choice.ranked[0])
                 approve(choice.ranked[0])
+                self._warn_of_untimed(choice)
             return _Served(snapshot, made, tuple(self._fetch(choice.ranked[0]) for choice in made), False)
 
     def _last_good(self, patterns: Sequence[str], outage: StoreUnavailable | None) -> _Served:
@@ -170,6 +171,17 @@ class Puller:
         if kernels is None:
             return PulledEngine(engine.path, entry, size, paths)
         return PulledEngine(engine.path, entry, size, paths, kernels.path, kernels.blob)
+
+    def _warn_of_untimed(self, choice: Choice) -> None:
+        rivals = [e for e in choice.ranked if e.variant == choice.ranked[0].variant and not e.stale]
+        if not self.query.fastest or len({entry.sha256 for entry in rivals}) < 2:
+            return
+        timed = latencies(choice.ranked, self.query.device)
+        if untimed := [f"{e.precision} for {e.target}" for e in rivals if e.sha256 not in timed]:
+            self._warn(
+                f'--fastest has no latency on this kind of GPU for "{choice.model}" {", ".join(untimed)}, '
+                "so a faster engine may be passed over. On such a GPU, run:  farm verify"
+            )
 
     def _warn(self, message: str) -> None:
         self.progress(Event("warning", message))

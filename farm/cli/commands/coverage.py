@@ -26,6 +26,7 @@ def command(
     batch_size: selection.BatchSize = None,
     allow_host_code: selection.AllowHostCode = False,
     require_check: common.RequireCheck = None,
+    fastest: selection.Fastest = False,
     trust: common.Trust = None,
 ) -> Outcome:
     """Show which device gets which engine, and fail if one gets none."""
@@ -40,6 +41,7 @@ def command(
         batch_size=batch_size,
         allow_host_code=allow_host_code,
         require_check=require_check,
+        fastest=fastest,
         trust=trust,
     )
 
