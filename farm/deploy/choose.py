@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 
 from farm.compat.device import Device
 from farm.compat.gpus import same_gpu
-from farm.compat.rules import incompatibility, version_incompatibility
-from farm.compat.versions import is_exact, numbers, starts_with
+from farm.compat.rules import incompatibility, runtime_incompatibility
+from farm.compat.versions import is_exact, numbers, starts_with, version_in
 from farm.errors import BadInput
 from farm.records import RTX, Blob, Entry, Level
 from farm.util.hashing import canonical
@@ -104,7 +104,7 @@ def latencies(entries: Iterable[Entry], device: Device | None) -> dict[str, floa
     """
     by_gpu: dict[str, dict[str, float]] = {}
     for entry in entries:
-        version = device.runtimes.get(entry.built_for.runtime) if device else None
+        version = version_in(device.runtimes, entry.built_for.runtime) if device else None
         # A time with the device's own TensorRT comes last, and so counts.
         for check in sorted(entry.checks, key=lambda each: each.version == version):
             if check.latency_ms and not entry.stale and (device is None or check.cc == device.cc):
@@ -121,7 +121,7 @@ def kernel_cache(entry: Entry, device: Device | None) -> Blob | None:
     checks = [check for check in entry.checks if check.kernel_cache]
     if device is None:
         return checks[0].kernel_cache if len({check.cc for check in checks}) == 1 else None
-    here = (device.cc, device.runtimes.get(entry.built_for.runtime))
+    here = (device.cc, version_in(device.runtimes, entry.built_for.runtime))
     return next((check.kernel_cache for check in checks if (check.cc, check.version) == here), None)
 
 
@@ -166,7 +166,7 @@ def _runtime_incompatibility(entry: Entry, runtimes: Mapping[str, str]) -> str |
     present = runtimes.get(entry.built_for.runtime)
     if not runtimes or (present and starts_with(entry.built_for.version, present)):
         return None
-    return version_incompatibility(entry.built_for, present)
+    return runtime_incompatibility(entry.built_for, runtimes)
 
 
 def _batch_incompatibility(entry: Entry, size: int) -> str | None:
@@ -187,7 +187,7 @@ def _check_incompatibility(entry: Entry, level: Level, device: Device | None) ->
         return None if entry.reaches(level) else f'has not reached "{level}" on every GPU of its target'
     if not entry.reaches(level, device.cc):
         return f'has not reached "{level}" on CC {device.cc}'
-    version = device.runtimes.get(entry.built_for.runtime)
+    version = version_in(device.runtimes, entry.built_for.runtime)
     same = tuple(check for check in entry.checks if check.version == version)
     if not entry.model_copy(update={"checks": same}).reaches(level, device.cc):
         return f'has not reached "{level}" on CC {device.cc} with version {version}'
@@ -202,7 +202,7 @@ def _precision_order(entries: Sequence[Entry]) -> tuple[str, ...]:
 def _merit(entry: Entry, query: EngineQuery) -> tuple[object, ...]:
     """The order within a precision; lower is better."""
     built, device = entry.built_for, query.device
-    present = (device.runtimes if device else query.runtimes).get(built.runtime, built.version)
+    present = version_in(device.runtimes if device else query.runtimes, built.runtime) or built.version
     return (
         entry.stale,
         2 if built.ampere_plus else 1 if built.same_cc_compatible or built.runtime == RTX else 0,
@@ -223,7 +223,7 @@ def _require_one_kind(ranked: Sequence[Entry], query: EngineQuery) -> None:
     best = ranked[0]
     ranked = [entry for entry in ranked if entry.variant == best.variant]
     about = f'Target "{query.target}" has engines of "{best.model}"'
-    present = query.runtimes.get(best.built_for.runtime)
+    present = version_in(query.runtimes, best.built_for.runtime)
     if not (present and is_exact(present)):
         rivals = [e for e in ranked if present is None or starts_with(e.built_for.version, present)]
         versions = sorted({f"{e.built_for.runtime}={e.built_for.version}" for e in rivals})

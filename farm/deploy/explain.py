@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from farm.compat.device import Device
 from farm.compat.gpus import RTX_CCS, cc_of, gpu_model
-from farm.compat.rules import incompatibility, is_jetson
-from farm.compat.versions import runtime_title
+from farm.compat.rules import incompatibility, is_jetson, version_cautions
+from farm.compat.versions import LEAN, runtime_title
 from farm.deploy.choose import Choice, EngineQuery, Rejection
 from farm.errors import NoEngineFits
 from farm.records import CLASSIC, RTX, Entry
@@ -43,7 +43,8 @@ def slug(*words: str) -> str:
 
 def target_line(device: Device, runtime: str) -> str:
     """The line of a job file that builds for this device."""
-    version = device.runtimes[runtime]
+    version, lean = device.runtimes[runtime], runtime == LEAN
+    runtime = CLASSIC if lean else runtime
     if runtime == RTX:
         name, fields = slug("cc", device.cc, "rtx"), [f"cc: [{device.cc}]"]
     else:
@@ -52,6 +53,7 @@ def target_line(device: Device, runtime: str) -> str:
         fields = [f"gpu: {model}"] if model else ["same_cc_compatible: true"]
         fields += [] if model and cc_of(model) else [f"cc: {device.cc}"]
     fields.append(f"version: {json.dumps(version)}")
+    fields += ["forward_compatible: true"] if lean else []
     fields += [f"os: {device.os}"] if device.os != "linux" and runtime != RTX else []
     fields += [f"arch: {device.arch}"] if device.arch != "x86_64" else []
     fields += ["external: true"] if is_jetson(device) else []
@@ -80,15 +82,18 @@ def _advice(choice: Choice, query: EngineQuery) -> list[str]:
         return [f"Install TensorRT, or name the one that will load it:  --runtime {built.runtime}=VERSION"]
     used = {entry.built_for.runtime for entry in entries}
     for runtime in sorted(device.runtimes, key=lambda name: (name not in used, name)):
-        if runtime == CLASSIC or (device.cc in RTX_CCS and not query.classic_only):
+        if runtime != RTX or (device.cc in RTX_CCS and not query.classic_only):
             return [f"Add to your job file:  {target_line(device, runtime)}"]
     cause = "Triton" if query.classic_only else f"CC {device.cc}"
     return [f"TensorRT-RTX does not serve {cause}. Install TensorRT there, or add --runtime tensorrt=VERSION"]
 
 
-def cautions(entry: Entry, device: Device | None) -> list[str]:
+def cautions(entry: Entry, query: EngineQuery) -> list[str]:
     """What the taker of an engine should know."""
-    about, built, found = f'"{entry.model}" ({describe_entry(entry)})', entry.built_for, []
+    about, built, device = f'"{entry.model}" ({describe_entry(entry)})', entry.built_for, query.device
+    found = [
+        f"{about} {doubt}" for doubt in version_cautions(entry, device.runtimes if device else query.runtimes)
+    ]
     if entry.stale:
         found.append(f"{about} was built from older weights than the model's other engines.")
     if device and device.cuda and built.cuda and device.cuda != built.cuda:

@@ -165,7 +165,7 @@ class Puller:
         files: dict[str, CachedFile],
         kernels: CachedFile | None,
     ) -> PulledEngine:
-        for caution in cautions(entry, self.query.device):
+        for caution in cautions(entry, self.query):
             self._warn(caution)
         paths = {name: file.path for name, file in files.items()}
         if kernels is None:

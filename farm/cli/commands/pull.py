@@ -65,7 +65,7 @@ def command(
         for pulled in result.pulled if triton else ():
             from farm.deploy.triton import server_flags
 
-            if flags := server_flags(pulled.engine):
+            if flags := server_flags(pulled.engine, pulled.path.parents[1]):
                 progress(Event("note", f'For "{pulled.engine.model}", start Triton with:  {" ".join(flags)}'))
     rows = [
         (
