@@ -26,6 +26,7 @@ from farm.graph.inspect import inspect_graph
 from farm.graph.passes.mixed_precision import named_nodes
 from farm.records import RTX
 
+PRECISIONS = ("fp16", "fp32")
 DIMS = {
     "batch": [1, 2, 4],
     "sequence": [1, 32, 64],
@@ -51,7 +52,9 @@ def write_jobs(graphs: dict[str, Path], path: Path, on_gpu: bool) -> Path:
     for name, graph in graphs.items():
         named = {size for tensor in inspect_graph(graph).inputs for size in tensor.shape}
         dims = {size: DIMS[size] for size in DIMS if size in named}
-        models[name] = {"onnx": str(graph), "precision": ["fp16", "fp32"], "dims": dims}
+        # A failed build holds back its whole model, so each precision is a model of its own.
+        for precision in PRECISIONS:
+            models[f"{name}-{precision}"] = {"onnx": str(graph), "precision": precision, "dims": dims}
     target = {"runtime": RTX, "cc": "8.9"}
     if on_gpu:
         device = farm.device()
@@ -112,19 +115,20 @@ def report(graphs: dict[str, Path], folder: Path) -> bool:
     print(f"On {farm.device().gpu}:\n" if on_gpu else "With fp16 rounding on the CPU:\n")
     print_row(HEADINGS)
     print_row("---" for _ in HEADINGS)
-    well = result.ok
+    well, builds = result.ok, {build.model: build for build in result.builds}
     for name, graph in graphs.items():
-        builds = {build.precision: build for build in result.builds if build.model == name}
-        if errors := [f"{name} {each.precision}: {each.error}" for each in builds.values() if each.error]:
-            print(*errors, sep="\n", file=sys.stderr)
-            continue
-        case, half = real_case(graph), builds["fp16"]
-        about = [name, f"{half.size / builds['fp32'].size:.0%}", str(len(half.analysis.kept_fp32))]
-        for build in builds.values() if on_gpu else [half]:
-            actual = (run_on_gpu if on_gpu else run_with_rounding)(build, case, jobs, store)
-            cells, right = judge(case, actual, build.precision)
+        half, full = (builds[f"{name}-{precision}"] for precision in PRECISIONS)
+        size = f"{half.size / full.size:.0%}" if half.size and full.size else "-"
+        about = [name, size, str(len(half.analysis.kept_fp32)) if half.analysis else "-"]
+        case = real_case(graph)
+        for build in (half, full) if on_gpu or full.error else (half,):
+            if build.error:
+                cells = ["-", "-", f"not published: {' '.join(build.error.split())}", "-"]
+            else:
+                actual = (run_on_gpu if on_gpu else run_with_rounding)(build, case, jobs, store)
+                cells, right = judge(case, actual, build.precision)
+                well &= right
             print_row([*(about if build is half else [""] * len(about)), build.precision, *cells])
-            well &= right
     return well
 
 
