@@ -41,11 +41,12 @@ class TritonExport(Export):
         super().approve(entry)
 
 
-def server_flags(entry: Entry, folder: Path = Path("MODEL_FOLDER")) -> list[str]:
+def server_flags(entry: Entry, folder: Path) -> list[str]:
     """What `tritonserver` needs to load the engine in the model's `folder`, quoted for a shell."""
     built = entry.built_for
     settings = ["version-compatible=true"] if built.forward_compatible else []
-    if plugins := ";".join(str(folder / file.name) for file in entry.files if file.plugin):
+    plugins = ";".join(str(folder / file.name) for file in entry.files if file.plugin)
+    if plugins and not built.embeds_plugins:
         settings.append(f"plugins={plugins}")
     return [shlex.quote(f"--backend-config=tensorrt,{setting}") for setting in settings]
 
@@ -66,9 +67,9 @@ def triton_config(entry: Entry) -> str:
 
 
 def _max_batch_size(entry: Entry) -> int:
-    """Triton may batch only if every tensor leads with one dynamic axis that starts at 1. Else 0."""
+    """Triton cuts every output along its first axis, so that must be the batch, and start at 1. Else 0."""
     tensors = (*entry.inputs, *entry.outputs)
-    if not entry.inputs or any(tensor.shape_tensor or tensor.shape[:1] != (-1,) for tensor in tensors):
+    if not entry.batch_axis or any(tensor.shape_tensor or tensor.shape[:1] != (-1,) for tensor in tensors):
         return 0
     spans = [{(*r.min[:1], *r.max[:1]) for r in profile.values()} for profile in entry.profiles]
     if not spans or any(len(span) != 1 for span in spans):

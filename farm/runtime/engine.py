@@ -68,7 +68,8 @@ class Engine:
         self.used_kernel_cache = False
         self._stream_handle = None if stream is None else stream_handle(stream)
         self._runtime = entry.built_for.runtime if entry else _runtime_of(self.path)
-        self._plugins = [Path(plugin).absolute() for plugin in plugins]
+        embedded = entry is not None and entry.built_for.embeds_plugins
+        self._plugins = [] if embedded else [Path(plugin).absolute() for plugin in plugins]
         self._kernel_cache = _read_kernel_cache(kernel_cache)
         self._allow_host_code = allow_host_code
         self._cuda_graphs = cuda_graphs

@@ -53,9 +53,9 @@ class BuildTask(Task[BuildRecord]):
 
 def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     recipe = task.recipe
-    (context.folder / LOG_FILE).write_text(
-        f"# {context.toolchain.title}\n$ {shlex.join(recipe.command())}\n", "utf-8"
-    )
+    settings = [f"{name}={shlex.quote(value)}" for name, value in recipe.options.env]
+    command = " ".join([*settings, shlex.join(recipe.command())])
+    (context.folder / LOG_FILE).write_text(f"# {context.toolchain.title}\n$ {command}\n", "utf-8")
     original = context.graph(task.source)
     context.progress(Event("build", task.name))
     if recipe.rewrites.open_batch or recipe.rewrites.repairs:
@@ -108,7 +108,9 @@ def _convert(
         context.folder,
         timeout=context.settings.options.timeout_seconds,
         reads=reads,
-        keep_warm=task.source.size <= _WARM_UP_TO and not recipe.plugins,
+        # A plugin cannot be unloaded, and a flag may change the state of Polygraphy.
+        keep_warm=task.source.size <= _WARM_UP_TO and not (recipe.plugins or recipe.options.extra_args),
+        environment=dict(recipe.options.env),
     )
 
 
@@ -154,4 +156,7 @@ def built_for(recipe: Recipe, toolchain: Toolchain, gpu: Gpu | None) -> BuiltFor
         ampere_plus=recipe.compatibility.ampere_plus,
         host_code=recipe.compatibility.forward or bool(recipe.plugins),
         unsupported_gpu=recipe.hardware.use_gpu,
+        multiprocessors=gpu.multiprocessors if gpu else None,
+        gpu_memory=gpu.memory if gpu else None,
+        embeds_plugins=recipe.compatibility.forward and bool(recipe.plugins),
     )

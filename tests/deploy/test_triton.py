@@ -1,12 +1,14 @@
 """Triton repositories, held against Triton's own schema. No Triton server runs here."""
 
 import importlib.util
+import shlex
 from pathlib import Path
 
 import pytest
 from google.protobuf import text_format
 
 import farm
+from farm.deploy.triton import server_flags
 from farm.records import Range, Tensor
 from tests.support.cli import farm_cli
 from tests.support.deploy import CLASSIC_L4, DEVICE, L4, side_file
@@ -35,7 +37,7 @@ def batches(name, low, high):
 @pytest.fixture
 def config(store, schema):
     def pulled(**fields):
-        publish(store, make_entry(store, built_for=CLASSIC_L4, **fields))
+        publish(store, make_entry(store, built_for=CLASSIC_L4, **{"batch_axis": True} | fields))
         [result] = farm.pull("m", store=store, device=L4, triton="models").pulled
         assert (
             result.path == Path("models/m/1/model.plan").absolute() and result.path.read_bytes() == b"engine"
@@ -68,8 +70,10 @@ def test_no_batching_unless_every_tensor_has_the_batch(config):
     x, y, profiles = (tensor("x", -1, 8),), (tensor("y", -1, 8),), (batches("x", 1, 8),)
     assert config(inputs=x, outputs=(tensor("y", 1, 8),), profiles=profiles).max_batch_size == 0
     assert config(inputs=x, outputs=y, profiles=(batches("x", 2, 8),)).input[0].dims == [-1, 8]
+    assert config(inputs=x, outputs=y, profiles=profiles, batch_axis=False).max_batch_size == 0
     size = tensor("size", 2, dtype="int64", shape_tensor=True)
     assert config(inputs=(*x, size), outputs=y, profiles=profiles).input[1].is_shape_tensor
+    assert config(inputs=x, outputs=(size,), profiles=profiles).output[0].is_shape_tensor
     assert not config().input
 
 
@@ -89,3 +93,14 @@ def test_a_forward_compatible_engine_names_the_servers_flag(store):
         "pull", "m", "--store", "store", "--target", "t", "--triton", "models", "--allow-host-code"
     )
     assert "version-compatible=true" in ran.err
+
+
+def test_the_printed_flags_can_be_pasted_into_a_shell(store):
+    files = tuple(side_file(store, name).model_copy(update={"plugin": True}) for name in ("a.so", "b.so"))
+    publish(store, make_entry(store, built_for=CLASSIC_L4, files=files))
+    (pulled,) = farm.pull("m", store=store, device=L4, triton="my models", allow_host_code=True).pulled
+    (flag,) = shlex.split(" ".join(server_flags(pulled.engine, pulled.path.parents[1])))
+    paths = flag.removeprefix("--backend-config=tensorrt,plugins=").split(";")
+    assert [Path(path).samefile(file) for path, file in zip(paths, pulled.files.values(), strict=True)] == [
+        True
+    ] * 2

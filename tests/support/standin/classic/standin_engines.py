@@ -39,7 +39,7 @@ class Runtime:
 
     def deserialize_cuda_engine(self, data):
         try:
-            plan = json.loads(bytes(data))
+            plan = json.loads(bytes(data).removeprefix(b"ftrt"))
         except ValueError:
             return self.refuse("the plan is damaged.") or None
         forward = "VERSION_COMPATIBLE" in plan["flags"]
@@ -78,6 +78,9 @@ class Engine:
 
     def get_tensor_location(self, name):
         return trt.TensorLocation.HOST if self.tensors[name][2] else trt.TensorLocation.DEVICE
+
+    def is_shape_inference_io(self, name):
+        return self.tensors[name][2]
 
     def get_tensor_mode(self, name):
         return trt.TensorIOMode.OUTPUT if name in self.outputs else trt.TensorIOMode.INPUT

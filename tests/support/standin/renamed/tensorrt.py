@@ -9,12 +9,20 @@ from tensorrt_rtx import *  # noqa: F403
 __version__ = "10.16.1.11"
 
 
+class _Plan(bytes):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        pass
+
+
 class Builder(_rtx.Builder):
     def build_serialized_network(self, network, config):
         config.num_compute_capabilities = 1
         config.set_compute_capability(_rtx.ComputeCapability.CURRENT, 0)
         plan = super().build_serialized_network(network, config)
-        return plan and b"ftrt" + bytes(plan)[4:]
+        return plan and _Plan(b"ftrt" + bytes(plan)[4:])
 
 
 class Runtime(_rtx.Runtime):
