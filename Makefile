@@ -20,8 +20,7 @@ test-hosts: .venv/dev.stamp
 # On a machine with an NVIDIA GPU. For another version:  make test-classic VERSION=10.16.1.11
 test-classic: .venv/dev.stamp
 	$(BIN)/pip install --quiet $(addsuffix $(if $(VERSION),==$(VERSION)),tensorrt tensorrt-lean)
-	FARM_TEST_RUNTIME=tensorrt $(BIN)/pytest -m gpu tests/gpu/test_classic.py tests/gpu/test_runtime.py \
-		tests/builder tests/runtime $(ARGS)
+	FARM_TEST_RUNTIME=tensorrt $(BIN)/pytest -m gpu -k "not rtx" $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
