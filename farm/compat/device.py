@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from farm.compat.versions import clean_runtime, clean_version
+from farm.compat.versions import clean_device_runtime, clean_version
 from farm.errors import BadInput
 from farm.records import Value
 from farm.util.text import split_list
@@ -14,7 +14,8 @@ from farm.util.text import split_list
 class Device(Value):
     """A machine that is to load engines: its GPU, its system and the version of each runtime.
 
-    `cuda` is the CUDA major that its TensorRT libraries were made for.
+    `cuda` is the CUDA major that its TensorRT libraries were made for. `multiprocessors` and `memory`
+    (in bytes) are the GPU's, and tell a slice from its card.
     """
 
     gpu: str | None = None
@@ -24,6 +25,8 @@ class Device(Value):
     driver: str | None = None
     cuda: int | None = None
     l4t: str | None = None
+    multiprocessors: int | None = None
+    memory: int | None = None
     runtimes: dict[str, str] = {}
 
 
@@ -78,7 +81,7 @@ def clean_runtimes(fields: list[DeviceField]) -> dict[str, str]:
     versions: dict[str, str | None] = {}
     for place, key, value in fields:
         with errors_at(place):
-            runtime = clean_runtime(key)
+            runtime = clean_device_runtime(key)
             if runtime in versions:
                 raise BadInput(f'runtime "{runtime}" is given twice. Keep one.')
             if isinstance(value, list):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farm.compat.device import Device, DeviceField, DeviceLike, clean_runtimes, errors_at, mapping_fields
-from farm.compat.gpus import MODELS, cc_of, clean_cc
+from farm.compat.gpus import MODELS, cc_of, clean_cc, default_arch
 from farm.compat.versions import clean_arch, clean_os
 from farm.errors import BadInput
-from farm.util.text import suggest
+from farm.util.text import parse_size, suggest
 
 if TYPE_CHECKING:
     from farm.config.yaml_reader import YamlNode
@@ -77,6 +77,18 @@ def _gpu_name(text: str) -> str:
     return name
 
 
+def _multiprocessors(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,3}", text):
+        raise BadInput(f'"{text}" is not a number of multiprocessors. Write it like 58.')
+    return int(text)
+
+
+def _memory(text: str) -> int:
+    if (size := parse_size(text)) < 1 << 28:
+        raise BadInput(f'"{text}" is too little for a GPU\'s memory. Write it with its unit, like 24GiB.')
+    return size
+
+
 _CLEANERS: dict[str, Callable[[str], object]] = {
     "gpu": _gpu_name,
     "cc": clean_cc,
@@ -85,6 +97,8 @@ _CLEANERS: dict[str, Callable[[str], object]] = {
     "driver": _dotted("a driver version", "580.65"),
     "cuda": lambda text: int(_dotted("a CUDA version", "13")(re.sub(r"^cu", "", text)).split(".")[0]),
     "l4t": _dotted("an L4T release", "36.4"),
+    "multiprocessors": _multiprocessors,
+    "memory": _memory,
 }
 
 
@@ -109,6 +123,7 @@ def _device(fields: list[DeviceField], origin: str) -> Device:
             raise BadInput(f'{place}: "{key}" has the wrong form. A device looks like {_EXAMPLE}')
     with errors_at(places.get("cc") or places.get("gpu") or origin):
         values["cc"] = _agreed_cc(values.get("gpu"), values.get("cc"))
+    values.setdefault("arch", "aarch64" if "l4t" in values else default_arch(values.get("gpu"), values["cc"]))
     return Device(**values)
 
 

@@ -150,6 +150,10 @@ def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
         )
     except BadInput as error:
         raise BadInput(f"{model.subject}: {error}") from None
+    listed = model.builder.plugins
+    plugins = (
+        {name: paths(each) for name, each in listed.items()} if isinstance(listed, dict) else paths(listed)
+    )
     samples = {
         key: local_path(text, folder) for key in ("inputs", "outputs") if (text := getattr(model.verify, key))
     }
@@ -157,7 +161,7 @@ def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
         update={
             "onnx": onnx,
             "files": paths(model.files),
-            "builder": model.builder.model_copy(update={"plugins": paths(model.builder.plugins)}),
+            "builder": model.builder.model_copy(update={"plugins": plugins}),
             "verify": model.verify.model_copy(update=samples),
         }
     )
