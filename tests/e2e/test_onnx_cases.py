@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto
 
 import farm
-from farm.builder.log_parser import cause_in
+from farm.builder.log_parser import NO_OPERATOR, cause_in
 from tests.support.graphs import FLOAT, node, save, tensor
 from tests.support.jobs import write_jobs
 
@@ -46,7 +46,8 @@ def test_graphs_that_onnx_ships():
     assert errors_of({name: DATA / f"simple/test_{name}/model.onnx" for name in names}) == {
         "shrink": None,
         "sign_model": None,
-        "sequence_model4": "SequenceConstruct node 0: TensorRT has no such operator, and no plugin for it.",
+        "sequence_model4": f"SequenceConstruct node 0: {NO_OPERATOR}\n"
+        f"ConcatFromSequence node 1: {NO_OPERATOR}",
     }
 
 
@@ -54,14 +55,14 @@ def test_graphs_that_onnx_ships():
 def test_a_refusal_by_the_parser_is_put_in_words():
     errors = errors_of(
         {
-            "attribute": one_node("MaxPool", FLOAT, [1, 1, 8, 8], kernel_shape=[2, 2], dilations=[2, 2]),
+            "attribute": one_node("LpNormalization", FLOAT, [1, 8], p=3),
             "input": one_node("Abs", TensorProto.UINT64, [4]),
             "layer": one_node("Div", TensorProto.UINT8, [4], inputs="ab"),
         }
     )
-    assert errors["attribute"].startswith("MaxPool node 0: This version of TensorRT does not support dil")
+    assert errors["attribute"].startswith("LpNormalization node 0: Only L1 and L2")
     assert errors["input"] == 'TensorRT cannot take the element type of input "x".'
-    assert errors["layer"].startswith("Div node 0: ") and "UInt8" in errors["layer"]
+    assert errors["layer"].startswith("Div node 0: ") and "uint8" in errors["layer"]
 
 
 @pytest.mark.parametrize(
