@@ -1,5 +1,7 @@
 # A build farm on AWS: a CPU head, and GPU nodes that scale from zero. See docs/clusters.md.
 # Before `ray up cluster.yaml`: run `make wheel`, make the two instance profiles, and set the ImageId.
+# A submit starts a node for each kind of GPU that its targets name, and the A100 and H100 nodes cost tens of
+# dollars an hour. Set max_workers to 0 for the kinds that you do not want.
 cluster_name: trt-farm
 max_workers: 18
 idle_timeout_minutes: 10
@@ -14,8 +16,8 @@ auth:
 
 docker:
   # Every node must have the same Ray and the same Python.
+  image: rayproject/ray:2.61.0-py312-gpu
   head_image: rayproject/ray:2.61.0-py312-cpu
-  worker_image: rayproject/ray:2.61.0-py312-gpu
   container_name: ray
 
 head_node_type: head
@@ -26,7 +28,9 @@ available_node_types:
     labels: {trt-farm/arch: x86_64}
     node_config:
       InstanceType: m6i.2xlarge
-      # The bucket's rights for builders (docs/store.md), and Ray's own to start nodes.
+      # For all nodes: an image of your region with Docker, NVIDIA's container toolkit and driver 580 or newer.
+      ImageId: &image ami-REPLACE-ME
+      # The bucket's rights for builders (docs/s3.md), and Ray's own to start nodes.
       IamInstanceProfile: {Name: trt-farm-head}
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}
@@ -37,9 +41,8 @@ available_node_types:
     labels: {trt-farm/arch: x86_64, trt-farm/cc: "7.5", trt-farm/gpu: T4}
     node_config: &gpu-node
       InstanceType: g4dn.2xlarge
-      # An image of your region with Docker, NVIDIA's container toolkit and driver 580 or newer.
-      ImageId: ami-REPLACE-ME
-      # The bucket's rights for builders (docs/store.md).
+      ImageId: *image
+      # The bucket's rights for builders (docs/s3.md).
       IamInstanceProfile: {Name: trt-farm-builder}
       BlockDeviceMappings: *disk
   a10g:
@@ -75,18 +78,28 @@ available_node_types:
 
 file_mounts:
   ~/dist: ./dist
+  # For gated models in a detached submit. Any other submit brings its user's token along.
+  # ~/hf_token: ~/.cache/huggingface/token
 
 setup_commands:
-  - pip install "$(ls ~/dist/trt_farm-*.whl)[cluster,rtx]"
+  # Without the second install, pip would keep the old code of a wheel whose version has not changed.
+  - >-
+    wheel=$(ls -t ~/dist/trt_farm-*.whl | head -n 1) &&
+    pip install "$wheel[cluster,rtx]" && pip install --force-reinstall --no-deps "$wheel"
 
+# Forward-compatible builds need the lean runtime, at the version of the full one.
 worker_setup_commands:
-  - pip install "tensorrt==10.16.*"
-  - python -m venv ~/trt11 && ~/trt11/bin/pip install "tensorrt==11.4.*" "polygraphy==0.53.*" numpy
+  - pip install "tensorrt==10.16.*" "tensorrt-lean==10.16.*"
+  - >-
+    python -m venv ~/trt11 &&
+    ~/trt11/bin/pip install "tensorrt==11.4.*" "tensorrt-lean==11.4.*" "polygraphy==0.53.*" numpy
 
 head_start_ray_commands:
   - ray stop
-  - RAY_enable_autoscaler_v2=1 ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  - >-
+    HF_TOKEN_PATH=~/hf_token RAY_enable_autoscaler_v2=1
+    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - FARM_TOOLCHAINS=~/trt11 ray start --address=$RAY_HEAD_IP:6379
+  - HF_TOKEN_PATH=~/hf_token FARM_TOOLCHAINS=~/trt11 ray start --address=$RAY_HEAD_IP:6379

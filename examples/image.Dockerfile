@@ -6,8 +6,9 @@
 #
 # Without --no-cache-filter, Docker would reuse its old pull after the channel has moved.
 ARG SERVER_IMAGE
+ARG PYTHON_IMAGE=python:3.12-slim
 
-FROM python:3.12-slim AS farm
+FROM ${PYTHON_IMAGE} AS farm
 COPY pyproject.toml README.md /src/
 COPY farm /src/farm
 RUN pip install --no-cache-dir /src

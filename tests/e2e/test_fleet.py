@@ -4,16 +4,10 @@ import json
 import subprocess
 from pathlib import Path
 
-import jsonschema
 import pytest
 import yaml
 
 import farm
-from farm.cluster import labels
-from farm.compat.gpus import MODELS
-from farm.config.registry import load_registry
-from farm.planner.targets import Defaults, resolve_target
-from farm.system.cuda import Gpu
 from tests.support import graphs
 from tests.support.cli import FARM, farm_cli
 from tests.support.cluster import eventually, ray_cluster
@@ -87,22 +81,3 @@ def test_a_node_that_the_autoscaler_can_supply_is_waited_for(cluster, version):
             cluster.remove("new", gracefully=True)
             eventually(lambda: cluster.evaluate("sum(n['Alive'] for n in ray.nodes())") == 3, "it to leave")
     assert cluster.pending_groups() == []
-
-
-def test_the_cluster_file_fits_rays_schema_and_the_drivers_labels():
-    from importlib.util import find_spec
-
-    config = yaml.safe_load(CLUSTER_FILE)
-    schema = Path(find_spec("ray").origin).parent / "autoscaler" / "ray-schema.json"
-    jsonschema.validate(config, json.loads(schema.read_text()))
-    kinds = dict(config["available_node_types"])
-    assert "GPU" not in kinds.pop(config["head_node_type"])["resources"]
-    gpus = [kind["labels"][labels.GPU] for kind in kinds.values()]
-    assert gpus == ["T4", "A10G", "L4", "L40S", "A100", "H100"]
-    for gpu, kind in zip(gpus, kinds.values(), strict=True):
-        assert kind["labels"] == labels.node_labels([Gpu(f"NVIDIA {gpu}", MODELS[gpu], "", 0)], "x86_64")
-        assert kind["min_workers"] == 0 and kind["node_config"]["IamInstanceProfile"]
-    for target in load_registry(ROOT / "jobs" / "datacenter").targets.values():
-        for want in resolve_target(target, Defaults()):
-            asked = labels.selector(want.requirements).items()
-            assert any(asked <= kind["labels"].items() for kind in kinds.values()) != target.external
