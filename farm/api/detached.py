@@ -97,8 +97,11 @@ def carry_out(parcel: dict[str, Any], progress: Progress) -> SubmitResult:
         )
     resolved = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(parcel["submit"]))
     settings = replace(settings, options=resolved.options)
-    with closing(Pools(settings, "auto", progress, on_device=False)) as pools:
-        return run_submit(resolved, settings.open_store(store), Keys(), pools, progress)
+    with (
+        settings.driving(store) as opened,
+        closing(Pools(settings, "auto", progress, on_device=False)) as pools,
+    ):
+        return run_submit(resolved, opened, Keys(), pools, progress)
 
 
 def status(
@@ -124,7 +127,7 @@ def status(
         server.stop(job)
     while True:
         state = server.state(job)
-        lines = state.output.split("\n")[: None if state.ended else -1]
+        lines = server.output(job).split("\n")[: None if state.ended else -1]
         for line in filter(None, lines[shown:]):
             if line.startswith(RESULT_MARK):
                 result = TypeAdapter(SubmitResult).validate_json(line.removeprefix(RESULT_MARK))

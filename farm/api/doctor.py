@@ -2,10 +2,10 @@
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from farm.builder.containers import container_engine
 from farm.builder.toolchain import find_gpus, find_toolchains
@@ -15,7 +15,11 @@ from farm.store import layout
 from farm.store.backends.base import Backend
 from farm.store.backends.folder import FolderBackend
 from farm.store.store import open_store
-from farm.util.progress import silent
+from farm.util.extras import require
+
+if TYPE_CHECKING:
+    from farm.cluster.protocol import NodeStatus
+    from farm.worker.settings import RunSettings
 
 _BUILD_MODULES = ("ray", "onnx", "onnxruntime", "polygraphy", "huggingface_hub", "psutil")
 
@@ -52,7 +56,7 @@ def doctor(
         "toolchains": (_toolchains, ""),
         "GPUs": (_gpus, "Check the NVIDIA driver with nvidia-smi."),
         "containers": (_containers, ""),
-        "cluster": (lambda: _cluster(address), "Check the address, and that the head node is up."),
+        "cluster": (lambda: _cluster(address, store), "Check the address, and that the head node is up."),
         "store": (lambda: _store(store), "Check --store, the credentials, and the rights in docs/store.md."),
         "hub token": (lambda: _hub_token(api_key), ""),
     }
@@ -105,18 +109,56 @@ def _containers() -> Iterator[Finding]:
         yield Finding("containers", "note", str(error), "Install one if you build with --image.")
 
 
-def _cluster(address: str | None) -> Iterator[Finding]:
+def _cluster(address: str | None, store: PathLike | None) -> Iterator[Finding]:
     if address is None:
         yield Finding("cluster", "ok", "none given: a submit starts its own Ray on loopback")
         return
+    require("build", "psutil")
     from farm.cluster.pool import RayPool
+
+    with _witnessed(store) as settings, closing(RayPool(settings, address, lambda event: None)) as pool:
+        pool.await_probes()
+        for status in sorted(pool.statuses(), key=lambda status: status.node.name):
+            yield from _node(status, settings)
+
+
+@contextmanager
+def _witnessed(address: PathLike | None) -> Iterator["RunSettings"]:
+    """Settings with which nodes try the store, if this machine can put a file there for them to find."""
+    from farm.driver.pools import store_settings
     from farm.worker.settings import RunSettings
 
-    with closing(RayPool(RunSettings(store=""), address, silent)) as pool:
-        for node in pool.nodes():
-            yield Finding("cluster", "ok", f"{node.name}: {node.describe()}")
-            for name, problem in node.problems:
-                yield Finding("cluster", "problem", f"{name}: {problem}", f"Mend that on {node.name}.")
+    settings, key = RunSettings("", diagnose=True), f"{layout.PROBES}{uuid.uuid4().hex}"
+    with ExitStack() as stack:
+        with suppress(FarmError):
+            backend = open_store(address).backend
+            if not isinstance(backend, FolderBackend) or backend.root.is_dir():
+                backend.write(key, b"")
+                stack.callback(backend.delete, key)
+                settings = RunSettings(
+                    backend.url, witness=key, store_settings=store_settings(), diagnose=True
+                )
+        yield settings
+
+
+def _node(status: "NodeStatus", settings: "RunSettings") -> Iterator[Finding]:
+    node = status.node
+    if not status.probed:
+        yield Finding("cluster", "problem", f"{node.name} does not answer", "See that it is not overloaded.")
+        return
+    yield Finding("cluster", "ok", f"{node.name}: {node.describe()}")
+    for name, problem in node.problems:
+        yield Finding("cluster", "problem", f"{name}: {problem}", f"Mend that on {node.name}.")
+    if status.store_problem:
+        # A node that builds nothing needs the store only to drive a detached submit.
+        state: Literal["problem", "note"] = "problem" if node.cpus or node.gpus else "note"
+        remedy = f"Check the network and the credentials of {node.name}. A folder must be mounted there."
+        yield Finding("store", state, f"{node.name} cannot use it: {status.store_problem}", remedy)
+    elif not settings.witness:
+        remedy = "Give a --store that exists, and that this machine can write."
+        yield Finding("store", "note", f"it was not tried from {node.name}", remedy)
+    elif node.toolchains or not node.problems:
+        yield Finding("store", "ok", f"{node.name} can read and write it")
 
 
 def _store(address: PathLike | None) -> Iterator[Finding]:

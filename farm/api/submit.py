@@ -7,7 +7,7 @@ from pathlib import Path
 from farm.builder.env_file import read_env_file
 from farm.driver.driver import run_plan, run_submit
 from farm.driver.options import SubmitOptions, takes
-from farm.driver.pools import Pools, store_settings
+from farm.driver.pools import Pools, settings_for
 from farm.driver.resolve import resolve_submit
 from farm.driver.results import SubmitResult
 from farm.store.signing import load_keys
@@ -46,18 +46,20 @@ def submit(options: SubmitOptions) -> SubmitResult:
 def build(options: SubmitOptions) -> SubmitResult:
     """Do the work of `submit` in this process with no Ray, for external targets too."""
     require("build", "onnx", "psutil")
-    return _run(replace(options, address=None), on_device=True)
+    for name in ("address", "detach"):
+        if getattr(options, name):
+            options.progress(
+                Event("warning", f"farm.build works in this process, and ignores {name}. Use farm.submit.")
+            )
+    return _run(replace(options, address=None, detach=False), on_device=True)
 
 
 def _run(options: SubmitOptions, *, on_device: bool) -> SubmitResult:
     direct, keys = open_store(options.store), load_keys(options.sign_key, options.trust)
-    settings = RunSettings(
-        store=direct.url,
-        options=options.for_nodes(),
-        store_settings=store_settings() if options.address else {},
+    settings = replace(
+        settings_for(direct, options.for_nodes(), options.address, options.api_key),
         # Anyone who can write to the store can write these, and they are not signed.
         timing_caches=keys.signer is None,
-        token=options.api_key or (_usual_token() if options.address else None),
         environment=read_env_file(Path(options.env_file_path)) if options.env_file_path else {},
     )
     with closing(Pools(settings, options.address, options.progress, on_device=on_device)) as pools:
@@ -68,11 +70,5 @@ def _run(options: SubmitOptions, *, on_device: bool) -> SubmitResult:
                 pools.warm_up(direct, rebuild=options.rebuild)
 
         resolved = resolve_submit(options, listen)
-        return run_submit(resolved, settings.open_store(direct), keys, pools, options.progress)
-
-
-def _usual_token() -> str | None:
-    """Other nodes do not have this user's login."""
-    from huggingface_hub import get_token
-
-    return get_token()
+        with settings.driving(direct) as store:
+            return run_submit(resolved, store, keys, pools, options.progress)

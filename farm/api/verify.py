@@ -1,4 +1,4 @@
-"""Checking published engines on this machine's GPUs, with no Ray and no job file."""
+"""Checking published engines on this machine's GPUs or a cluster's, with no job file."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,19 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from farm.compat.failures import as_built, claims, narrowed, what_is_left
+from farm.compat.gpus import gpu_model
 from farm.config.addresses import graph_address
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.deploy.check_summary import inputs_of
 from farm.deploy.choose import matching_models
 from farm.driver.check_results import CheckResults, fitting, with_checks
 from farm.driver.options import Names, PathLike
+from farm.driver.pools import Pools, settings_for
 from farm.driver.references import References
 from farm.driver.runner import TaskRunner
 from farm.errors import BadInput, FarmError, NoEngineFits
 from farm.graph.info import Source
 from farm.graph.sources.resolve import resolve
+from farm.planner.requirements import Requirements
 from farm.records import Entry, InputKind, Manifest
-from farm.scheduler.pool import LocalPool
 from farm.scheduler.scheduler import Scheduler
 from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
 from farm.store.leases import writing
@@ -31,7 +33,6 @@ from farm.util.extras import require
 from farm.util.progress import Event, Progress, silent
 from farm.util.text import split_list, suggest
 from farm.worker.options import RunOptions
-from farm.worker.settings import RunSettings
 
 _REPOSITORY = r"^(hf://[^/]+/[^/@]+)(@(refs/(pr|convert|heads|tags)/)?[^/]+)?"
 
@@ -78,35 +79,58 @@ def verify(
     single_writer: bool = False,
     sign_key: KeyPath | None = None,
     trust: KeyPath | Iterable[KeyPath] | None = None,
+    address: str | None = None,
+    wait: str | float = "15m",
     progress: Progress = silent,
 ) -> VerifyResult:
-    """Add this machine's checks to the engines that fit it, and take away what turns out wrong."""
+    """Add this machine's checks to the engines that fit it, and take away what turns out wrong.
+
+    With an `address` the checks are a cluster's, which wakes a node for an engine that fits none.
+    """
     require("build", "onnx", "onnxruntime", "psutil")
     direct, keys = open_store(store), load_keys(sign_key, trust)
-    settings = RunSettings(direct.url, RunOptions(single_writer=single_writer), token=api_key)
-    opened = settings.open_store(direct)
-    with writing(opened, progress) as lease, closing(LocalPool(settings)) as pool:
+    options = RunOptions(single_writer=single_writer, wait=wait)
+    settings = settings_for(direct, options, address, api_key)
+    with (
+        settings.driving(direct) as opened,
+        writing(opened, progress) as lease,
+        closing(Pools(settings, address, progress, on_device=True)) as pools,
+    ):
+        pools.witness(lease.key)
+        pool = pools.pool
         release = read_channel(opened, channel)
         if release is None:
             raise BadInput(f'Channel "{channel}" of {opened.url} has no release.')
         require_writable(release, channel, keys)
-        entries = [
-            entry for entry in _named(models, release.manifest) if any(fitting(as_built(entry), pool.nodes()))
-        ]
-        if not entries:
-            raise NoEngineFits(
-                f"No selected engine runs on this machine, which has {pool.nodes()[0].describe()}."
-            )
-        cache = TaskCache(opened, keys)
+        named, cache = _named(models, release.manifest), TaskCache(opened, keys)
         checks = CheckResults(cache, again=recheck, insist=True)
-        checks.load({entry.sha256 for entry in entries}, entries)
-        runner = TaskRunner(lambda: Scheduler(pool, wait=0, most=None, progress=progress), cache)
-        references = References(cache, runner, progress)
-        graphs = _SourceFinder(onnx, jobs, api_key, progress)
-        for entry in entries:
-            for task in checks.tasks(as_built(entry), graphs.of(entry), pool.nodes()):
-                checks.queue(task, runner, references, progress)
+        runner = TaskRunner(
+            lambda: Scheduler(pool, wait=options.wait_seconds, most=None, progress=progress), cache
+        )
+        references, graphs = References(cache, runner, progress), _SourceFinder(onnx, jobs, api_key, progress)
+        found: dict[object, Entry] = {}
+
+        def queue_checks(_: object = None) -> None:
+            nodes = pool.nodes()
+            fit = [entry for entry in named if any(fitting(as_built(entry), nodes))]
+            new = [entry for entry in fit if _identity(entry) not in found]
+            checks.load({e.sha256 for e in new} - {e.sha256 for e in found.values()}, named)
+            found.update((_identity(entry), entry) for entry in new)
+            for entry in fit:
+                for task in checks.tasks(as_built(entry), source := graphs.of(entry), nodes):
+                    if source:
+                        pools.share(source, opened)
+                    checks.queue(task, runner, references, progress)
+
+        pool.await_probes(gpus_only=True)
+        queue_checks()
+        absent = {_node_like(entry) for entry in named if _identity(entry) not in found}
+        runner.when_nodes_come(absent if address else (), queue_checks)
         runner.run()
+        entries = [entry for entry in named if _identity(entry) in found]
+        if not entries:
+            has = "; ".join(dict.fromkeys(node.describe() for node in pool.nodes())) or "no node"
+            raise NoEngineFits(f"No selected engine runs on {pool.title}, which has {has}.")
         results = {_identity(entry): _verified(entry, checks) for entry in entries}
 
         def change(current: Release | None) -> Manifest:
@@ -114,6 +138,13 @@ def verify(
 
         release = move_channel(lease, channel, change, action="verify", keys=keys, known=release) or release
     return VerifyResult(release.step.manifest, release.step.sequence, tuple(results.values()))
+
+
+def _node_like(entry: Entry) -> Requirements:
+    """A node of the kind that the engine was built for."""
+    place = as_built(entry).built_for
+    gpu = None if place.same_cc_compatible or place.ampere_plus or not place.gpu else gpu_model(place.gpu)
+    return Requirements(place.runtime, place.version, place.cuda, place.cc, gpu, arch=place.arch)
 
 
 def _identity(entry: Entry) -> object:

@@ -55,7 +55,7 @@ PLAN = {
 }
 RUN = {
     "env_file_path": _option(Path | None, "A file of NAME=VALUE lines for the builder."),
-    "timeout": _option(str, "The time limit of one build."),
+    "timeout": _option(str, "The time limit of one task, such as a build with its download and upload."),
     "concurrency": _option(int | None, "At most this many builds at once."),
     "require_check": common.RequireCheck,
     "allow_partial": _flag("--allow-partial", "Publish a model's good builds even if others failed."),
@@ -63,7 +63,7 @@ RUN = {
     "single_writer": common.SingleWriter,
     "sign_key": common.SignKey,
 }
-ADDRESS = {"address": _option(str | None, "A running Ray cluster: HOST:PORT, or auto.")}
+ADDRESS = {"address": _option(str | None, "A running Ray cluster: HEAD:6379, http://HEAD:8265, or auto.")}
 CLUSTER = {
     **ADDRESS,
     "wait": _option(str, "How long to wait for a node that an autoscaler can supply."),

@@ -2,8 +2,8 @@
 
 import shlex
 import sys
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from textwrap import indent
 from typing import Any
 
@@ -62,11 +62,7 @@ def show_builds(result: SubmitResult, store: str | None = None, planned: bool = 
         if note:
             say(note)
     sys.stdout.flush()
-    for build in (build for build in result.builds if build.error):
-        where = f" --store {shlex.quote(store)}" if store and store != store_url(None) else ""
-        log = f"\nFull log:  farm logs {build.log}{where}" if build.log else ""
-        head = f"\n{_title(build)} {build.precision} for {', '.join(build.targets)}: {build.status}"
-        print(plain(f"{head}\n{indent(f'{build.error}{log}', '  ')}"), file=sys.stderr)
+    _show_errors(result.builds, store)
     counts = ", ".join(
         f"{number} {status}" for status, number in Counter(b.status for b in result.builds).items()
     )
@@ -78,6 +74,19 @@ def show_builds(result: SubmitResult, store: str | None = None, planned: bool = 
             f"Left as they were: {', '.join(waiting)}. Finished builds are cached; "
             "--allow-partial publishes them."
         )
+
+
+def _show_errors(builds: Iterable[BuildReport], store: str | None) -> None:
+    """Builds that failed alike share one message."""
+    where = f" --store {shlex.quote(store)}" if store and store != store_url(None) else ""
+    heads: dict[str, list[str]] = defaultdict(list)
+    for build in (build for build in builds if build.error):
+        log = f"\nFull log:  farm logs {build.log}{where}" if build.log else ""
+        heads[f"{build.error}{log}"].append(
+            f"{_title(build)} {build.precision} for {', '.join(build.targets)}: {build.status}"
+        )
+    for error, lines in heads.items():
+        print(plain("\n".join(["", *lines, indent(error, "  ")])), file=sys.stderr)
 
 
 def _note(build: BuildReport) -> str:

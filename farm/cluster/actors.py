@@ -3,13 +3,15 @@
 import os
 import queue
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from farm.builder.toolchain import Toolchain
 from farm.cluster.labels import Labels, scalable_kinds
-from farm.errors import FarmError
+from farm.errors import FarmError, StoreUnavailable
 from farm.planner.requirements import Node, Requirements
 from farm.worker.node_info import probe_machine
+from farm.worker.outbox import Outbox
 from farm.worker.settings import RunSettings
 from farm.worker.tasks import AnyTask
 from farm.worker.worker import Lost, Message, Worker, drain
@@ -19,23 +21,26 @@ _POLL_SECONDS = 5
 
 @dataclass(frozen=True)
 class NodeProbe:
-    """What a node says of itself. `store_problem` says why it cannot use the store."""
+    """What a node says of itself: why it cannot use the store, and which results it has `kept`."""
 
     node: Node
     store_problem: str | None
+    store_may_return: bool
     scalable: list[Labels]
+    kept: tuple[str, ...]
 
 
-def probe_node(settings: RunSettings, needs: Iterable[Requirements]) -> NodeProbe:
+def probe_node(settings: RunSettings, needs: Iterable[Requirements], patient: bool) -> NodeProbe:
+    """Only a `patient` probe waits out a store that is down."""
     settings.adopt_store_settings()
-    problem = None
-    try:
-        witness = settings.witness
-        if witness and settings.open_store().backend.stat(witness) is None:
-            problem = "it has another store at that address"
-    except FarmError as error:
-        problem = str(error).splitlines()[0].rstrip(".")
-    return NodeProbe(probe_machine(settings, needs), problem, scalable_kinds())
+    problem, may_return = None, False
+    with ThreadPoolExecutor(1) as pool:
+        node = pool.submit(probe_machine, settings, needs)
+        try:
+            settings.try_store(patient=patient)
+        except FarmError as error:
+            problem, may_return = str(error).splitlines()[0].rstrip("."), isinstance(error, StoreUnavailable)
+    return NodeProbe(node.result(), problem, may_return, scalable_kinds(), Outbox(settings).keys())
 
 
 class WorkerActor:

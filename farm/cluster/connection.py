@@ -1,71 +1,107 @@
-"""Joining a Ray cluster as a driver."""
+"""Finding the way to a Ray cluster, and saying why there is none."""
 
-import logging
 import os
 import re
-import signal
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import suppress
 from urllib.parse import urlsplit
 
-from farm.cluster.local_head import LOCAL_ONLY, auth_mode
-from farm.cluster.ray_internals import reread_settings
 from farm.errors import BadInput, FarmError
-from farm.util.extras import require
 
-_MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-
-
-def import_ray() -> Any:
-    require("build", "ray")
-    for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
-        os.environ.setdefault(name, LOCAL_ONLY[name])
-    import ray
-
-    return ray
+_DASHBOARD_PORT = 8265
+_CONNECT_SECONDS = 3
 
 
-@contextmanager
-def on_loopback() -> Iterator[None]:
-    """Set this driver up for a local Ray. A first import of Ray needs nothing but the variables."""
-    settings = {_MULTI_NODE: "0", "RAY_AUTH_MODE": auth_mode()}
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    imported = "ray" in sys.modules
-    os.environ.update(settings)
+def host_and_port(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        place = urlsplit(address if "://" in address else f"//{address}")
+        port = place.port or {"http": 80, "https": 443}.get(place.scheme)
+        if port and place.hostname and place.scheme in ("", "http", "https"):
+            return place.hostname, port
+    raise BadInput(
+        f'"{address}" is no address of a Ray cluster. Give HEAD:6379, http://HEAD:8265, '
+        "or auto on one of its nodes."
+    )
+
+
+def why_silent(address: str) -> str | None:
     try:
-        import_ray()
-        if imported and not reread_settings(multi_node=False) and before != settings:
-            variables = " ".join(f"{name}={value}" for name, value in settings.items())
-            raise FarmError(
-                "This program imported Ray with settings that do not suit a local Ray.\n"
-                f"Use farm.build(), which needs no Ray, or start the program with:  {variables}"
-            )
-        yield
-    finally:
-        for name in settings:
-            os.environ.pop(name)
-        os.environ.update(before)
-        reread_settings(multi_node=before.get(_MULTI_NODE) != "0")
+        socket.create_connection(host_and_port(address), timeout=_CONNECT_SECONDS).close()
+    except OSError as error:
+        return str(error.strerror or error)
+    return None
 
 
 def require_listening(address: str) -> None:
     """Ray would go on trying a wrong address for minutes."""
-    try:
-        place = urlsplit(address if "://" in address else f"//{address}")
-        port = place.port or {"http": 80, "https": 443}.get(place.scheme)
-    except ValueError:
-        port = None
-    if not port or not place.hostname:
-        raise BadInput(
-            f'"{address}" is no address of a Ray cluster. Give HOST:PORT, or auto on one of its nodes.'
+    if cause := why_silent(address):
+        raise FarmError(
+            f"No Ray cluster answers at {address}: {cause}.\n"
+            "Check the address, that the head node is up, and that a firewall lets this machine through."
         )
+
+
+def _heads_of_local_nodes() -> list[str]:
+    """The head's address, for each Ray node that runs on this machine."""
+    import psutil
+
+    raylets = (p for p in psutil.process_iter(["name"]) if (p.info["name"] or "").startswith("raylet"))
+    heads = []
+    for raylet in raylets:
+        with suppress(psutil.Error):
+            heads += [
+                word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--gcs-address=")
+            ]
+    return heads
+
+
+def _addresses_of(host: str) -> set[object]:
     try:
-        socket.create_connection((place.hostname, port), timeout=5).close()
-    except OSError as error:
-        raise FarmError(f"No Ray cluster answers at {address}: {error.strerror or error}.") from error
+        return {found[4][0] for found in socket.getaddrinfo(host, None)}
+    except OSError:
+        return set()
+
+
+def _auto() -> str:
+    """The cluster that this program has joined, or that `RAY_ADDRESS` names, else `auto` still."""
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        return str(ray.get_runtime_context().gcs_address)
+    return os.environ.get("RAY_ADDRESS") or "auto"
+
+
+def route(address: str) -> tuple[str | None, str | None]:
+    """The cluster's head and its dashboard. Without a dashboard, this machine is a node and joins the head.
+
+    Ray lets only its nodes join. Any other machine goes through the dashboard.
+    """
+    address = _auto() if address == "auto" else address
+    if address == "auto":
+        if not _heads_of_local_nodes():
+            raise FarmError(
+                "--address auto: no Ray node runs on this machine.\nGive the head:  --address HEAD:6379"
+            )
+        return address, None
+    require_listening(address)
+    if "://" in address:
+        return None, address
+    host, port = host_and_port(address)
+    own = [name for name, number in map(host_and_port, _heads_of_local_nodes()) if number == port]
+    if any(_addresses_of(name) & _addresses_of(host) for name in own):
+        return address, None
+    dashboard = f"http://{f'[{host}]' if ':' in host else host}:{_DASHBOARD_PORT}"
+    cause = why_silent(dashboard)
+    if cause is None:
+        return address, dashboard
+    if own:  # A node may know its head by another name.
+        return address, None
+    raise FarmError(
+        f"This machine is not a node of the cluster at {address}, so it needs the head's dashboard, "
+        f"and nothing answers at {dashboard}: {cause}.\n"
+        f"Start the head with --dashboard-host 0.0.0.0, or give the dashboard's address, such as that of "
+        f"a tunnel (ray dashboard, kubectl port-forward):  --address http://localhost:{_DASHBOARD_PORT}"
+    )
 
 
 def explain_refusal(address: str, error: BaseException) -> FarmError:
@@ -75,34 +111,7 @@ def explain_refusal(address: str, error: BaseException) -> FarmError:
         return BadInput(
             f"The cluster at {address} has Ray {their_ray} on Python {their_python}, and this machine "
             f"has Ray {our_ray} on Python {our_python}; they must be the same.\n"
-            "Install the cluster's versions here, or let the cluster run the driver:  --detach"
+            "Install the cluster's versions here. A submit can also go through the dashboard:  "
+            f"--address http://HEAD:{_DASHBOARD_PORT}"
         )
     return FarmError(f"The Ray cluster at {address} could not be joined: {error}")
-
-
-@contextmanager
-def connected(address: str) -> Iterator[Any]:
-    """Yield the `ray` module. A program that is connected already keeps its connection."""
-    ray = import_ray()
-    if ray.is_initialized():
-        yield ray
-        return
-    if "://" in address:
-        raise BadInput(
-            f'"{address}": without --detach, give the head node\'s HOST:PORT (usually 6379), or auto.'
-        )
-    if address != "auto":
-        require_listening(address)
-    on_terminate = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    except Exception as error:
-        ray.shutdown()
-        raise explain_refusal(address, error) from error
-    # Ray takes the signal over, and would end the program without its tidying up.
-    if signal.getsignal(signal.SIGTERM) != on_terminate:
-        signal.signal(signal.SIGTERM, on_terminate)
-    try:
-        yield ray
-    finally:
-        ray.shutdown()

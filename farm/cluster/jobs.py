@@ -1,54 +1,121 @@
-"""Ray's Jobs API, through which a cluster runs the driver itself."""
+"""The HTTP API of Ray's dashboard, through which any machine can run a job on a cluster.
 
+Ray's own client waits for ever on a silent server, and lets `RAY_ADDRESS` outweigh the address it is given.
+"""
+
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from farm.cluster.connection import import_ray, require_listening
-from farm.errors import BadInput, FarmError
+from farm.cluster.connection import require_listening
+from farm.cluster.local_head import auth_mode
+from farm.errors import BadInput, FarmError, Transient
 from farm.util.extras import require
+
+_CONNECT_SECONDS, _FIRST_ANSWER_SECONDS, _ANSWER_SECONDS = 5, 6, 30
 
 
 @dataclass(frozen=True)
 class JobState:
+    """Where a job stands, and on which `node`. `status` and `message` are Ray's."""
+
     status: str
-    ended: bool
-    output: str
+    message: str
+    node: str | None
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ("succeeded", "failed", "stopped")
+
+
+def _token() -> str | None:
+    """From where Ray itself takes it."""
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
+    if auth_mode() != "token":
+        return None
+    return os.environ.get("RAY_AUTH_TOKEN", "").strip() or (
+        path.read_text().strip() if path.is_file() else None
+    )
 
 
 class JobServer:
+    """A cluster's dashboard. A call that gets no answer raises `Transient`."""
+
     def __init__(self, address: str | None) -> None:
         if not address or not address.startswith(("http://", "https://")):
             raise BadInput("A detached submit needs the cluster's dashboard:  --address http://HEAD:8265")
-        require("cluster", "aiohttp", "requests")
+        require("build", "requests")
         require_listening(address)
-        import_ray()
-        from ray.job_submission import JobSubmissionClient
-
-        self._address = address
-        with self._explained():
-            self._client: Any = JobSubmissionClient(address)
+        self.address, token = address.rstrip("/"), _token()
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        if b"ray_version" not in self._call("GET", "version", seconds=_FIRST_ANSWER_SECONDS).content:
+            raise FarmError(
+                f"What answers at {address} is not a Ray dashboard. That is usually on port 8265."
+            )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        from ray.exceptions import RayError
+        import requests
 
         try:
             yield
-        except (OSError, RuntimeError, RayError) as error:
-            kind = BadInput if "does not exist" in str(error) else FarmError
-            raise kind(f"The Ray dashboard at {self._address} answered: {error}") from error
+        except requests.RequestException as error:
+            raise Transient(
+                f"The Ray dashboard at {self.address} does not answer ({type(error).__name__}).\n"
+                "Check that the head node is up, and that this is its dashboard's port, usually 8265."
+            ) from error
+
+    def _call(self, method: str, path: str, seconds: float = _ANSWER_SECONDS, **options: Any) -> Any:
+        import requests
+
+        url = f"{self.address}/api/{path}"
+        with self._explained():
+            answer = requests.request(
+                method, url, headers=self._headers, timeout=(_CONNECT_SECONDS, seconds), **options
+            )
+        if answer.status_code in (401, 403):
+            raise BadInput(
+                f"The cluster at {self.address} refuses {'this' if self._headers else 'a machine with no'} "
+                "Ray token.\nPut the cluster's token into ~/.ray/auth_token or RAY_AUTH_TOKEN. "
+                "For a cluster without one:  RAY_AUTH_MODE=disabled"
+            )
+        if not answer.ok:
+            kind = (
+                BadInput
+                if answer.status_code == 404
+                else Transient
+                if answer.status_code >= 500
+                else FarmError
+            )
+            detail = answer.text.strip().rpartition("\n")[2][:300] or answer.reason
+            raise kind(f"The Ray dashboard at {self.address} answered: {detail}")
+        return answer
 
     def start(self, name: str, command: str) -> None:
-        with self._explained():
-            self._client.submit_job(entrypoint=command, submission_id=name)
+        self._call("POST", "jobs/", 2 * _ANSWER_SECONDS, json={"entrypoint": command, "submission_id": name})
 
     def state(self, name: str) -> JobState:
-        with self._explained():
-            status = self._client.get_job_status(name)
-            return JobState(status.value.lower(), status.is_terminal(), self._client.get_job_logs(name))
+        job = self._call("GET", f"jobs/{quote(name, safe='')}").json()
+        return JobState(job["status"].lower(), job.get("message") or "", job.get("driver_node_id"))
 
-    def stop(self, name: str) -> None:
-        with self._explained():
-            self._client.stop_job(name)
+    def output(self, name: str) -> str:
+        return str(self._call("GET", f"jobs/{quote(name, safe='')}/logs").json()["logs"])
+
+    def follow(self, name: str, node: str | None) -> Iterator[bytes]:
+        """A running job's whole lines, from its first and as they are written."""
+        query = {"submission_id": name, "node_id": node, "lines": -1, "interval": 0.05}
+        with self._call("GET", "v0/logs/stream", params=query, stream=True) as answer, self._explained():
+            rest = b""
+            for chunk in answer.iter_content(None):
+                *lines, rest = (rest + chunk).split(b"\n")
+                yield from (line + b"\n" for line in lines)
+
+    def upload(self, package: str, data: bytes) -> None:
+        self._call("PUT", f"packages/gcs/{package}", data=data)
+
+    def stop(self, name: str, seconds: float = _ANSWER_SECONDS) -> None:
+        self._call("POST", f"jobs/{quote(name, safe='')}/stop", seconds)

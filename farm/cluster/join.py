@@ -5,15 +5,16 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 
-from farm.cluster.connection import explain_refusal, require_listening
+from farm.cluster.connection import explain_refusal, require_listening, why_silent
 from farm.cluster.labels import Labels
 from farm.cluster.local_head import LOCAL_ONLY
 from farm.errors import FarmError
 
 
-def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> None:
-    """Run `ray start`. With `block` the node lasts until this process is interrupted."""
+def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> str:
+    """Run `ray start`, and say how that ended. With `block` the node lasts as long as this call."""
     require_listening(address)
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={address}"]
     command += [f"--num-gpus={gpus}", f"--num-cpus={cpus}", *(["--block"] if block else [])]
@@ -22,14 +23,39 @@ def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> 
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
         try:
-            code = process.wait()
+            code = _outlast_the_node(process)
         except KeyboardInterrupt:
+            return f"This node was stopped, and has left the cluster at {address}."
+        finally:
             process.terminate()
             process.wait()
-            return
-        if code:
-            output.seek(0)
-            raise explain_refusal(
-                address,
-                FarmError(re.sub(r"\x1b\[\d+m", "", "\n".join(output.read().strip().splitlines()[-8:]))),
-            )
+        output.seek(0)
+        said = re.sub(r"\x1b\[\d+m", "", output.read()).strip()
+    if code == 0 and not block:
+        return f"This node stays in the cluster at {address} until:  ray stop"
+    if "Ray runtime started" not in said:
+        raise explain_refusal(address, FarmError("\n".join(said.splitlines()[-8:])))
+    if why_silent(address):
+        raise FarmError(f"This node has left the cluster, because its head at {address} no longer answers.")
+    if not code:
+        return f"This node was told to leave the cluster at {address}, as by the autoscaler or `ray stop`."
+    crashed = ", ".join(re.findall(r"\w+ \[exit code=-?\d+\]", said)) or "ray start"
+    raise FarmError(
+        f"This node has left the cluster at {address}, because a process of Ray ended: {crashed}.\n"
+        "Ray's logs say why, by default in /tmp/ray/session_latest/logs."
+    )
+
+
+def _outlast_the_node(process: "subprocess.Popen[bytes]") -> int | None:
+    """The exit code of `ray start`. That goes on for ever after its raylet has ended well: then None."""
+    import psutil
+
+    raylet, checks_since_its_end = None, 0
+    while checks_since_its_end < 5:
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(1)
+        with suppress(psutil.Error):
+            children = [] if raylet else psutil.Process(process.pid).children()
+            raylet = raylet or next((child for child in children if child.name() == "raylet"), None)
+        checks_since_its_end += bool(raylet and not raylet.is_running())
+    return None

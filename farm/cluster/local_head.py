@@ -1,18 +1,15 @@
 """A Ray for one submit, which listens on loopback and contacts nothing.
 
-It runs in a process of its own, so that its private `HOME` never touches the caller's, and so that
-it can clean up when the driver is killed: it ends when its input closes.
+The gateway starts it, so that its private `HOME` never touches the caller's, and ends it when the
+driver ends, however that does.
 """
 
 import inspect
-import json
 import os
 import secrets
 import shutil
 import site
 import socket
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -60,57 +57,18 @@ def auth_mode() -> str:
     return os.environ.get("RAY_AUTH_MODE", "token").lower()
 
 
-def _token_path() -> str:
-    """The user's own Ray token, made as `ray.init` would make it."""
-    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
-    if not path.exists():
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as file, suppress(FileExistsError):
-            file.write(secrets.token_hex(32))
-            file.flush()
-            os.link(file.name, path)
-    return str(path)
-
-
-class LocalHead:
-    """The process that holds a local Ray.
-
-    It counts the GPUs itself, so that it can start while the driver probes the machine.
-    """
-
-    def __init__(self) -> None:
-        parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-        token = _token_path()
-        self._folder = Path(
-            tempfile.mkdtemp("", "farm-", parent if len(parent) <= _LONGEST_PARENT else "/tmp")
-        )
-        environment = {**_TUNING, **os.environ, **private_home(self._folder), "RAY_AUTH_TOKEN_PATH": token}
-        environment["RAY_AUTH_MODE"] = auth_mode()
-        environment.pop("RAY_ADDRESS", None)
-        with (self._folder / "head.log").open("w") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(self._folder)],
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                start_new_session=True,
-            )
-
-    def address(self) -> str:
-        """Wait until it is up."""
-        assert self._process.stdout
-        answer = json.loads(self._process.stdout.readline() or '{"error": "it ended at once"}')
-        if "error" in answer:
-            raise FarmError(
-                f"A local Ray did not start: {answer['error']}\nTo build without Ray:  farm build"
-            )
-        return str(answer["address"])
-
-    def stop(self) -> None:
-        self._process.communicate()
-        shutil.rmtree(self._folder, ignore_errors=True)
+def prepare() -> tuple[Path, dict[str, str]]:
+    """A folder for a local Ray, and the environment of the process that starts it."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    folder = Path(tempfile.mkdtemp("", "farm-", parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
+    # Only the gateway joins this Ray, so it gets a token that nobody else has.
+    token = folder / "token"
+    token.write_text(secrets.token_hex(32))
+    environment = {**_TUNING, **os.environ, **private_home(folder)}
+    environment.update(RAY_AUTH_MODE=auth_mode(), RAY_AUTH_TOKEN_PATH=str(token))
+    for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN"):
+        environment.pop(name, None)
+    return folder, environment
 
 
 def _reserved_port() -> int:
@@ -129,8 +87,8 @@ def agent_ports() -> dict[str, Any]:
     return {f"{agent}_port": _reserved_port() for agent in agents}
 
 
-def _start() -> str:
-    """Leave out the autoscaler, the log monitor and the dashboard."""
+def start() -> str:
+    """Start it without the autoscaler, the log monitor and the dashboard, and give its address."""
     with ThreadPoolExecutor(1) as pool:
         gpus = pool.submit(visible_gpus)
         from ray.cluster_utils import Cluster
@@ -138,37 +96,26 @@ def _start() -> str:
     # From Ray 2.61 on, this argument outweighs the variable.
     asks = "enable_token_auth" in inspect.signature(Cluster).parameters
     cluster = Cluster(enable_token_auth=auth_mode() == "token") if asks else Cluster()
-    cluster.add_node(
-        num_cpus=host_cpus(),
-        num_gpus=len(gpus.result()),
-        include_dashboard=False,
-        include_log_monitor=False,
-        no_monitor=True,
-        object_store_memory=_OBJECT_STORE,
-        **agent_ports(),
-    )
+    try:
+        cluster.add_node(
+            num_cpus=host_cpus(),
+            num_gpus=len(gpus.result()),
+            include_dashboard=False,
+            include_log_monitor=False,
+            no_monitor=True,
+            object_store_memory=_OBJECT_STORE,
+            **agent_ports(),
+        )
+    except Exception as error:
+        raise FarmError(f"A local Ray did not start: {error!r}\nTo build without Ray:  farm build") from error
     return str(cluster.address)
 
 
-def _serve(folder: str) -> None:
+def stop(folder: str) -> None:
+    """Kill all that this process has started. A graceful end takes seconds, and would save nothing."""
     import psutil
 
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    try:
-        print(json.dumps({"address": _start()}), file=answers)
-        sys.stdin.read()
-    except Exception as error:
-        print(json.dumps({"error": repr(error)}), file=answers)
-    finally:
-        # Nothing in this Ray is worth a graceful end, which takes seconds.
-        descendants = psutil.Process().children(recursive=True)
-        for process in descendants:
-            with suppress(psutil.Error):
-                process.kill()
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1])
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+    shutil.rmtree(folder, ignore_errors=True)

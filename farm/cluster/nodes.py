@@ -1,4 +1,4 @@
-"""The nodes of a running cluster, each probed once, as they come and go."""
+"""The nodes of a running cluster, each probed as it comes. None is waited for."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -6,87 +6,97 @@ from dataclasses import replace
 from typing import Any
 
 import farm
-from farm.cluster import actors
+from farm.cluster.actors import NodeProbe
 from farm.cluster.labels import Labels
+from farm.cluster.protocol import ClusterView, NodeStatus
 from farm.errors import BadInput
 from farm.planner.requirements import Node, Requirements
 from farm.util.progress import Event, Progress
 from farm.worker.settings import RunSettings
 
 NODE_ID = "ray.io/node-id"
+_HEAD = "node:__internal_head__"
 _REFRESH_SECONDS = 1.0
 
 
 class NodeRegistry:
-    """The nodes that are alive, with what a probe found on each."""
+    """The nodes that are alive, with what a probe found on each. `wake` is called when one answers."""
 
-    def __init__(
-        self, ray: Any, settings: RunSettings, needs: Iterable[Requirements], progress: Progress
-    ) -> None:
-        self._ray, self._settings, self._demands, self._progress = ray, settings, needs, progress
-        self._asked: dict[str, Any] = {}
-        self._probed: dict[str, Node] = {}
-        self._alive: dict[str, dict[str, Any]] = {}
-        self._refreshed = 0.0
-        self.scalable: list[Labels] = []
+    def __init__(self, ray: Any, settings: RunSettings, progress: Progress, wake: Callable[[], None]) -> None:
+        self._ray, self._settings, self._progress, self._wake = ray, settings, progress, wake
         self._probe = ray.remote(num_cpus=0, max_retries=2, max_calls=1)(_prober())
-        self._refresh()
-        while self._asked:
-            ray.wait(list(self._asked.values()), timeout=_REFRESH_SECONDS)
+        self._needs: list[Requirements] = []
+        self._alive: dict[str, dict[str, Any]] = {}
+        self._statuses: dict[str, NodeStatus] = {}
+        self._asked: dict[str, Any] = {}
+        self._scalable: list[Labels] = []
+        self._refreshed = -_REFRESH_SECONDS
+
+    def expect(self, needs: Iterable[Requirements]) -> None:
+        """Further images may give any node a further toolchain, so all are probed again."""
+        self._needs = list(needs)
+        for name, status in self._statuses.items():
+            self._statuses[name] = replace(status, probed=False)
+            self._ask(name, patient=False)
+
+    def view(self) -> ClusterView:
+        if time.monotonic() - self._refreshed >= _REFRESH_SECONDS:
             self._refresh()
-
-    def nodes(self) -> list[Node]:
-        if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
-            self._refresh()
-        return [node for name, node in self._probed.items() if name in self._alive]
-
-    @property
-    def probing(self) -> bool:
-        return bool(self._asked)
-
-    def gpus_of(self, node: Node) -> int:
-        return int(self._alive[node.id]["Resources"].get("GPU", 0))
+        for name in [name for name, answer in self._asked.items() if answer.done()]:
+            self._statuses[name] = self._read(name, self._asked.pop(name))
+        return ClusterView(tuple(self._statuses.values()), tuple(self._scalable), len(self._needs))
 
     def _refresh(self) -> None:
         self._alive = {node["NodeID"]: node for node in self._ray.nodes() if node["Alive"]}
-        for name in self._alive.keys() - self._probed.keys() - self._asked.keys():
-            pinned = self._probe.options(label_selector={NODE_ID: name})
-            self._asked[name] = pinned.remote(
-                self._ray.cloudpickle.dumps((self._settings, list(self._demands)))
-            )
-        for name, answer in list(self._asked.items()):
-            if name not in self._alive:
-                self._ray.cancel(self._asked.pop(name))
-            elif self._ray.wait([answer], timeout=0)[0]:
-                self._probed[name] = self._read(self._alive[name], self._asked.pop(name))
         self._refreshed = time.monotonic()
+        for name in self._statuses.keys() - self._alive.keys():
+            del self._statuses[name]
+            self._asked.pop(name, None)
+        for name in self._alive.keys() - self._statuses.keys():
+            self._statuses[name] = _as_ray_knows(self._alive[name])
+            self._ask(name, patient=False)
 
-    def _read(self, record: dict[str, Any], answer: Any) -> Node:
-        name, resources = record["NodeManagerHostname"], record["Resources"]
+    def _ask(self, name: str, *, patient: bool) -> None:
+        arguments = self._ray.cloudpickle.dumps((self._settings, self._needs, patient))
+        self._asked[name] = self._probe.options(label_selector={NODE_ID: name}).remote(arguments).future()
+        self._asked[name].add_done_callback(lambda _: self._wake())
+
+    def _read(self, name: str, answer: Any) -> NodeStatus:
+        known = replace(_as_ray_knows(self._alive[name]), probed=True)
         try:
-            found = self._ray.get(answer)
+            found = answer.result()
         except self._ray.exceptions.RayError as error:
             found = f"its probe failed ({str(error).strip().splitlines()[-1]})"
-        if isinstance(found, actors.NodeProbe):
-            self.scalable += found.scalable
-            works = resources.get("CPU", 0) >= 1 or resources.get("GPU")
-            if found.store_problem and works and "://" not in self._settings.store:
-                raise BadInput(
-                    f"The store {self._settings.store} is a folder that node {name} does not share.\n"
-                    "Use a bucket (--store s3://bucket/prefix), or a folder that every node "
-                    "mounts at that path."
-                )
-            if not found.store_problem or not works:
-                return replace(
-                    found.node,
-                    id=record["NodeID"],
-                    cpus=int(resources.get("CPU", 0)),
-                    memory=int(resources.get("memory", 0)),
-                    gpus=found.node.gpus if resources.get("GPU") else (),
-                )
-            found = f"it cannot use the store: {found.store_problem}"
-        self._progress(Event("warning", f"Node {name} is left out: {found}."))
-        return Node(record["NodeID"], name, cpus=0, problems=((f"Node {name}", found),))
+        if not isinstance(found, NodeProbe):
+            return self._left_out(known, found)
+        self._scalable += [kind for kind in found.scalable if kind not in self._scalable]
+        gpus = found.node.gpus if known.gpus else ()
+        node = replace(found.node, id=name, cpus=known.node.cpus, memory=known.node.memory, gpus=gpus)
+        status = replace(known, node=node, store_problem=found.store_problem, kept=found.kept)
+        if not found.store_problem or not (node.cpus or known.gpus) or self._settings.diagnose:
+            return status
+        if "://" not in self._settings.store:
+            raise BadInput(
+                f"The store {self._settings.store} is a folder that node {node.name} does not share.\n"
+                "Use a bucket (--store s3://bucket/prefix), or a folder that every node mounts at that path."
+            )
+        if found.store_may_return and not self._statuses[name].retrying:
+            self._progress(Event("warning", f"Node {node.name} waits for the store: {found.store_problem}."))
+            self._ask(name, patient=True)
+            return replace(status, retrying=True)
+        return self._left_out(known, f"it cannot use the store: {found.store_problem}")
+
+    def _left_out(self, known: NodeStatus, cause: str) -> NodeStatus:
+        name = known.node.name
+        self._progress(Event("warning", f"Node {name} is left out: {cause}."))
+        return replace(known, node=Node(known.node.id, name, cpus=0, problems=((f"Node {name}", cause),)))
+
+
+def _as_ray_knows(record: dict[str, Any]) -> NodeStatus:
+    resources = record["Resources"]
+    cpus, memory, gpus = (int(resources.get(name, 0)) for name in ("CPU", "memory", "GPU"))
+    node = Node(record["NodeID"], record["NodeManagerHostname"], cpus=cpus, memory=memory)
+    return NodeStatus(node, gpus, dict(record.get("Labels", {})), is_head=_HEAD in resources)
 
 
 def _prober() -> Callable[[bytes], object]:

@@ -1,245 +1,196 @@
-"""Workers as Ray actors, on a running cluster or on a Ray of our own."""
+"""Workers as Ray actors, on a running cluster or on a Ray of our own, reached through a gateway."""
 
 import os
+import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from farm.builder.toolchain import Toolchain
-from farm.cluster import labels
-from farm.cluster.actors import WorkerActor
-from farm.cluster.connection import connected, on_loopback
-from farm.cluster.local_head import LocalHead
-from farm.cluster.nodes import NODE_ID, NodeRegistry
+from farm.cluster import labels, local_head
+from farm.cluster.autoscaler import Bundle
+from farm.cluster.links import Link, ProcessLink, connect
+from farm.cluster.protocol import ClusterView, Ended, Heard, NodeStatus
+from farm.errors import BadInput, FarmError
 from farm.planner.requirements import Node, Requirements
-from farm.scheduler.pool import LEAST_WAIT, LocalPool, Pool
+from farm.scheduler.pool import LEAST_WAIT, TICK, LocalPool, Pool
 from farm.util.progress import Event, Progress
-from farm.util.text import format_size
 from farm.worker.settings import RunSettings
-from farm.worker.tasks import AnyTask, Unschedulable
-from farm.worker.worker import Done, Freed, Lost, Message
+from farm.worker.tasks import AnyTask
+from farm.worker.worker import Message, drain
 
-# Smaller builds are not worth a placement group; the queue still counts their memory.
-_RESERVE_FROM = 2 << 30
-_MOST_ASKED = 64
-_CLOSE_SECONDS = 10
+# How long the first nodes to answer wait for the others, so that a run usually begins with all in view.
+_STRAGGLERS_SECONDS = 10.0
 
 
-@dataclass
-class _Actor:
-    """`held` is a task that waits for its `reservation` of memory."""
+class _ActorPool(Pool):
+    """What both pools share: the link to the gateway, which is opened when it is first needed."""
 
-    handle: Any
-    place: dict[str, str]
-    poll: Any
-    ready: bool = False
-    reservation: tuple[str, Any] | None = None
-    held: tuple[AnyTask, Toolchain | None] | None = None
-    held_since: float = 0
-
-
-class RayPool(Pool):
-    """Workers as actors on a running Ray cluster."""
-
-    title = "the cluster"
-    _home: str | None = None
-
-    def __init__(self, settings: RunSettings, address: str, progress: Progress) -> None:
+    def __init__(self, settings: RunSettings, progress: Progress) -> None:
         super().__init__(settings)
-        self._address, self._progress = address, progress
-        self._stack = ExitStack()
-        self._actors: dict[int, _Actor] = {}
-        self._closing: dict[Any, Any] = {}
-        self._asked: dict[Requirements, list[Any]] = {}
-        self._granted = 0.0
+        self._progress, self._view = progress, ClusterView()
+        self._link: Link | None = None
+        self._heard: list[tuple[int, Message]] = []
+        self._failure: FarmError | None = None
 
-    @cached_property
-    def _ray(self) -> Any:
-        return self._stack.enter_context(connected(self._address))
+    def _connect(self) -> Link:
+        raise NotImplementedError
 
-    @cached_property
-    def _registry(self) -> NodeRegistry:
-        return NodeRegistry(self._ray, self.settings, self.needs, self._progress)
+    def _linked(self) -> Link:
+        if self._failure:
+            raise self._failure
+        self._link = self._link or self._connect()
+        return self._link
 
-    @cached_property
-    def _worker_class(self) -> Any:
-        return self._ray.remote(max_concurrency=3)(WorkerActor)
+    def _send(self, name: str, *arguments: Any) -> None:
+        self._linked().send((name, arguments))
 
-    def nodes(self) -> list[Node]:
-        return self._registry.nodes()
-
-    def workers_on(self, node: Node, with_gpu: bool) -> int:
-        return min(len(node.gpus), self._registry.gpus_of(node)) if with_gpu else node.cpus
-
-    def _place(self, node: Node) -> dict[str, str]:
-        return {NODE_ID: node.id}
-
-    def can_supply(self, requirements: Requirements) -> bool:
-        return any(labels.satisfies(kind, requirements) for kind in self._registry.scalable)
-
-    def ask_for(self, wanted: Mapping[Requirements, int]) -> None:
-        """The autoscaler sees pending placement groups, which end with this driver however it ends.
-
-        One that gets its place has done its work, and makes way for a real worker.
-        """
-        for requirements in self._asked.keys() | set(filter(self.can_supply, wanted)):
-            groups, number = (
-                self._asked.setdefault(requirements, []),
-                min(wanted.get(requirements, 0), _MOST_ASKED),
-            )
-            for group in list(groups):
-                if (granted := self._is_granted(group)) or len(groups) > number:
-                    self._granted = time.monotonic() if granted else self._granted
-                    groups.remove(group)
-                    self._ray.util.remove_placement_group(group)
-            while (
-                len(groups) < number and time.monotonic() - self._granted > 5 and not self._registry.probing
-            ):
-                groups.append(
-                    self._group({"GPU" if requirements.ccs else "CPU": 1}, labels.selector(requirements))
+    def _receive(self, timeout: float) -> None:
+        for report in drain(self._linked().reports, timeout):
+            if isinstance(report, Ended):
+                self._failure = (BadInput if report.bad_input else FarmError)(
+                    report.error or "Ray has ended."
                 )
-
-    def _group(self, bundle: dict[str, int], selector: dict[str, str]) -> Any:
-        return self._ray.util.placement_group(
-            [bundle], bundle_label_selector=[selector] if selector else None
-        )
-
-    def _is_granted(self, group: Any) -> bool:
-        return bool(self._ray.util.placement_group_table(group)["state"] == "CREATED")
-
-    def open(self, worker: int, node: Node, with_gpu: bool) -> None:
-        place = self._place(node)
-        options = self._worker_class.options(
-            num_cpus=int(not with_gpu), num_gpus=int(with_gpu), label_selector=place
-        )
-        handle = options.remote(self.settings, with_gpu, self._home)
-        self._actors[worker] = _Actor(handle, place, handle.poll.remote())
+                raise self._failure
+            if isinstance(report, ClusterView):
+                self._view = report
+            elif isinstance(report, Heard) and report.worker is not None:
+                self._heard.append((report.worker, report.message))
+            elif isinstance(report, Heard) and isinstance(report.message, Event):
+                self._progress(report.message)
 
     def start(self, worker: int, task: AnyTask, toolchain: Toolchain | None, memory: int) -> None:
-        actor = self._actors[worker]
-        if memory < _RESERVE_FROM:
-            actor.handle.start.remote(task, toolchain)
-        else:
-            actor.reservation = task.key, self._group({"memory": self._reservable(memory)}, actor.place)
-            actor.held, actor.held_since = (task, toolchain), time.monotonic()
-            self._progress(Event("note", f"{task.name}: reserving {format_size(memory)} of memory."))
-
-    def _reservable(self, memory: int) -> int:
-        return memory
-
-    def _unreserve(self, actor: _Actor) -> None:
-        if actor.reservation:
-            self._ray.util.remove_placement_group(actor.reservation[1])
-            actor.reservation = None
-
-    def _start_held(self) -> Iterator[tuple[int, Message]]:
-        """Start the tasks that have got their memory, and give up on those that have waited too long."""
-        for worker, actor in self._actors.items():
-            if not (actor.held and actor.reservation):
-                continue
-            task, group = actor.reservation
-            if self._is_granted(group):
-                actor.handle.start.remote(*actor.held)
-                actor.held = None
-            elif time.monotonic() - actor.held_since > max(self.settings.options.wait_seconds, LEAST_WAIT):
-                self._unreserve(actor)
-                actor.held = None
-                cause = "Other jobs held the memory that it needs. To wait longer:  --wait"
-                yield worker, Done(task, Unschedulable(cause))
+        self._send("start", worker, task, toolchain, memory)
 
     def messages(self, timeout: float) -> list[tuple[int, Message]]:
-        self._reap(0)
-        if late := list(self._start_held()):
-            return late
-        polls = {actor.poll: worker for worker, actor in self._actors.items()}
-        if not polls:
-            time.sleep(timeout)
-            return []
-        self._ray.wait(list(polls), timeout=timeout)
-        answered = self._ray.wait(list(polls), num_returns=len(polls), timeout=0)[0]
-        return [
-            (polls[poll], message) for poll in answered for message in self._read(self._actors[polls[poll]])
-        ]
-
-    def _read(self, actor: _Actor) -> list[Message]:
-        try:
-            messages: list[Message] = self._ray.get(actor.poll)
-        except self._ray.exceptions.RayError as error:
-            detail = "" if actor.ready else f" {str(error).strip().splitlines()[-1]}"
-            return [Lost(f"Its actor or its node was lost.{detail}")]
-        actor.ready, actor.poll = True, actor.handle.poll.remote()
-        for message in messages:
-            if (
-                isinstance(message, Freed | Done)
-                and actor.reservation
-                and actor.reservation[0] == message.task
-            ):
-                self._unreserve(actor)
-        return messages
+        self._receive(0 if self._heard else timeout)
+        heard, self._heard = self._heard, []
+        return heard
 
     def release(self, worker: int) -> None:
-        actor = self._actors.pop(worker)
-        self._unreserve(actor)
-        if actor.ready:
-            self._closing[actor.handle.close.remote()] = actor.handle
-        else:
-            self._ray.kill(actor.handle)
-
-    def _reap(self, timeout: float) -> None:
-        """End the actors that have tidied up; after a real wait, the others too."""
-        if self._closing:
-            closed = self._ray.wait(list(self._closing), num_returns=len(self._closing), timeout=timeout)[0]
-            for answer in list(self._closing) if timeout else closed:
-                self._ray.kill(self._closing.pop(answer))
+        self._send("release", worker)
 
     def close(self) -> None:
-        # The cluster may be gone, and whatever ended the run is the error to show.
-        with self._stack, suppress(Exception):
-            for worker in list(self._actors):
-                self.release(worker)
-            self._reap(_CLOSE_SECONDS)
-            self.ask_for({})
+        link, self._link = self._link, None
+        if link:
+            link.close()
 
 
-class LocalRay(RayPool):
+class RayPool(_ActorPool):
+    """Workers on a running Ray cluster, of which this machine need not be a node."""
+
+    title = "the cluster"
+
+    def __init__(self, settings: RunSettings, address: str, progress: Progress) -> None:
+        super().__init__(settings, progress)
+        self._address = address
+        self._asked: Counter[Bundle] = Counter()
+
+    def _connect(self) -> Link:
+        return connect(self._address)
+
+    def statuses(self) -> tuple[NodeStatus, ...]:
+        if self._view.needs != len(self.needs):
+            self._send("probe", self.settings, list(self.needs))
+            while self._view.needs != len(self.needs):
+                self._receive(TICK)
+            self._await(lambda: not self._unprobed() or self._has_a_worker(), LEAST_WAIT)
+            self._await(lambda: not self._unprobed(), _STRAGGLERS_SECONDS)
+        self._receive(0)
+        return self._view.nodes
+
+    def _unprobed(self) -> list[NodeStatus]:
+        return [status for status in self._view.nodes if not status.probed]
+
+    def _has_a_worker(self) -> bool:
+        return any(status.probed and (status.node.cpus or status.node.gpus) for status in self._view.nodes)
+
+    def _await(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not done() and time.monotonic() < deadline:
+            self._receive(TICK)
+
+    def nodes(self) -> list[Node]:
+        return [status.node for status in self.statuses() if status.probed and not status.retrying]
+
+    def await_probes(self, *, gpus_only: bool = False) -> None:
+        self.statuses()
+        self._await(lambda: not any(status.gpus or not gpus_only for status in self._unprobed()), LEAST_WAIT)
+
+    def arriving(self, requirements: Requirements | None = None) -> list[str]:
+        def may_take(status: NodeStatus) -> bool:
+            if requirements is None:
+                return not status.probed or status.retrying
+            if status.probed:
+                return status.retrying and requirements.met_by(status.node)
+            offers = status.gpus if requirements.ccs else status.node.cpus or not requirements.runtime
+            # Only the head can tell what the autoscaler supplies.
+            return status.is_head or (bool(offers) and not labels.rules_out(status.labels, requirements))
+
+        return [status.node.name for status in self._view.nodes if may_take(status)]
+
+    def keeper(self, key: str) -> str | None:
+        return next((status.node.id for status in self._view.nodes if key in status.kept), None)
+
+    def workers_on(self, node: Node, with_gpu: bool) -> int:
+        offered = (status.gpus for status in self._view.nodes if status.node.id == node.id)
+        return min(len(node.gpus), next(offered, 0)) if with_gpu else max(node.cpus, 1)
+
+    def open(self, worker: int, node: Node, with_gpu: bool) -> None:
+        self._send(
+            "open", worker, self.settings, node.id, 0 if with_gpu else min(node.cpus, 1), int(with_gpu)
+        )
+
+    def _bundle(self, requirements: Requirements) -> Bundle | None:
+        """Work that needs no TensorRT may wake a GPU node, if the run needs that one anyway."""
+        kinds = self._view.scalable
+        choices = [requirements, *(() if requirements.runtime else self.expected)]
+        for choice in choices:
+            if any(labels.satisfies(kind, choice) for kind in kinds):
+                return Bundle("GPU" if choice.ccs else "CPU", tuple(labels.selector(choice, kinds).items()))
+        return None
+
+    def can_supply(self, requirements: Requirements) -> bool:
+        return self._bundle(requirements) is not None
+
+    def ask_for(self, wanted: Mapping[Requirements, int]) -> None:
+        asked: Counter[Bundle] = Counter()
+        for requirements, number in wanted.items():
+            if bundle := self._bundle(requirements):
+                if bundle.resource == "GPU" and not requirements.ccs:
+                    number = int(not any(map(requirements.takes_hardware, self.nodes())))
+                asked[bundle] += number - len(self.arriving(requirements))
+        if +asked != self._asked:
+            self._asked = +asked
+            self._send("ask_for", dict(self._asked))
+
+
+class LocalRay(_ActorPool):
     """This machine, with each worker in an actor. Ray starts only when a worker is first needed."""
 
     title = LocalPool.title
 
     def __init__(self, machine: LocalPool, progress: Progress) -> None:
-        super().__init__(machine.settings, "", progress)
-        self._machine, self._home = machine, os.path.expanduser("~")
+        super().__init__(machine.settings, progress)
+        self._machine, self._folder = machine, ""
 
-    @cached_property
-    def _head(self) -> LocalHead:
-        head = LocalHead()
-        self._stack.callback(head.stop)
-        return head
+    def _connect(self) -> Link:
+        folder, environment = local_head.prepare()
+        self._folder = str(folder)
+        return ProcessLink(["local", self._folder, os.path.expanduser("~")], environment, "the local Ray")
 
     def warm_up(self) -> None:
         """Start Ray in the background, for a run that is sure to need it."""
-        _ = self._head
-
-    @cached_property
-    def _ray(self) -> Any:
-        head = self._head
-        self._stack.enter_context(on_loopback())
-        return self._stack.enter_context(connected(head.address()))
+        self._linked()
 
     def nodes(self) -> list[Node]:
         return self._machine.nodes()
 
-    def workers_on(self, node: Node, with_gpu: bool) -> int:
-        return self._machine.workers_on(node, with_gpu)
+    def open(self, worker: int, node: Node, with_gpu: bool) -> None:
+        self._send("open", worker, self.settings, None, int(not with_gpu), int(with_gpu))
 
-    def _place(self, node: Node) -> dict[str, str]:
-        return {}
-
-    def can_supply(self, requirements: Requirements) -> bool:
-        return False
-
-    def _reservable(self, memory: int) -> int:
-        return min(memory, int(self._ray.cluster_resources()["memory"]))
+    def close(self) -> None:
+        super().close()
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)

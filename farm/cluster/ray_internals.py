@@ -2,18 +2,23 @@
 
 from importlib import import_module
 
+from farm.errors import FarmError
 
-def reread_settings(*, multi_node: bool) -> bool:
-    """Have a Ray that is already imported follow the environment, which it reads only once.
 
-    False if this release of Ray keeps its settings under other names.
+def take_package(name: str) -> bytes | None:
+    """Read and remove what was uploaded to the dashboard under this name, if it has come.
+
+    Ray offers a running job no other input. Only a submit from outside the cluster needs this.
     """
+    key = f"gcs://{name}"
     try:
-        constants, config = import_module("ray._private.ray_constants"), import_module("ray._raylet").Config
-        _ = constants.ENABLE_RAY_CLUSTER
-        if not import_module("ray").is_initialized():
-            config.initialize("")
-    except (ImportError, AttributeError, TypeError):
-        return False
-    vars(constants).update(ENABLE_RAY_CLUSTER=multi_node)
-    return True
+        table = import_module("ray.experimental.internal_kv")
+        data: bytes | None = table._internal_kv_get(key)
+        if data is not None:
+            table._internal_kv_del(key)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise FarmError(
+            "With the cluster's release of Ray, farm cannot be driven from outside.\n"
+            "Run the command on a node, or let the cluster drive the submit:  --detach"
+        ) from error
+    return data

@@ -1,6 +1,6 @@
 """One submit, as a list of stages."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
 
 from farm.deploy.check_summary import summarize
@@ -9,12 +9,13 @@ from farm.driver.resolve import ResolvedSubmit
 from farm.driver.results import BuildState, SubmitResult
 from farm.driver.run import SubmitRun
 from farm.driver.stages.analyze import analyze, look_up_analyses
-from farm.driver.stages.build import build, refuse_unsettled
+from farm.driver.stages.build import build, queue_builds, refuse_unsettled
 from farm.driver.stages.check import check, judge
 from farm.driver.stages.look_up import look_up
-from farm.driver.stages.plan import plan
+from farm.driver.stages.plan import plan, plan_again
 from farm.driver.stages.publish import publish
 from farm.driver.stages.upload import upload
+from farm.planner.requirements import Requirements
 from farm.store.channels import read_channel, require_trusted, require_writable
 from farm.store.leases import writing
 from farm.store.signing import Keys
@@ -23,18 +24,21 @@ from farm.util.progress import Progress
 
 Stage = Callable[[SubmitRun], object]
 
+
+def follow_nodes(run: SubmitRun) -> None:
+    """A build whose version only a node can tell is queued when that comes, while others run."""
+
+    def catch_up(ended: Collection[Requirements]) -> None:
+        plan_again(run, ended)
+        for stage in _TO_THE_QUEUE:
+            stage(run)
+
+    run.runner.when_nodes_come(run.awaited, catch_up)
+
+
+_TO_THE_QUEUE: tuple[Stage, ...] = (look_up, refuse_unsettled, look_up_analyses, analyze, queue_builds)
 PLAN_STAGES: tuple[Stage, ...] = (plan, look_up, look_up_analyses, judge)
-SUBMIT_STAGES: tuple[Stage, ...] = (
-    plan,
-    look_up,
-    refuse_unsettled,
-    look_up_analyses,
-    upload,
-    analyze,
-    build,
-    check,
-    publish,
-)
+SUBMIT_STAGES: tuple[Stage, ...] = (plan, upload, *_TO_THE_QUEUE, follow_nodes, build, check, publish)
 
 
 def run_plan(

@@ -5,11 +5,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from farm.errors import BadInput, FarmError
+from farm.graph.info import Source
+from farm.graph.sources.resolve import share
 from farm.planner.requirements import Node
+from farm.records import Blob
 from farm.scheduler.pool import LocalPool, Pool
 from farm.store import layout
 from farm.store.store import Store
 from farm.util.progress import Event, Progress
+from farm.worker.options import RunOptions
 from farm.worker.settings import RunSettings
 
 if TYPE_CHECKING:
@@ -23,6 +27,15 @@ def store_settings() -> dict[str, str]:
     return own_settings()
 
 
+def settings_for(store: Store, options: RunOptions, address: str | None, api_key: str | None) -> RunSettings:
+    """Other machines have neither this one's S3 endpoint nor its user's login to the hub."""
+    if not address:
+        return RunSettings(store.url, options, token=api_key)
+    from huggingface_hub import get_token
+
+    return RunSettings(store.url, options, store_settings=store_settings(), token=api_key or get_token())
+
+
 class Pools:
     """The pools that a run can use. Nothing is started, joined or probed until it is needed."""
 
@@ -34,6 +47,7 @@ class Pools:
         self._machine = LocalPool(settings)
         self._local_ray: LocalRay | None = None
         self._unreachable = False
+        self._shared: set[str] = set()
         self.pool: Pool = self._machine
         if address:
             from farm.cluster.pool import RayPool
@@ -43,6 +57,13 @@ class Pools:
     def witness(self, key: str) -> None:
         """Name an object that every node must see, to show that it has the same store."""
         self.pool.settings = replace(self.pool.settings, witness=key)
+
+    def share(self, source: Source, store: Store) -> None:
+        """Put a local graph into the store, if a task for it goes to another machine."""
+        if self.is_remote and source.is_local and source.sha256 not in self._shared:
+            self._shared.add(source.sha256)
+            if store.missing(Blob(sha256=file.sha256, size=file.size) for file in source.files):
+                share(source, store, self._progress)
 
     def _ray(self) -> "LocalRay":
         from farm.cluster.pool import LocalRay
@@ -75,6 +96,11 @@ class Pools:
             self._unreachable = True
             self._progress(Event("warning", f"{error} No further checks were made."))
             return []
+
+    def await_gpu_nodes(self) -> None:
+        """Give GPU nodes that are slow to answer their probe the chance to make a check."""
+        if self.is_remote and not self._unreachable:
+            self.pool.await_probes(gpus_only=True)
 
     def close(self) -> None:
         try:

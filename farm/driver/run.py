@@ -12,9 +12,10 @@ from farm.driver.resolve import ResolvedSubmit
 from farm.driver.results import BuildState
 from farm.driver.runner import TaskRunner
 from farm.graph.info import Source
-from farm.graph.sources.resolve import share
 from farm.planner.plan import Build
-from farm.records import Blob, Entry
+from farm.planner.requirements import Requirements
+from farm.planner.targets import ResolvedTarget
+from farm.records import Entry
 from farm.scheduler.scheduler import Scheduler
 from farm.store.channels import Release
 from farm.store.leases import Lease
@@ -30,6 +31,7 @@ class SubmitRun:
     """One submit under way. A plan has no `lease`, and writes nothing.
 
     `before` and `after` are the channel's releases. Each stage advances the `states` of the builds.
+    A build has no state while a node with its requirements is `awaited`, to tell its version.
     """
 
     resolved: ResolvedSubmit
@@ -42,9 +44,11 @@ class SubmitRun:
     after: Release | None = None
     builds: list[Build] = field(default_factory=list)
     states: list[BuildState] = field(default_factory=list)
+    awaited: set[Requirements] = field(default_factory=set)
+    settled: dict[tuple[int, int], ResolvedTarget] = field(default_factory=dict)
     held: set[str] = field(default_factory=set)
+    queued: set[BuildState] = field(default_factory=set)
     analysis_listeners: dict[str, list[Callable[[], None]]] = field(default_factory=dict)
-    _shared: set[str] = field(default_factory=set)
 
     @property
     def options(self) -> RunOptions:
@@ -87,8 +91,4 @@ class SubmitRun:
         return build.recipe is not None and (self.pools.on_device or not build.external)
 
     def share(self, source: Source) -> None:
-        """Put a local graph into the store, if a task for it goes to another machine."""
-        if self.pools.is_remote and source.is_local and source.sha256 not in self._shared:
-            self._shared.add(source.sha256)
-            if self.store.missing(Blob(sha256=file.sha256, size=file.size) for file in source.files):
-                share(source, self.store, self.progress)
+        self.pools.share(source, self.store)

@@ -1,15 +1,18 @@
 """Running tasks on the driver's behalf: each once, with its record kept in the task cache."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+from farm.planner.requirements import Requirements
 from farm.records import TaskRecord
 from farm.scheduler.background import BackgroundWrites
 from farm.scheduler.scheduler import Scheduler
 from farm.store.task_cache import TaskCache
+from farm.worker.outbox import Outbox, Parcel
 from farm.worker.tasks import AnyTask, Completed, Result, Task
 
 R = TypeVar("R", bound=TaskRecord)
@@ -26,6 +29,7 @@ class TaskRunner:
         self._make_scheduler, self._cache = make_scheduler, cache
         self._listeners: dict[str, list[Listener[Any]]] = defaultdict(list)
         self._results: dict[str, Result[Any]] = {}
+        self._awaits_nodes = False
 
     @cached_property
     def _scheduler(self) -> Scheduler:
@@ -44,25 +48,59 @@ class TaskRunner:
         if task.key in self._results:
             then(self._results[task.key])
             return
-        if not self._listeners[task.key]:
-            heard = partial(self._keep, task, again) if keep else partial(self._tell, task)
-            self._scheduler.add(task, heard)
         self._listeners[task.key].append(then)
+        if len(self._listeners[task.key]) > 1:
+            return
+        if not keep:
+            self._scheduler.add(task, partial(self._tell, task))
+        elif parcel := self._unwritten(task):
+            self._write(task, again, parcel.result, parcel)
+        else:
+            self._scheduler.add(task, partial(self._keep, task, again))
+
+    def when_nodes_come(
+        self, needs: Collection[Requirements], then: Callable[[set[Requirements]], None]
+    ) -> None:
+        """Wake nodes for these `needs`. During `run`, `then` hears of each that has come or is given up."""
+        if needs:
+            self._scheduler.node_waits.add(needs, then)
+            self._awaits_nodes = True
 
     def run(self) -> None:
         """Until no task is left."""
-        if self._listeners:
+        if self._listeners or self._awaits_nodes:
             self._scheduler.run()
+
+    @cached_property
+    def _outbox(self) -> Outbox:
+        return Outbox(self._scheduler.settings, driver=True)
+
+    def _unwritten(self, task: AnyTask) -> Parcel | None:
+        """The task's record, if an earlier run here got it and could not write it."""
+        parcel = self._outbox.take(task.key)
+        if parcel and self._cache.store.missing(parcel.result.record.needs()):
+            parcel.release(keep=False)
+            return None
+        return parcel
 
     def _keep(self, task: AnyTask, again: bool, result: Result[Any]) -> None:
         if not isinstance(result, Completed):
             self._tell(task, result)
             return
+        parcel = None
+        with suppress(OSError):
+            parcel = self._outbox.put(task.key, result)
+        self._write(task, again, result, parcel)
 
+    def _write(self, task: AnyTask, again: bool, result: Completed[Any], parcel: Parcel | None) -> None:
         def write() -> Result[Any]:
-            return replace(
-                result, record=self._cache.put(task.place(result.record), result.record, replace=again)
-            )
+            record = None
+            try:
+                record = self._cache.put(task.place(result.record), result.record, replace=again)
+                return replace(result, record=record)
+            finally:
+                if parcel:
+                    parcel.release(keep=record is None)
 
         self.background.add(write, partial(self._tell, task))
 

@@ -2,13 +2,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from farm.compat.versions import is_exact
 from farm.planner.requirements import Node, Requirements
 from farm.records import RTX
-from farm.scheduler.pool import TICK, Pool
+from farm.scheduler.pool import LEAST_WAIT, Pool
 from farm.util.progress import Event, Progress
 from farm.worker.tasks import Failed, Unschedulable
 
@@ -18,28 +18,48 @@ def may_come(requirements: Requirements, pool: Pool) -> bool:
     return pool.can_supply(requirements) and not any(map(requirements.takes_hardware, pool.nodes()))
 
 
-def await_nodes(pool: Pool, needs: Iterable[Requirements], wait: float, progress: Progress) -> list[Node]:
-    """Wake a node for each kind of work that an autoscaler can supply, to learn what it has.
+def worth_waiting(requirements: Requirements, pool: Pool, wait: float) -> float:
+    """For how many seconds a node for this work may yet come."""
+    if pool.arriving(requirements):
+        return max(wait, LEAST_WAIT)
+    return wait if may_come(requirements, pool) else 0
 
-    Returns every node seen, as the first to come may have idled out by the time that the last is up.
-    """
-    deadline, seen = time.monotonic() + wait, {node.id: node for node in pool.nodes()}
-    coming = [requirements for requirements in set(needs) if may_come(requirements, pool)]
-    if coming:
-        progress(
-            Event("note", f"Waiting for the autoscaler: {'; '.join(each.describe() for each in coming)}.")
-        )
-    while coming and time.monotonic() < deadline:
-        pool.ask_for(dict.fromkeys(coming, 1))
-        pool.messages(TICK)
-        seen.update((node.id, node) for node in pool.nodes())
-        coming = [
-            requirements
-            for requirements in coming
-            if not any(map(requirements.takes_hardware, seen.values()))
-        ]
-    pool.ask_for({})
-    return list(seen.values())
+
+class NodeWaits:
+    """Those who wait to learn what a node has, before they can make tasks for it."""
+
+    def __init__(self, pool: Pool, wait: float, progress: Progress) -> None:
+        self._pool, self._wait, self._progress = pool, wait, progress
+        self._waiting: list[tuple[set[Requirements], float, Callable[[set[Requirements]], None]]] = []
+        self._told: set[Requirements] = set()
+
+    @property
+    def wanted(self) -> set[Requirements]:
+        return {requirements for needs, _, _ in self._waiting for requirements in needs}
+
+    def add(self, needs: Iterable[Requirements], then: Callable[[set[Requirements]], None]) -> None:
+        """`then` hears of each of the `needs` once: when a node for it is there, or when none will be."""
+        self._waiting.append((set(needs), time.monotonic(), then))
+
+    def tell(self, requirements: Requirements) -> None:
+        if requirements not in self._told and not self._pool.arriving(requirements):
+            self._told.add(requirements)
+            self._progress(Event("note", f"Waiting for the autoscaler: {requirements.describe()}."))
+
+    def update(self, nodes: list[Node]) -> None:
+        for needs, since, then in list(self._waiting):
+            waited = time.monotonic() - since
+            ended = {
+                each
+                for each in needs
+                if any(map(each.met_by, nodes)) or waited >= worth_waiting(each, self._pool, self._wait)
+            }
+            needs -= ended
+            for requirements in needs:
+                self.tell(requirements)
+            if ended:
+                then(ended)
+        self._waiting = [entry for entry in self._waiting if entry[0]]
 
 
 def no_node_for(requirements: Requirements, pool: Pool) -> Failed | Unschedulable:
@@ -55,6 +75,8 @@ def no_node_for(requirements: Requirements, pool: Pool) -> Failed | Unschedulabl
 
 
 def _ways_out(requirements: Requirements, pool: Pool) -> list[str]:
+    if late := pool.arriving(requirements):
+        return [f"These nodes were not ready in time: {', '.join(late)}. To wait longer:  --wait"]
     if may_come(requirements, pool):
         return ["The autoscaler did not supply such a node in time. To wait longer:  --wait"]
     if any(map(replace(requirements, version="", cuda=None, l4t=None).met_by, pool.nodes())):

@@ -30,14 +30,27 @@ class Pool(ABC):
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings = settings
+        self.expected: list[Requirements] = []
         self.needs: set[Requirements] = set()
 
     def expect(self, needs: Iterable[Requirements]) -> None:
-        """Say, before the first probe, which work is coming, so that nodes get the images for it."""
-        self.needs.update(requirements for requirements in needs if requirements.image)
+        """Say which work is coming. Nodes get the images for it, and it is worth waking them for."""
+        self.expected = list(dict.fromkeys([*self.expected, *needs]))
+        self.needs = {requirements for requirements in self.expected if requirements.image}
 
     @abstractmethod
     def nodes(self) -> list[Node]: ...
+
+    def arriving(self, requirements: Requirements | None = None) -> list[str]:
+        """The names of the nodes that have joined but cannot work yet, and may then be fit for this."""
+        return []
+
+    def await_probes(self, *, gpus_only: bool = False) -> None:  # noqa: B027
+        """Give the nodes that have joined a while to say what they have."""
+
+    def keeper(self, key: str) -> str | None:
+        """The node whose outbox has the result of this task, where it matters which."""
+        return None
 
     def workers_on(self, node: Node, with_gpu: bool) -> int:
         return len(node.gpus) if with_gpu else node.cpus
@@ -71,6 +84,7 @@ class LocalPool(Pool):
     def __init__(self, settings: RunSettings) -> None:
         super().__init__(settings)
         self._node: Node | None = None
+        self._probed_for = self.needs
         self._workers: dict[int, Worker] = {}
         self._gpu_of: dict[int, int] = {}
         self._messages: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
@@ -81,7 +95,8 @@ class LocalPool(Pool):
         return bool(self._node.gpus if self._node else find_gpus())
 
     def nodes(self) -> list[Node]:
-        self._node = self._node or probe_machine(self.settings, self.needs)
+        if self._node is None or self._probed_for != self.needs:
+            self._node, self._probed_for = probe_machine(self.settings, self.needs), self.needs
         return [self._node]
 
     def open(self, worker: int, node: Node, with_gpu: bool) -> None:

@@ -21,7 +21,7 @@ class TaskQueue:
         self._order = count()
         self._reserved: dict[str, int] = {}
         self._graphs: dict[str, set[str]] = {}
-        self._fits: dict[tuple[Requirements, str, Gpu | None], bool] = {}
+        self._fits: dict[tuple[Requirements, str, int, Gpu | None], bool] = {}
 
     def add(self, task: AnyTask) -> None:
         bisect.insort(
@@ -35,7 +35,8 @@ class TaskQueue:
         return (task for _, _, task in self._queues.pop(requirements))
 
     def fits(self, requirements: Requirements, node: Node, gpu: Gpu | None) -> bool:
-        key = (requirements, node.id, gpu)
+        # A node gains toolchains when it is asked for further images.
+        key = (requirements, node.id, len(node.toolchains), gpu)
         if key not in self._fits:
             self._fits[key] = requirements.takes_gpu(gpu) and requirements.met_by(node)
         return self._fits[key]

@@ -2,21 +2,23 @@
 
 import heapq
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+from farm.errors import StoreUnavailable
 from farm.planner.requirements import Node, Requirements
-from farm.scheduler.autoscaling import may_come, no_node_for
+from farm.scheduler.autoscaling import NodeWaits, no_node_for, worth_waiting
 from farm.scheduler.background import BackgroundWrites
+from farm.scheduler.outage import KEPT, StoreWatch
 from farm.scheduler.pool import LEAST_WAIT, TICK, Pool
 from farm.scheduler.queue import TaskQueue
 from farm.system.cuda import Gpu
 from farm.util.progress import Event, Progress
 from farm.worker.tasks import AnyTask, Failed, Result, Unschedulable
-from farm.worker.worker import Done, Freed, Lost, Message, Ready
+from farm.worker.worker import Done, Freed, Lost, Message, Ready, Spent, Stranded
 
 ATTEMPTS = 3
 # How long an interrupted run waits for the records of its finished builds.
@@ -27,7 +29,10 @@ _OPENS_WITHIN = 15.0
 
 @dataclass
 class _WorkerState:
-    """`working` is the task that has the builder; `tasks` also has those that are uploading."""
+    """A worker as the scheduler knows it.
+
+    `working` is the task that has the builder; `tasks` also has those that are uploading.
+    """
 
     node: Node
     with_gpu: bool
@@ -37,6 +42,17 @@ class _WorkerState:
     working: str | None = None
     tasks: dict[str, AnyTask] = field(default_factory=dict)
     last_graph: str = ""
+    spent: bool = False
+
+
+@dataclass(frozen=True)
+class _OnNode(Requirements):
+    """Requirements that only one node meets, since it has kept the task's result."""
+
+    node: str = ""
+
+    def takes_hardware(self, node: Node) -> bool:
+        return node.id == self.node and super().takes_hardware(node)
 
 
 class Scheduler:
@@ -53,11 +69,17 @@ class Scheduler:
         self._pool, self._progress = pool, progress
         self._wait, self._most = wait, most
         self._queue = TaskQueue()
+        self._added: list[AnyTask] = []
+        self._tasks: dict[str, AnyTask] = {}
         self._listeners: dict[str, Callable[[Result[Any]], None]] = {}
         self._attempts: Counter[str] = Counter()
         self._workers: dict[int, _WorkerState] = {}
         self._numbers = count()
+        self._heard: deque[tuple[int, Message]] = deque()
         self.background = BackgroundWrites()
+        self.node_waits = NodeWaits(pool, wait, progress)
+        self.settings = pool.settings
+        self._store = StoreWatch(pool.settings, progress)
         # Faults in a row on each node, why workers there did not open, and since when work has had none.
         self._strikes: Counter[str] = Counter()
         self._broken: dict[tuple[str, bool], list[str]] = {}
@@ -65,8 +87,8 @@ class Scheduler:
 
     def add(self, task: AnyTask, then: Callable[[Result[Any]], None]) -> None:
         """`then` hears the task's last result. It may add tasks, at once or after `background` writes."""
-        self._listeners[task.key] = then
-        self._queue.add(task)
+        self._tasks[task.key], self._listeners[task.key] = task, then
+        self._added.append(task)
 
     def run(self) -> None:
         try:
@@ -76,25 +98,54 @@ class Scheduler:
 
     def _loop(self) -> None:
         while self._is_busy() or self.background.pending:
-            nodes = self._pool.nodes()
-            alive = {node.id for node in nodes}
-            for number in [number for number, worker in self._workers.items() if worker.node.id not in alive]:
+            try:
+                self._turn()
+            except StoreUnavailable as error:
+                self._store.give_up(error)
+        if self._store.is_down:
+            raise self._store.error()
+
+    def _turn(self) -> None:
+        nodes = self._pool.nodes()
+        alive, probed_again = {node.id for node in nodes}, self._pool.arriving()
+        for number, worker in list(self._workers.items()):
+            if worker.node.id not in alive and worker.node.name not in probed_again:
                 self._hear(number, Lost("Its node left the cluster."))
-            usable = self._usable(nodes)
-            self._assign({node.id for node in usable})
-            self._give_up(nodes)
-            self._release_idle({node.id for node in usable})
-            self._open_workers(usable)
-            for number, message in self._pool.messages(TICK) if self._is_busy() else ():
-                if number in self._workers:
-                    self._hear(number, message)
-            self.background.collect(0 if self._is_busy() else TICK)
+        for task in self._store.to_run_elsewhere():
+            self._queue.add(self._tasks[task.key])
+        if self._store.holds_work:
+            self._release_idle(set())
+            self._pool.ask_for({})
+        else:
+            self._hand_out(nodes)
+        self._heard.extend(self._pool.messages(TICK) if self._is_busy() else ())
+        while self._heard:
+            number, message = self._heard.popleft()
+            if number in self._workers:
+                self._hear(number, message)
+        self.background.collect(0 if self._is_busy() else TICK)
+
+    def _hand_out(self, nodes: list[Node]) -> None:
+        self.node_waits.update(nodes)
+        added, self._added = self._added, []
+        for task in added:
+            if keeper := self._pool.keeper(task.key):
+                task = replace(task, requirements=_OnNode(**vars(task.requirements), node=keeper))
+            self._queue.add(task)
+        usable = self._usable(nodes)
+        self._assign({node.id for node in usable})
+        self._give_up(nodes)
+        self._release_idle({node.id for node in usable})
+        self._open_workers(usable)
 
     def _is_busy(self) -> bool:
-        return bool(self._queue.waiting()) or any(worker.tasks for worker in self._workers.values())
+        waiting = self._added or self._queue.waiting() or self.node_waits.wanted or self._store.holds_work
+        return any(worker.tasks for worker in self._workers.values()) or (
+            bool(waiting) and not self._store.is_down
+        )
 
     def _could_take(self, requirements: Requirements, node: Node, with_gpu: bool) -> bool:
-        if len(self._broken.get((node.id, with_gpu), ())) >= ATTEMPTS:
+        if len(self._broken.get((node.id, with_gpu), ())) >= ATTEMPTS or node.id in self._store.cut_off:
             return False
         return any(self._queue.fits(requirements, node, gpu) for gpu in (node.gpus if with_gpu else [None]))
 
@@ -111,20 +162,21 @@ class Scheduler:
                 for each in self._queue.waiting()
             )
 
+        nodes = [node for node in nodes if node.id not in self._store.cut_off]
         return [node for node in nodes if self._strikes[node.id] < ATTEMPTS - 1 or needed(node)]
 
     def _assign(self, usable: set[str]) -> None:
         for number, worker in self._workers.items():
             # One task may upload while the next builds; more would only fill the disk.
-            free = (
-                worker.ready and worker.working is None and len(worker.tasks) < 2 and worker.node.id in usable
-            )
+            free = worker.ready and not worker.spent and worker.working is None and len(worker.tasks) < 2
+            free = free and worker.node.id in usable
             if free and (task := self._queue.take(worker.node, worker.gpu, worker.last_graph)):
                 self._attempts[task.key] += 1
                 worker.working, worker.last_graph = task.key, task.estimate.graph
                 worker.tasks[task.key] = task
                 toolchain = task.requirements.toolchain_on(worker.node)
-                self._pool.start(number, task, toolchain, min(task.estimate.memory, worker.node.memory))
+                memory = min(task.estimate.memory, worker.node.memory)
+                self._pool.start(number, self._tasks[task.key], toolchain, memory)
 
     def _give_up(self, nodes: list[Node]) -> None:
         now, waiting = time.monotonic(), self._queue.waiting()
@@ -132,46 +184,58 @@ class Scheduler:
             requirements: since for requirements, since in self._starving.items() if requirements in waiting
         }
         for requirements in waiting:
-            if any(w.ready and self._queue.fits(requirements, w.node, w.gpu) for w in self._workers.values()):
+            takers = self._takers(requirements, nodes)
+            ready = (w for w in self._workers.values() if w.ready and w.node.id not in self._store.cut_off)
+            if any(self._queue.fits(requirements, w.node, w.gpu) for w in ready):
                 self._starving.pop(requirements, None)
                 continue
-            takers, coming = self._takers(requirements, nodes), may_come(requirements, self._pool)
+            coming = worth_waiting(requirements, self._pool, self._wait)
             if (takers or coming) and not self._has_room() and any(w.tasks for w in self._workers.values()):
                 self._starving.pop(requirements, None)
                 continue
-            if coming and requirements not in self._starving:
-                self._progress(Event("note", f"Waiting for the autoscaler: {requirements.describe()}."))
             waited = now - self._starving.setdefault(requirements, now)
-            if takers and waited > max(self._wait, LEAST_WAIT):
+            if isinstance(requirements, _OnNode) and (not takers or waited > LEAST_WAIT):
+                for task in self._queue.drop(requirements):
+                    self._queue.add(self._tasks[task.key])
+            elif takers and waited > max(self._wait, LEAST_WAIT):
                 cause = (
                     f"Other jobs held every worker with {requirements.describe()}. To wait longer:  --wait"
                 )
                 self._abandon(requirements, Unschedulable(cause))
-            elif not takers and not (coming and waited < self._wait):
+            elif not takers and waited >= coming:
                 self._abandon(requirements, self._why_not(requirements, nodes))
+            elif not takers:
+                self.node_waits.tell(requirements)
 
     def _why_not(self, requirements: Requirements, nodes: list[Node]) -> Failed | Unschedulable:
         for node in filter(requirements.met_by, nodes):
+            if cause := self._store.cut_off.get(node.id):
+                return Failed(f"{node.name} cannot use the store: {cause}")
             if causes := self._broken.get((node.id, bool(requirements.ccs))):
                 return Failed(f"No worker could be opened on {node.name}: {causes[-1]}")
         return no_node_for(requirements, self._pool)
 
-    def _abandon(self, requirements: Requirements, result: Result[Any]) -> None:
+    def _abandon(self, requirements: Requirements, result: Failed | Unschedulable) -> None:
         self._starving.pop(requirements, None)
         for task in self._queue.drop(requirements):
-            self._listeners.pop(task.key)(result)
+            kept = task.key in self._store.kept
+            self._finish(task.key, replace(result, error=f"{result.error}\n{KEPT}") if kept else result)
+
+    def _finish(self, key: str, result: Result[Any]) -> None:
+        del self._tasks[key]
+        self._listeners.pop(key)(result)
 
     def _release_idle(self, usable: set[str]) -> None:
         """On a host with mixed GPUs a worker on the wrong one is kept, so that the next gets another."""
         waiting = self._queue.waiting()
         for number, worker in list(self._workers.items()):
-            # A pending write may bring a check, and is over long before another worker could open.
-            if worker.tasks or (worker.with_gpu and self.background.pending):
+            # A pending write may bring a task, and is over long before another worker could open.
+            if worker.tasks or (not worker.spent and (self.background.pending or self._added)):
                 continue
             wanted = (
                 self._could_take(requirements, worker.node, worker.with_gpu) for requirements in waiting
             )
-            if worker.node.id not in usable or not any(wanted):
+            if worker.spent or worker.node.id not in usable or not any(wanted):
                 self._pool.release(number)
                 del self._workers[number]
 
@@ -187,7 +251,7 @@ class Scheduler:
         for worker in self._workers.values():
             if not worker.ready and now - worker.opened < _OPENS_WITHIN:
                 claim(worker.node, worker.with_gpu)
-            elif worker.ready and worker.working is None:
+            elif worker.ready and not worker.spent and worker.working is None:
                 unmet.subtract(
                     [each for each in +unmet if self._queue.fits(each, worker.node, worker.gpu)][:1]
                 )
@@ -202,7 +266,10 @@ class Scheduler:
                 self._workers[number] = _WorkerState(node, with_gpu, now)
                 self._pool.open(number, node, with_gpu)
                 heapq.heappush(places, (workers + 1, index, with_gpu))
-        self._pool.ask_for(+unmet if self._has_room() else {})
+        wanted = {
+            each: n for each, n in (+unmet).items() if self._has_room() and not isinstance(each, _OnNode)
+        }
+        self._pool.ask_for(dict.fromkeys(self.node_waits.wanted, 1) | wanted)
 
     def _has_room(self) -> bool:
         """`most` counts workers that work or may; one that sits on the wrong GPU does not count."""
@@ -225,6 +292,12 @@ class Scheduler:
             self._free(worker, message.task)
         elif isinstance(message, Done):
             self._end(worker, message.task, message.result)
+        elif isinstance(message, Stranded):
+            self._free(worker, message.task)
+            self._attempts[message.task] -= 1
+            self._store.stranded(worker.node, worker.tasks.pop(message.task), message)
+        elif isinstance(message, Spent):
+            worker.spent = True
         else:
             if not worker.ready:
                 self._broken.setdefault((worker.node.id, worker.with_gpu), []).append(message.cause)
@@ -245,9 +318,9 @@ class Scheduler:
             self._strikes[worker.node.id] += 1
             if self._attempts[key] < ATTEMPTS:
                 self._progress(Event("warning", f"{task.name}: {result.error} Trying again."))
-                self._queue.add(task)
+                self._queue.add(self._tasks[key])
                 return
             result = replace(result, error=f"{result.error} (tried {ATTEMPTS} times)")
         else:
             self._strikes[worker.node.id] = 0
-        self._listeners.pop(key)(result)
+        self._finish(key, result)

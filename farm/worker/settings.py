@@ -1,11 +1,15 @@
 """What every worker of one run is told."""
 
 import os
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from farm.builder.env_file import redact
-from farm.store.backends.retry import RetryingBackend
+from farm.errors import BadInput
+from farm.store import layout
+from farm.store.backends.retry import PATIENCE, RetryingBackend, briefly
 from farm.store.store import Store, open_backend
 from farm.worker.options import RunOptions
 
@@ -17,13 +21,16 @@ class RunSettings:
     """The store, options and secrets of one run, as they go from its driver to its workers.
 
     `witness` is an object that the driver wrote, by which a node can tell that it sees the same
-    store. `store_settings` are the driver's S3 endpoint and region, for nodes that have none.
+    store. `store_settings` are the driver's S3 endpoint and region, for nodes that have none, and
+    `patience` is how long it waits out an outage. To `diagnose` them, nodes also try a write.
     """
 
     store: str
     options: RunOptions = field(default_factory=RunOptions)
     witness: str | None = None
     store_settings: Mapping[str, str] = field(default_factory=dict)
+    patience: str | None = field(default_factory=lambda: os.environ.get(PATIENCE))
+    diagnose: bool = False
     timing_caches: bool = True
     token: str | None = field(default=None, repr=False)
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -31,7 +38,33 @@ class RunSettings:
     def open_store(self, opened: Store | None = None) -> Store:
         """The run's store, which waits out an outage. The driver has `opened` it already."""
         backend = opened.backend if opened else open_backend(self.store)
-        return Store(RetryingBackend(backend), single_writer=self.options.single_writer)
+        return Store(RetryingBackend(backend, self.patience), single_writer=self.options.single_writer)
+
+    @contextmanager
+    def driving(self, opened: Store) -> Iterator[Store]:
+        """`open_store` for a driver, where Ctrl-C also ends the waiting."""
+        backend = RetryingBackend(opened.backend, self.patience)
+        with backend.interruptible():
+            yield Store(backend, single_writer=self.options.single_writer)
+
+    def try_store(self, *, patient: bool = False) -> None:
+        """Raise unless this machine reaches the run's store. Only a `patient` try takes more than seconds."""
+        if not self.witness:
+            return
+        backend = self.open_store().backend if patient else open_backend(self.store)
+
+        def reach() -> None:
+            if backend.stat(str(self.witness)) is None:
+                raise BadInput("it has another store at that address")
+            if self.diagnose:
+                key = f"{layout.PROBES}{uuid.uuid4().hex}"
+                backend.write(key, b"")
+                backend.delete(key)
+
+        if patient:
+            reach()
+        else:
+            briefly(reach, self.store)
 
     def redacted(self, text: str) -> str:
         own = (value for name, value in os.environ.items() if any(word in name for word in _SECRET_WORDS))

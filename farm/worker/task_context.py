@@ -1,7 +1,7 @@
 """What one task has to work with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.builder.process import Builder
@@ -13,8 +13,18 @@ from farm.records import Blob
 from farm.store.layout import blob_key
 from farm.store.store import Store, describe_file
 from farm.system.cuda import Gpu
-from farm.util.progress import Event, Progress
+from farm.util.progress import Progress
 from farm.worker.settings import RunSettings
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A file that is to be stored at `key`. Its progress is shown under `name`, if it has one."""
+
+    key: str
+    path: str
+    blob: Blob
+    name: str | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class TaskContext:
     folder: Path
     progress: Progress
     free: Callable[[], None]
+    uploads: list[Upload] = field(default_factory=list)
 
     @property
     def toolchain(self) -> Toolchain:
@@ -52,12 +63,7 @@ class TaskContext:
         return self.folder / name
 
     def upload(self, path: Path, name: str, *, private: bool = False) -> Blob:
-        blob, done = describe_file(path), 0
-
-        def sent(count: int) -> None:
-            nonlocal done
-            done += count
-            self.progress(Event("upload", name, done, blob.size))
-
-        self.store.backend.adopt(blob_key(blob.sha256, private=private), path, sent)
+        """Have a file of the task's folder uploaded when `run` has returned, and before its record counts."""
+        blob = describe_file(path)
+        self.uploads.append(Upload(blob_key(blob.sha256, private=private), str(path), blob, name))
         return blob

@@ -14,15 +14,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from farm.builder.cleanup import CleanupProcess
-from farm.builder.process import LOG_FILE, Builder
+from farm.builder.process import LOG_FILE, Builder, TimedOut
 from farm.builder.toolchain import Toolchain, find_gpus
 from farm.errors import FarmError, StoreUnavailable, Transient
-from farm.records import Blob
+from farm.store.layout import blob_key
+from farm.store.store import describe_file
 from farm.system.cuda import Gpu
 from farm.util.files import cache_root
-from farm.util.progress import Event
+from farm.util.progress import Event, Progress
+from farm.worker.outbox import Outbox, Parcel
 from farm.worker.settings import RunSettings
-from farm.worker.task_context import TaskContext
+from farm.worker.task_context import TaskContext, Upload
 from farm.worker.tasks import AnyTask, Completed, Failed, Result
 
 T = TypeVar("T")
@@ -59,7 +61,21 @@ class Lost:
     cause: str
 
 
-Message = Ready | Freed | Done | Lost | Event
+@dataclass(frozen=True)
+class Stranded:
+    """A worker's word that it has given up on the store for this task, whose result it may have `kept`."""
+
+    task: str
+    cause: str
+    kept: bool
+
+
+@dataclass(frozen=True)
+class Spent:
+    """A worker's word that a task has overrun and cannot be stopped, so that it must be replaced."""
+
+
+Message = Ready | Freed | Done | Stranded | Spent | Lost | Event
 
 
 class Worker:
@@ -85,21 +101,64 @@ class Worker:
         self._cleanup = CleanupProcess(["rm", "-rf", "--", str(self._folder)])
         self._folder.mkdir(parents=True, mode=0o700)
         self._builder = Builder(self._folder, self._gpu, settings.environment, visible)
+        self._outbox, self._closed = Outbox(settings), False
+        self._outbox.sweep()
         send(Ready(self._gpu))
 
     def start(self, task: AnyTask, toolchain: Toolchain | None) -> None:
         threading.Thread(target=self._work, args=(task, toolchain), daemon=True).start()
 
     def _work(self, task: AnyTask, toolchain: Toolchain | None) -> None:
-        folder = self._folder / uuid.uuid4().hex[:8]
-        sent: dict[tuple[str, str], float] = {}
+        """The time limit holds for all of it: the download, the rewrite, the builder and the upload."""
+        folder, limit = self._folder / uuid.uuid4().hex[:8], self._settings.options.timeout_seconds
+        late = TimedOut(f"It was stopped at its time limit of {limit:g} s. To allow more:  --timeout")
+        answered, sent = threading.Lock(), dict[tuple[str, str], float]()
 
         def progress(event: Event) -> None:
+            if answered.locked() or self._closed:
+                raise late
             now, kind = time.monotonic(), (event.activity, event.name)
             if event.finished or now - sent.get(kind, -1.0) >= _EVENTS_APART:
                 sent[kind] = now
                 self._send(event)
 
+        def expire() -> None:
+            if answered.acquire(blocking=False):
+                self._send(Spent())
+                self._send(Done(task.key, self._failure(late, folder)))
+
+        timer = threading.Timer(min(limit, threading.TIMEOUT_MAX), expire)
+        timer.daemon = True
+        timer.start()
+        message = self._attempt(task, toolchain, folder, progress)
+        timer.cancel()
+        if answered.acquire(blocking=False):
+            shutil.rmtree(folder, ignore_errors=True)
+            self._send(message)
+
+    def _attempt(
+        self, task: AnyTask, toolchain: Toolchain | None, folder: Path, progress: Progress
+    ) -> Message:
+        parcel, keep = None, False
+        try:
+            folder.mkdir()
+            if parcel := self._outbox.take(task.key):
+                progress(Event("note", f"{task.name}: kept from an earlier submit, so it is only uploaded."))
+                self._send(Freed(task.key))
+            parcel = parcel or self._run(task, toolchain, folder, progress)
+            parcel.send(self._store, progress)
+            return Done(task.key, parcel.result)
+        except StoreUnavailable as error:
+            keep = True
+            return Stranded(task.key, self._settings.redacted(str(error)), kept=parcel is not None)
+        except Exception as error:
+            keep = isinstance(error, TimedOut)
+            return Done(task.key, self._failure(error, folder))
+        finally:
+            if parcel:
+                parcel.release(keep=keep)
+
+    def _run(self, task: AnyTask, toolchain: Toolchain | None, folder: Path, progress: Progress) -> Parcel:
         started, freed = time.monotonic(), list[float]()
 
         def free() -> None:
@@ -109,28 +168,29 @@ class Worker:
         context = TaskContext(
             self._settings, self._store, self._builder, toolchain, self._gpu, folder, progress, free
         )
-        result: Result[Any]
-        try:
-            folder.mkdir()
-            record = task.run(context)
-            result = Completed(
-                record, min(freed or [time.monotonic()]) - started, self._keep_log(folder, None)
-            )
-        except Exception as error:
-            cause, retry = _describe(error, folder)
-            result = Failed(self._settings.redacted(cause), retry, self._keep_log(folder, cause))
-        shutil.rmtree(folder, ignore_errors=True)
-        self._send(Done(task.key, result))
+        record, log = task.run(context), None
+        seconds = min(freed or [time.monotonic()]) - started
+        if text := self._log(folder):
+            (folder / LOG_FILE).write_bytes(text)
+            log = describe_file(folder / LOG_FILE)
+            context.uploads.append(Upload(blob_key(log.sha256), str(folder / LOG_FILE), log, None))
+        return self._outbox.put(task.key, Completed(record, seconds, log), context.uploads)
 
-    def _keep_log(self, folder: Path, error: str | None) -> Blob | None:
-        with suppress(FarmError, OSError):
+    def _log(self, folder: Path, ending: str = "") -> bytes | None:
+        with suppress(OSError):
             text = (folder / LOG_FILE).read_text("utf-8", "replace")[-_LOG_LIMIT:]
-            return self._store.put_bytes(
-                self._settings.redacted(text + (f"\n{error}\n" if error else "")).encode()
-            )
+            return self._settings.redacted(text + ending).encode()
         return None
 
+    def _failure(self, error: Exception, folder: Path) -> Failed:
+        (cause, retry), log = _describe(error, folder), None
+        with suppress(FarmError):
+            if text := self._log(folder, f"\n{cause}\n"):
+                log = self._store.put_bytes(text)
+        return Failed(self._settings.redacted(cause), retry, log)
+
     def close(self) -> None:
+        self._closed = True
         self._builder.close()
         shutil.rmtree(self._folder, ignore_errors=True)
         self._cleanup.dismiss()
@@ -139,9 +199,7 @@ class Worker:
 def _describe(error: Exception, folder: Path) -> tuple[str, bool]:
     """The cause of a task's failure, and whether another try may do better."""
     if isinstance(error, FarmError):
-        # The store has been waited for already, and building again would not bring it back.
-        passing = isinstance(error, Transient) and not isinstance(error, StoreUnavailable)
-        return str(error), passing or _is_full(error.__cause__)
+        return str(error), isinstance(error, Transient) or _is_full(error.__cause__)
     with suppress(OSError), (folder / LOG_FILE).open("a") as log:
         traceback.print_exc(file=log)
     return f"{type(error).__name__}: {error}", isinstance(error, OSError | MemoryError)

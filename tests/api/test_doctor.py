@@ -127,4 +127,4 @@ def test_a_cluster_that_does_not_answer(quick):
     address = f"127.0.0.1:{free_port()}"
     found = last_word("cluster", "--address", address, code=1)
     assert found.startswith(f"problem: No Ray cluster answers at {address}")
-    assert found.endswith("that the head node is up.")
+    assert "that the head node is up" in found

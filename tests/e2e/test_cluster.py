@@ -170,6 +170,36 @@ def test_an_outage_of_s3_is_waited_out(cluster, s3_endpoint, monkeypatch):
     assert len(surveys) >= 13 and "Trying again" not in err and "left out" not in err
 
 
+def test_engines_that_an_outage_kept_on_their_nodes_are_only_uploaded(cluster, s3_endpoint, monkeypatch):
+    write_jobs({name: model("m.onnx", dims={"n": size}, analyze=False) for size, name in enumerate("abc", 1)})
+    with proxy_for(s3_endpoint) as proxy, monkeypatch.context() as patch:
+        set_all(patch, {"AWS_ENDPOINT_URL": proxy.endpoint, "FARM_STORE_PATIENCE": "1s"})
+        with submitting(cluster, "--concurrency", "1") as driver:
+            builder = frozen_builder(cluster)
+            proxy.rule = lambda *request: (400, "ExpiredToken")
+            builder.resume()
+            assert "kept on the nodes" in driver.communicate()[1] and driver.returncode == 1
+    kept = len(list(cluster.folder.glob("cache/*/outbox/*/*")))
+    ran = submit(cluster)
+    assert statuses(ran.json) == ["built"] * 3 and ran.err.count("only uploaded") == kept > 0
+
+
+def test_a_slow_node_and_one_without_the_store_hold_up_nobody(cluster, monkeypatch):
+    Path("python").write_text(f"#!/bin/sh\nwhile [ -e {Path.cwd()}/python ]; do sleep 1; done\n")
+    Path("python").chmod(0o755)
+    monkeypatch.setenv("FARM_STORE_PATIENCE", "1h")
+    cluster.add("slow", {"FARM_TOOLCHAINS": str(Path("python").absolute())})
+    cluster.add("cut", {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_MAX_ATTEMPTS": "1"})
+    try:
+        ran = submit(cluster)
+    finally:
+        Path("python").unlink()
+        for name in ("slow", "cut"):
+            cluster.remove(name, gracefully=True)
+        eventually(lambda: cluster.evaluate("sum(n['Alive'] for n in ray.nodes())") == 3, "them to leave")
+    assert statuses(ran.json) == ["built"] and "left out" not in ran.err
+
+
 def test_a_node_with_a_full_disk_gives_way_to_another(cluster):
     work = cluster.folder / "cache" / "a" / "work"
     work.mkdir(parents=True, exist_ok=True)
@@ -204,9 +234,11 @@ def test_an_ended_driver_publishes_nothing_and_the_next_resumes(cluster, how, co
 def test_a_large_build_waits_for_memory_that_another_job_holds(cluster):
     write_jobs({"m": model(graphs.wide(Path("wide/model.onnx"), 600 << 20))})
     cluster.evaluate("[ray.util.placement_group([{'memory': 5 << 30}], name=n).wait(60) for n in 'ab']")
-    impatient = "import farm.cluster.pool as p; p.LEAST_WAIT = 1; from farm.cli.main import main; main()"
+    Path("sitecustomize.py").write_text("import farm.cluster.workers as workers; workers.LEAST_WAIT = 1")
     try:
-        with submitting(cluster, "--wait", "1s", program=[FARM[0], "-c", impatient]) as driver:
+        with submitting(
+            cluster, "--wait", "1s", program=["env", f"PYTHONPATH={Path.cwd()}", *FARM]
+        ) as driver:
             (build,) = outcome(driver, code=1)[0]["builds"]
         assert build["status"] == "unschedulable" and "held the memory" in build["error"]
         eventually(lambda: not cluster.pending_groups(), "the reservation to be withdrawn")
@@ -225,10 +257,21 @@ def test_a_folder_that_the_nodes_do_not_share_is_refused(cluster):
 
 
 def test_another_ray_version_gets_a_clear_message(cluster):
-    program = "import ray; ray.__version__ = '2.0.0'; from farm.cli.main import main; main()"
-    command = [FARM[0], "-c", program, "submit", "--address", cluster.address]
+    Path("sitecustomize.py").write_text("import ray; ray.__version__ = '2.0.0'")
+    command = ["env", f"PYTHONPATH={Path.cwd()}", *FARM, "submit", "--address", cluster.address]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 2 and "this machine has Ray 2.0.0" in done.stderr
+
+
+def test_a_program_in_another_ray_goes_through_the_dashboard_that_it_names(cluster):
+    """Its own connection is feigned, as no call may go there. Nor does `RAY_ADDRESS` count."""
+    program = f"""if True:
+        import farm, os, sys, types
+        sys.modules["ray"] = types.SimpleNamespace(is_initialized=lambda: True, __spec__=os.__spec__)
+        os.environ["RAY_ADDRESS"] = "127.0.0.1:9"
+        print(farm.submit(address={cluster.dashboard!r}).builds[0].status)
+    """
+    assert subprocess.check_output([FARM[0], "-c", program], text=True) == "built\n"
 
 
 def test_a_detached_submit_needs_nothing_more_of_the_submitter(cluster):

@@ -31,7 +31,7 @@ def test_with_nothing_to_build_ray_is_not_even_imported():
 
 
 def test_nor_is_it_started_for_external_targets_alone(monkeypatch):
-    monkeypatch.setattr("farm.cluster.pool.LocalHead", None)
+    monkeypatch.setattr("farm.cluster.pool.ProcessLink", None)
     orin = {"runtime": "tensorrt", "gpu": "Jetson AGX Orin", "external": True}
     write_jobs({"m": model(graphs.relu(Path("m.onnx")))}, {"orin": orin})
     assert [build.status for build in farm.submit().builds] == ["external"]
@@ -59,7 +59,7 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path):
         builder.suspend()
         assert builder.environ()["HOME"] == os.path.expanduser("~")
         assert ours("raylet/raylet")[0].environ()["RAY_AUTH_MODE"] == "token"
-        folder = Path(ours("farm.cluster.local_head")[0].environ()["HOME"])
+        folder = Path(ours("farm.cluster.gateway")[0].environ()["HOME"])
         assert len(ours("ray::WorkerActor")) == 1 and not ours("ray::IDLE")
         assert (folder / "ray_bootstrap_config.yaml").exists()
         addresses = set()

@@ -9,7 +9,6 @@ import pytest
 
 from benchmarks.simulation import TOOLCHAIN, SimulatedPool, made_up_task
 from farm.planner.requirements import Node, Requirements
-from farm.scheduler.autoscaling import await_nodes
 from farm.scheduler.scheduler import Scheduler
 from farm.system.cuda import Gpu
 from farm.util.progress import silent
@@ -69,10 +68,18 @@ def test_time_held_back_by_concurrency_does_not_count_against_the_autoscaler(poo
     assert run(pool, ["L4", "T4"], most=1) == [Completed(None)] * 2
 
 
-def test_a_node_that_came_and_went_is_remembered(pool, monkeypatch):
-    monkeypatch.setattr(pool, "ask_for", lambda wanted: None)
-    monkeypatch.setattr(pool, "nodes", lambda: [NODES["L4"]] if 10 < pool.now < 70 else [])
-    assert await_nodes(pool, NEEDS.values(), 900, silent) == [NODES["L4"]]
+def test_work_starts_on_each_node_as_it_comes_while_another_never_does(pool, monkeypatch):
+    monkeypatch.setattr(pool, "nodes", lambda: [NODES["L4"]] if pool.now > 10 else [])
+    scheduler, heard = Scheduler(pool, wait=9000, most=None, progress=silent), []
+
+    def ended(needs):
+        heard.append((needs, pool.now // 1000))
+        if NEEDS["L4"] in needs:
+            scheduler.add(made_up_task("L4", NEEDS["L4"], Estimate(1)), heard.append)
+
+    scheduler.node_waits.add(NEEDS.values(), ended)
+    scheduler.run()
+    assert heard == [({NEEDS["L4"]}, 0), Completed(None), ({NEEDS["T4"]}, 9)]
 
 
 def test_workers_get_their_next_task_while_a_result_is_being_written(pool):

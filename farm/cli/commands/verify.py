@@ -27,8 +27,14 @@ def command(
     single_writer: common.SingleWriter = False,
     sign_key: common.SignKey = None,
     trust: common.Trust = None,
+    address: Annotated[
+        str | None, typer.Option(help="Check on the GPUs of this Ray cluster instead.")
+    ] = None,
+    wait: Annotated[
+        str, typer.Option(help="How long to wait for a node that an autoscaler can supply.")
+    ] = "15m",
 ) -> Outcome:
-    """Check published engines on this machine's GPU, without rebuilding."""
+    """Check published engines on this machine's GPU or a cluster's, without rebuilding."""
     with interruptible(), showing_progress() as progress:
         result = verify(
             [*(names or ()), *(models or ())],
@@ -41,6 +47,8 @@ def command(
             single_writer=single_writer,
             sign_key=sign_key,
             trust=trust,
+            address=address,
+            wait=wait,
             progress=progress,
         )
 

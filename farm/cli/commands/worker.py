@@ -24,12 +24,11 @@ def command(
     require("build", "ray", "psutil")
     node = probe_machine(RunSettings(store=""), ())
     labels = node_labels(node.gpus, node.arch)
+    ending = "\n".join(f"{key}={value}" for key, value in labels.items())
     if address:
         say(f"Joining {address} with {node.describe()}.")
         with interruptible():
-            join(address, labels, gpus=len(node.gpus), cpus=node.cpus if cpus is None else cpus, block=block)
+            cpus = node.cpus if cpus is None else cpus
+            ending = join(address, labels, gpus=len(node.gpus), cpus=cpus, block=block)
     toolchains = [toolchain.title for toolchain in node.toolchains]
-    return Outcome(
-        {"labels": labels, "gpus": len(node.gpus), "toolchains": toolchains},
-        lambda: say("\n".join(f"{key}={value}" for key, value in labels.items())),
-    )
+    return Outcome({"labels": labels, "gpus": len(node.gpus), "toolchains": toolchains}, lambda: say(ending))

@@ -26,18 +26,23 @@ def refuse_unsettled(run: SubmitRun) -> None:
             state.refuse(no_node_for(state.build.requirements, run.pools.pool))
 
 
-def build(run: SubmitRun) -> None:
+def queue_builds(run: SubmitRun) -> None:
     by_key: dict[str, list[BuildState]] = defaultdict(list)
-    for state in (state for state in run.states if state.status == "to-build"):
-        by_key[str(state.build.key)].append(state)
+    for state in run.states:
+        if state.status == "to-build" and state not in run.queued:
+            run.queued.add(state)
+            by_key[str(state.build.key)].append(state)
     for key, states in by_key.items():
         # Models with one key may differ in their samples, and so in their analyses.
         for state in list(states):
             after_analysis(run, state, partial(_queue, run, key, states))
-    if by_key:
+    if by_key or run.awaited:
         queue_checks(run, run.states)
+
+
+def build(run: SubmitRun) -> None:
     run.runner.run()
-    if by_key:
+    if run.queued:
         run.durations.save()
 
 

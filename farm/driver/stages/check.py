@@ -6,21 +6,28 @@ from dataclasses import replace
 from farm.compat.failures import narrowed, what_is_left
 from farm.driver.results import FINISHED, BuildState
 from farm.driver.run import SubmitRun
-from farm.scheduler.autoscaling import await_nodes
 
 
 def check(run: SubmitRun) -> None:
     """Make the checks that are still missing. Only `--require-check` wakes a node for one."""
     queue_checks(run, run.states)
     run.runner.run()
+    if any(
+        run.checks.is_open(entry)
+        for state in run.states
+        if state.status in FINISHED
+        for entry in state.entries
+    ):
+        run.pools.await_gpu_nodes()
+        queue_checks(run, run.states)
+        run.runner.run()
     if run.options.check_level:
         lacking = {
             replace(state.build.requirements, ccs=(cc,))
             for state in run.states
             for cc in _short_of_level(run, state)
         }
-        await_nodes(run.pools.pool, lacking, run.options.wait_seconds, run.progress)
-        queue_checks(run, run.states)
+        run.runner.when_nodes_come(lacking, lambda _: queue_checks(run, run.states))
         run.runner.run()
 
 

@@ -15,18 +15,41 @@ from farm.worker.build import build_place
 def look_up(run: SubmitRun) -> None:
     """The manifest answers first, so that a submit with nothing to do reads no record."""
     rebuild = run.options.rebuild
-    run.states = [BuildState(build, "skipped", build.skipped) for build in run.builds]
-    known = [state for state in run.states if state.build.key and not (rebuild and run.is_ours(state.build))]
+    new = _new_states(run)
+    known = [state for state in new if state.build.key and not (rebuild and run.is_ours(state.build))]
     _from_manifest(run, known)
     _from_records(run, [state for state in known if not state.entries])
     misses = CacheMisses(run.published)
-    for state in run.states:
+    for state in new:
         if state.build.recipe and not state.entries:
             state.status = "to-build" if run.is_ours(state.build) else "external"
             state.reason = "--rebuild" if rebuild else misses.why_not_cached(state.build)
     if run.lease:
         _leave_to_other_devices(run)
-    run.checks.load({entry.sha256 for state in run.states for entry in state.entries}, run.published)
+    run.checks.load({entry.sha256 for state in new for entry in state.entries}, run.published)
+
+
+def _new_states(run: SubmitRun) -> list[BuildState]:
+    """Give a state to each build that has been planned since the last look."""
+
+    def identity(build: Build) -> object:
+        return (
+            id(build.model),
+            build.requirements,
+            tuple((t.config.name, t.written, t.cc) for t in build.targets),
+        )
+
+    before = {identity(state.build): state for state in run.states}
+    known = set(run.states)
+    run.states = [
+        before.pop(identity(build), BuildState(build, "skipped", build.skipped))
+        for build in run.builds
+        if build.requirements not in run.awaited or not run.is_ours(build)
+    ]
+    # These have become part of a build for more targets.
+    for state in before.values():
+        state.status = "skipped"
+    return [state for state in run.states if state not in known]
 
 
 def _leave_to_other_devices(run: SubmitRun) -> None:
