@@ -11,6 +11,7 @@ from farm.builder.containers import container_engine
 from farm.builder.toolchain import find_gpus, find_toolchains
 from farm.driver.options import PathLike
 from farm.errors import BadInput, FarmError
+from farm.records import CLASSIC
 from farm.store import layout
 from farm.store.backends.base import Backend
 from farm.store.backends.folder import FolderBackend
@@ -85,6 +86,12 @@ def _toolchains() -> Iterator[Finding]:
     toolchains, problems = find_toolchains()
     for toolchain in toolchains:
         yield Finding("toolchains", "ok", f"{toolchain.title} in {toolchain.python}")
+        if toolchain.runtime == CLASSIC and not toolchain.lean:
+            detail = f"{toolchain.title} has no lean runtime, so it builds no forward-compatible engines"
+            release = toolchain.version.rpartition(".")[0]
+            yield Finding(
+                "toolchains", "note", detail, f'Install it there:  pip install "tensorrt-lean=={release}.*"'
+            )
     for python, problem in problems.items():
         remedy = "Install TensorRT, Polygraphy and NumPy there, or take it out of FARM_TOOLCHAINS."
         yield Finding("toolchains", "problem", f"{python}: {problem}", remedy)
