@@ -66,15 +66,17 @@ def test_a_fixed_batch_opens_only_where_the_rows_stay_apart():
     write_jobs(
         {
             "fine": {"onnx": str(exports.batch_of_one(Path("a.onnx"))), "precision": "fp16", **OPEN},
-            "baked": {"onnx": str(exports.batch_of_one(Path("b.onnx"), baked)), **OPEN},
+            "baked": {"onnx": str(exports.batch_of_one(Path("b.onnx"), baked)), "analyze": False, **OPEN},
             "mixing": {"onnx": str(exports.batch_of_one(Path("c.onnx"), mixing)), **OPEN},
-            "named": model(exports.batch_of_one(Path("d.onnx"), baked, "n"), dims={"n": [1, 1, 8]}),
+            "named": model(
+                exports.batch_of_one(Path("d.onnx"), baked, "n"), dims={"n": [1, 1, 8]}, analyze=False
+            ),
         }
     )
     errors = {build.model: build.error for build in farm.build(concurrency=1).builds}
     assert "/Reshape" in errors["baked"] and "dynamic batch axis" in errors["baked"]
     assert 'output "y" differs' in errors["mixing"]
-    assert "/Reshape" in errors["named"] and "max" in errors["named"]
+    assert "/Reshape" in errors["named"] and "its max shapes" in errors["named"]
     (entry,) = entries()
     assert (entry.inputs[0].shape, entry.outputs[0].shape, entry.profiles[0]["x"].max) == (
         (-1, 4),
