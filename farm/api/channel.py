@@ -7,13 +7,22 @@ from farm.errors import BadInput
 from farm.records import Entry, Manifest, Value
 from farm.releases.selection import select_models
 from farm.store import layout
-from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_trusted
+from farm.store.channel_memory import Policy
+from farm.store.channels import (
+    DEFAULT_CHANNEL,
+    Release,
+    move_channel,
+    read_channel,
+    read_policy,
+    require_trusted,
+)
+from farm.store.history import release_note
 from farm.store.leases import writing
 from farm.store.logs import BuildLog, find_logs, log_text, named
 from farm.store.references import manifest_at, no_such_channel
 from farm.store.signing import KeyPath, Trusted, load_keys
 from farm.store.store import StoreLike, open_store
-from farm.util.progress import Progress, silent
+from farm.util.progress import Event, Progress, silent
 from farm.util.text import split_list, suggest
 
 _SHORTEST_KEY = 4
@@ -23,6 +32,7 @@ class LsResult(Value):
     """The engines of one release.
 
     A channel with no release has no manifest and sequence 0; a manifest by itself has no sequence.
+    `labels` and `message` are those of the step that made the release. Each engine has labels of its own.
     """
 
     format: int
@@ -30,6 +40,9 @@ class LsResult(Value):
     sequence: int | None
     engines: tuple[Entry, ...]
     checks: CheckSummary
+    labels: dict[str, str] = {}
+    message: str = ""
+    policy: Policy | None = None
 
 
 class LogsResult(Value):
@@ -61,6 +74,7 @@ def ls(
     channel: str = DEFAULT_CHANNEL,
     manifest: str | None = None,
     trust: Trusted = None,
+    progress: Progress = silent,
 ) -> LsResult:
     """The engines of a channel's newest release, or of the manifest with that digest."""
     opened = open_store(store)
@@ -72,7 +86,11 @@ def ls(
     if release is None:
         return _listing(Manifest(), None, 0)
     require_trusted(release.step, channel, keys)
-    return _listing(release.manifest, release.step.manifest, release.step.sequence)
+    policy, lost = read_policy(opened, release)
+    if lost:
+        progress(Event("warning", lost.warning(channel)))
+    listing = _listing(release.manifest, release.step.manifest, release.step.sequence)
+    return listing.model_copy(update={**dict(release_note(opened, release)), "policy": policy})
 
 
 def _listing(manifest: Manifest, digest: str | None, sequence: int | None) -> LsResult:
@@ -131,6 +149,6 @@ def rm(
         return manifest.with_engines(entry for entry in manifest.engines if entry.model not in chosen)
 
     with writing(opened, progress) as lease:
-        release = move_channel(lease, channel, change, action="rm", keys=keys, known=known)
+        release = move_channel(lease, channel, change, action="rm", keys=keys, known=known, progress=progress)
     assert release is not None
     return RmResult(manifest=release.step.manifest, sequence=release.step.sequence, removed=tuple(removed))

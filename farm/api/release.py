@@ -8,26 +8,36 @@ from farm.deploy.check_summary import CheckSummary, summarize
 from farm.errors import BadInput
 from farm.records import Manifest, Step, Value
 from farm.releases.diff import Change, changes_between
-from farm.releases.promotion import check_level, require_checked, require_safe
-from farm.releases.rollback import RollbackSearch
+from farm.releases.gates import FORCED, Gates, check_level
+from farm.releases.rollback import RollbackSearch, still_holding
 from farm.releases.selection import select_models
 from farm.store import layout
-from farm.store.channels import DEFAULT_CHANNEL, Release, is_trusted, move_channel, read_step, steps_from
-from farm.store.failed_checks import failed_entries
+from farm.store.channel_memory import Policy
+from farm.store.channels import (
+    DEFAULT_CHANNEL,
+    Release,
+    is_trusted,
+    move_channel,
+    read_policy,
+    read_step,
+    steps_from,
+)
 from farm.store.history import grafted
 from farm.store.leases import writing
 from farm.store.reachability import require_whole
-from farm.store.references import no_such_channel, resolve
+from farm.store.references import absent_channel, no_such_channel, resolve
 from farm.store.signing import KeyPath, Keys, Trusted, load_keys, write_key_pair
+from farm.store.step_notes import Causes, Labels, StepNote, clean_causes
 from farm.store.store import StoreLike, open_store
-from farm.util.progress import Progress, silent
+from farm.util.progress import Event, Progress, silent
 from farm.util.text import split_list
 
 
 class MoveResult(Value):
     """Where a channel stands now. `moved` is false if it held this already, and no step was made.
 
-    `checks` covers all that the channel holds.
+    `checks` covers all that the channel holds. `allowed` names the gates that a promotion was let past,
+    and `still_held_by` the other channels that have what a rollback undid.
     """
 
     channel: str
@@ -37,6 +47,9 @@ class MoveResult(Value):
     restores: int | None
     changes: tuple[Change, ...]
     checks: CheckSummary
+    warnings: tuple[str, ...] = ()
+    allowed: tuple[str, ...] = ()
+    still_held_by: tuple[str, ...] = ()
 
 
 class HistoryStep(Step):
@@ -44,6 +57,10 @@ class HistoryStep(Step):
 
     digest: str
     trusted: bool | None
+    labels: dict[str, str] = {}
+    message: str = ""
+    allowed: tuple[str, ...] = ()
+    policy: Policy | None = None
 
 
 class HistoryResult(Value):
@@ -54,9 +71,12 @@ class HistoryResult(Value):
 
 
 class DiffResult(Value):
-    """The changes between two releases. `before` and `after` are the digests of their manifests."""
+    """The changes between two releases. `before` and `after` are the digests of their manifests.
 
-    before: str
+    `before` is None for a channel that does not exist yet.
+    """
+
+    before: str | None
     after: str
     changes: tuple[Change, ...]
 
@@ -98,15 +118,23 @@ def promote(
     models: str | Iterable[str] | None = None,
     require_check: str | None = None,
     force: bool = False,
+    allow: Causes = None,
+    labels: Labels = None,
+    message: str | None = None,
     sign_key: KeyPath | None = None,
     trust: Trusted = None,
     single_writer: bool = False,
     progress: Progress = silent,
 ) -> MoveResult:
-    """Give `channel` the engines of `source`: a channel, `channel@sequence` or a manifest's digest."""
+    """Give `channel` the engines of `source`: a channel, `channel@sequence` or a manifest's digest.
+
+    `allow` waives gates by name; `force` waives `stale`, `failed` and `lost-target`.
+    """
     layout.channel_key(channel)
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
     patterns, level = _patterns(models), None if require_check is None else check_level(require_check)
+    note, waivers = StepNote.parse(labels, message), clean_causes(allow).union(FORCED if force else ())
+    gates = Gates(opened, keys, channel, "promote", waivers, level)
     found = resolve(opened, source, keys)
     details: dict[str, object] = {
         "source": f"{found.step.channel}@{found.step.sequence}" if found.step else None
@@ -120,16 +148,17 @@ def promote(
             names = {entry.model for entry in (*found.manifest.engines, *old.engines)}
             chosen = select_models(patterns, names, f'"{source}"')
             details["models"] = sorted(chosen)
-        incoming = [entry for entry in found.manifest.engines if chosen is None or entry.model in chosen]
-        new = grafted(old, found.manifest, chosen)
-        if level:
-            require_checked(incoming, level)
-        if not force:
-            held = {entry.sha256 for entry in old.engines}
-            failed = failed_entries(opened, (entry for entry in incoming if entry.sha256 not in held), keys)
-            require_safe(incoming, failed, old, new, channel)
-        require_whole(opened, incoming, "Nothing was promoted. Build them again:  farm submit")
-        return new
+        gates.incoming = [
+            entry for entry in found.manifest.engines if chosen is None or entry.model in chosen
+        ]
+        if (
+            not found.manifest.engines
+            and (current is None or current.step.action == "policy")
+            and not old.engines
+        ):
+            raise BadInput(f'"{source}" has no engines to promote. Build some:  farm submit')
+        require_whole(opened, gates.incoming, "Nothing was promoted. Build them again:  farm submit")
+        return grafted(old, found.manifest, chosen)
 
     with writing(opened, progress) as lease:
         release = move_channel(
@@ -140,11 +169,15 @@ def promote(
             keys=keys,
             vouched=found.step is None and patterns is None,
             over_damage=patterns is None,
-            details=lambda: {name: value for name, value in details.items() if value},
+            details=lambda: {name: value for name, value in details.items() if value} | gates.step_fields(),
+            note=note,
+            admit=gates.admit,
+            progress=progress,
         )
-    if release is None:
-        raise BadInput(f'"{source}" has no engines to promote. Build some:  farm submit')
-    return _moved(channel, replaced, release)
+    assert release is not None
+    gates.warn(progress, but="interface")  # which the changes tell
+    verdict = {"warnings": tuple(gates.warnings()), "allowed": tuple(gates.waived)}
+    return _moved(channel, replaced, release).model_copy(update=verdict)
 
 
 def rollback(
@@ -153,14 +186,16 @@ def rollback(
     channel: str = DEFAULT_CHANNEL,
     to: int | None = None,
     models: str | Iterable[str] | None = None,
+    labels: Labels = None,
+    message: str | None = None,
     sign_key: KeyPath | None = None,
     trust: Trusted = None,
     single_writer: bool = False,
     progress: Progress = silent,
 ) -> MoveResult:
-    """Undo a channel's last release, or go back to step `to`, as a new step."""
+    """Undo a channel's last release, or go back to step `to`, as a new step. No policy stands in its way."""
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
-    patterns = _patterns(models)
+    patterns, note = _patterns(models), StepNote.parse(labels, message)
     if read_step(opened, channel) is None:
         raise no_such_channel(opened, channel)
     details: dict[str, object] = {}
@@ -196,9 +231,12 @@ def rollback(
             keys=keys,
             over_damage=patterns is None,
             details=details.copy,
+            note=note,
+            progress=progress,
         )
-    assert release is not None
-    return _moved(channel, replaced, release, restores)
+    assert release is not None and replaced is not None
+    holders = still_holding(opened, channel, replaced, release, progress)
+    return _moved(channel, replaced, release, restores).model_copy(update={"still_held_by": holders})
 
 
 def history(
@@ -207,6 +245,7 @@ def history(
     channel: str = DEFAULT_CHANNEL,
     limit: int | None = None,
     trust: Trusted = None,
+    progress: Progress = silent,
 ) -> HistoryResult:
     """A channel's steps, newest first, as far as the store still has them."""
     if limit is not None and limit < 1:
@@ -214,6 +253,8 @@ def history(
     opened, keys = open_store(store), load_keys(trust=trust)
     if (head := read_step(opened, channel)) is None:
         raise no_such_channel(opened, channel)
+    if lost := read_policy(opened, head)[1]:
+        progress(Event("warning", lost.warning(channel)))
     steps = []
     for step, digest in islice(steps_from(opened, head.step, head.digest), limit):
         trusted = is_trusted(step, channel, keys) if keys.trusted else None
@@ -221,10 +262,14 @@ def history(
     return HistoryResult(channel=channel, steps=tuple(steps))
 
 
-def diff(before: str, after: str, *, store: StoreLike = None) -> DiffResult:
+def diff(before: str, after: str, *, store: StoreLike = None, progress: Progress = silent) -> DiffResult:
     """What changes from one release to another. Each is a channel, `channel@sequence` or a digest."""
     opened = open_store(store)
-    old, new = resolve(opened, before, Keys()), resolve(opened, after, Keys())
+    new = resolve(opened, after, Keys())
+    if layout.is_channel_name(before) and read_step(opened, before) is None:
+        progress(Event("note", f"{absent_channel(opened, before)} All of {after} is shown as added."))
+        return DiffResult(before=None, after=new.digest, changes=changes_between(Manifest(), new.manifest))
+    old = resolve(opened, before, Keys())
     return DiffResult(
         before=old.digest, after=new.digest, changes=changes_between(old.manifest, new.manifest)
     )

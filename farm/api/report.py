@@ -10,10 +10,12 @@ from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.errors import BadInput, IntegrityError
 from farm.records import Entry, Value
 from farm.releases.report_html import FailedBuild, Gap, Overview, render
-from farm.store.channels import DEFAULT_CHANNEL, read_step
+from farm.store.channels import DEFAULT_CHANNEL, read_policy, read_step
+from farm.store.history import release_note
 from farm.store.logs import BuildLog, find_logs, log_text
 from farm.store.references import ResolvedManifest, manifest_at, resolve
 from farm.store.signing import Trusted, load_keys
+from farm.store.step_notes import StepNote
 from farm.store.store import Store, StoreLike, open_store
 from farm.util.files import write_atomic
 from farm.util.progress import Event, Progress, silent
@@ -45,12 +47,15 @@ def report(
 ) -> ReportResult:
     """Write one self-contained HTML page. Job files, if there are any, say which engines there should be."""
     opened, path, keys = open_store(store), Path(out).expanduser(), load_keys(trust=trust)
-    found: ResolvedManifest | None
+    found: ResolvedManifest | None = None
+    note, policy, lost = StepNote(), None, None
     if manifest is not None:
         found = manifest_at(opened, manifest)
-    else:
-        # A first submit that failed leaves logs to show, and no release.
-        found = resolve(opened, channel, keys) if read_step(opened, channel) else None
+    elif head := read_step(
+        opened, channel
+    ):  # A first submit that failed leaves logs to show, and no release.
+        found = resolve(opened, channel, keys)
+        note, (policy, lost) = release_note(opened, head), read_policy(opened, head)
     engines = found.manifest.engines if found else ()
     registry, failed = _registry(jobs, progress), _failed_builds(opened, progress)
     if not (found or failed):
@@ -61,6 +66,9 @@ def report(
         title=channel if manifest is None else "Manifest",
         step=found.step if found else None,
         manifest=found.digest if found else None,
+        note=note,
+        policy=policy,
+        lost_policy=lost,
         models=models,
         targets=targets,
         engines=engines,

@@ -8,6 +8,8 @@ import typer
 from farm.api.release import MoveResult
 from farm.cli.common import print_table, say
 from farm.releases.diff import Change
+from farm.store.channels import DEFAULT_CHANNEL
+from farm.store.step_notes import describe_labels
 from farm.util.text import format_size
 
 Models = Annotated[
@@ -25,12 +27,29 @@ def show_move(result: MoveResult) -> None:
     back = "" if result.restores is None else f" went back to step {result.restores} and"
     stands = f"{back} is now at" if result.moved else " holds this already:"
     say(f'Channel "{result.channel}"{stands} {where}')
+    for other in result.still_held_by:
+        # Nobody rolls back prod and means latest, but the reverse is a common slip.
+        slip = (
+            f" If you meant that one:  farm rollback --channel {other}"
+            if result.channel == DEFAULT_CHANNEL
+            else ""
+        )
+        say(f'Channel "{other}" did not move, and still holds what was undone.{slip}')
 
 
 def show_changes(changes: Sequence[Change]) -> None:
     print_table(("model", "precision", "target", "change", "engine", "size", "latency"), map(_row, changes))
+    for line in dict.fromkeys(filter(None, map(_labels, changes))):
+        say(line)
+    for line in dict.fromkeys(f"{change.model}: {each}" for change in changes for each in change.interface):
+        say(f"Warning: another interface for {line}.")
     for line in dict.fromkeys(f"{change.model}: {each}" for change in changes for each in change.narrowed):
         say(f"Warning: fewer shapes for {line}.")
+
+
+def _labels(change: Change) -> str:
+    sides = [describe_labels(side.labels) for side in (change.before, change.after) if side]
+    return f"Labels of {change.model}: {_arrow([side or 'none' for side in sides])}" if any(sides) else ""
 
 
 def _row(change: Change) -> tuple[str, ...]:

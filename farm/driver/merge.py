@@ -1,7 +1,7 @@
 """What a submit makes of a manifest. Pure, since it runs again whenever another writer wins."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from farm.compat.failures import claims, only_for
 from farm.driver.check_results import with_checks
@@ -11,8 +11,10 @@ from farm.records import Entry, Manifest, Slot
 from farm.worker.check import check_basis
 
 
-def merged(manifest: Manifest, states: Sequence[BuildState], *, prune: bool) -> Manifest:
-    """`states` are those of the models that move."""
+def merged(
+    manifest: Manifest, states: Sequence[BuildState], *, prune: bool, labels: Mapping[str, str]
+) -> Manifest:
+    """`states` are those of the models that move, and `labels` go on their engines."""
     fresh: dict[Slot, list[Entry]] = defaultdict(list)
     incomplete: set[Slot] = set()
     models: dict[str, list[ResolvedModel]] = defaultdict(list)
@@ -20,7 +22,7 @@ def merged(manifest: Manifest, states: Sequence[BuildState], *, prune: bool) -> 
         model = state.build.model
         models[model.name].append(model)
         for entry in state.released:
-            fresh[entry.slot].append(entry)
+            fresh[entry.slot].append(entry.model_copy(update={"labels": dict(labels)}))
         if state.status not in (*FINISHED, "skipped"):
             name = model.name
             incomplete.update(
@@ -29,7 +31,9 @@ def merged(manifest: Manifest, states: Sequence[BuildState], *, prune: bool) -> 
             )
     # When a target's version is written another way, its old slot would be a twin of the new.
     twins = {(*entry.slot[:4], entry.built_for.version) for entries in fresh.values() for entry in entries}
-    kept = []
+    kept, weights = [], defaultdict[str, list[Entry]](list)
+    for old in (old for old in manifest.engines if old.source and not old.stale):
+        weights[old.model].append(old)
     for old in manifest.engines:
         new = fresh.get(old.slot, [])
         new[:] = [_continued(old, entry) for entry in new]
@@ -46,15 +50,17 @@ def merged(manifest: Manifest, states: Sequence[BuildState], *, prune: bool) -> 
         if old.model not in models:
             kept.append(old)
         elif not prune or old.imported or _is_asked(old, models[old.model]):
-            kept.append(_left_behind(old, models[old.model]))
+            kept.append(_left_behind(old, models[old.model], weights[old.model]))
     return manifest.with_engines([*kept, *(entry for entries in fresh.values() for entry in entries)])
 
 
 def _continued(old: Entry, new: Entry) -> Entry:
-    """The same engine keeps its origin, fields from later releases, and checks that others added."""
+    """The same engine keeps its origin, labels, fields from later releases, and checks that others added."""
     if (old.sha256, old.key) != (new.sha256, new.key):
         return new
-    new = new.model_copy(update={**(old.model_extra or {}), "source": old.source})
+    new = new.model_copy(
+        update={**(old.model_extra or {}), "source": old.source, "labels": old.labels | new.labels}
+    )
     if not old.checks or check_basis(old) != check_basis(new):
         return new
     return with_checks(new, (*(check for check in old.checks if claims(new, check)), *new.checks))
@@ -78,16 +84,20 @@ def _is_asked(entry: Entry, models: list[ResolvedModel]) -> bool:
     )
 
 
-def _left_behind(entry: Entry, models: list[ResolvedModel]) -> Entry:
+def _left_behind(entry: Entry, models: list[ResolvedModel], current: list[Entry]) -> Entry:
+    """An entry that this submit did not replace. `current` are the model's entries that were not stale."""
     config = models[0].config
-    graphs = {
-        model.source.sha256
-        for model in models
-        if isinstance(config.onnx, str) or model.precision == entry.precision
-    }
+
+    def shares_graph(precision: str) -> bool:
+        return isinstance(config.onnx, str) or precision == entry.precision
+
+    graphs = {model.source.sha256 for model in models if shares_graph(model.precision)}
+    earlier = {other.source.sha256 for other in current if other.source and shares_graph(other.precision)}
     changes: dict[str, object] = {}
     if entry.source and graphs:
         changes["stale"] = entry.source.sha256 not in graphs
+    elif graphs and earlier and graphs.isdisjoint(earlier):
+        changes["stale"] = True  # An import with no graph, which is older than these weights.
     if config.precisions:
         ranked = [*config.precisions, entry.precision]
         changes["rank"] = ranked.index(entry.precision)

@@ -1,10 +1,10 @@
 """What differs between two manifests."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Literal
 
 from farm.records import Entry, Manifest, Slot, Value
+from farm.releases.interface import Predecessors, interface_changes, narrowed_inputs
 
 # Fields of an entry under the words that a reader knows them by; the rest count as "details".
 _ASPECTS = {
@@ -15,6 +15,7 @@ _ASPECTS = {
     "checks": "checks",
     "stale": "stale",
     "rank": "rank",
+    "labels": "labels",
 }
 
 
@@ -25,12 +26,15 @@ class EngineSummary(Value):
     size: int
     version: str
     latency_ms: dict[str, float]
+    labels: dict[str, str] = {}
 
 
 class Change(Value):
     """What two releases hold differently in one slot.
 
-    `narrowed` has a line for each input that no longer takes all the shapes that it did.
+    `narrowed` has a line for each input that no longer takes all the shapes that it did, and `interface`
+    for each input and output with another name, type or shape. An added engine is compared with the one
+    that its devices had.
     """
 
     model: str
@@ -42,6 +46,7 @@ class Change(Value):
     before: EngineSummary | None
     after: EngineSummary | None
     narrowed: tuple[str, ...] = ()
+    interface: tuple[str, ...] = ()
 
 
 def changes_between(old: Manifest, new: Manifest) -> tuple[Change, ...]:
@@ -49,17 +54,17 @@ def changes_between(old: Manifest, new: Manifest) -> tuple[Change, ...]:
     for side, manifest in enumerate((old, new)):
         for entry in manifest.engines:
             slots[entry.slot][side].append(entry)
-    changes = []
+    changes, predecessors = [], Predecessors(old, new)
     for _, (before, after) in sorted(slots.items()):
         # A slot holds several engines where no single one serves all its compute capabilities.
         gone, come = [e for e in before if e not in after], [e for e in after if e not in before]
-        changes += [_change(first, first, second) for first, second in zip(gone, come, strict=False)]
-        changes += [_change(entry, entry, None) for entry in gone[len(come) :]]
-        changes += [_change(entry, None, entry) for entry in come[len(gone) :]]
+        changes += [_change(first, first, second, first) for first, second in zip(gone, come, strict=False)]
+        changes += [_change(entry, entry, None, None) for entry in gone[len(come) :]]
+        changes += [_change(entry, None, entry, predecessors.of(entry)) for entry in come[len(gone) :]]
     return tuple(changes)
 
 
-def _change(slot: Entry, before: Entry | None, after: Entry | None) -> Change:
+def _change(slot: Entry, before: Entry | None, after: Entry | None, predecessor: Entry | None) -> Change:
     return Change(
         model=slot.model,
         precision=slot.precision,
@@ -69,27 +74,30 @@ def _change(slot: Entry, before: Entry | None, after: Entry | None) -> Change:
         what=_aspects(before, after) if before and after else (),
         before=_side(before) if before else None,
         after=_side(after) if after else None,
-        narrowed=tuple(_narrowed(before, after)) if before and after else (),
+        narrowed=tuple(narrowed_inputs(predecessor, after)) if predecessor and after else (),
+        interface=interface_changes(predecessor, after) if predecessor and after else (),
     )
 
 
 def _aspects(before: Entry, after: Entry) -> tuple[str, ...]:
     found = [word for name, word in _ASPECTS.items() if getattr(before, name) != getattr(after, name)]
+    if interface_changes(before, after):
+        found.insert(0, "interface")
     if before.source and after.source and before.source.sha256 != after.source.sha256:
         found.insert(0, "weights")
     return tuple(found or ["details"])
 
 
-def _narrowed(before: Entry, after: Entry) -> Iterator[str]:
-    for name in dict.fromkeys(name for profile in before.profiles for name in profile):
-        old, new = ([each[name] for each in entry.profiles if name in each] for entry in (before, after))
-        if new and not all(any(now.holds(was.min) and now.holds(was.max) for now in new) for was in old):
-            spans = (" or ".join(f"{list(r.min)} to {list(r.max)}" for r in side) for side in (old, new))
-            yield '"{}" took {}, and now takes {}'.format(name, *spans)
+def latencies(entry: Entry) -> dict[str, float]:
+    """The median in milliseconds on each GPU that timed the engine."""
+    return {check.gpu: check.latency_ms.median for check in entry.checks if check.latency_ms}
 
 
 def _side(entry: Entry) -> EngineSummary:
-    latency = {check.gpu: check.latency_ms.median for check in entry.checks if check.latency_ms}
     return EngineSummary(
-        sha256=entry.sha256, size=entry.size, version=entry.built_for.version, latency_ms=latency
+        sha256=entry.sha256,
+        size=entry.size,
+        version=entry.built_for.version,
+        latency_ms=latencies(entry),
+        labels=entry.labels,
     )

@@ -11,7 +11,9 @@ from farm.compat.failures import what_is_left
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_analysis, inputs_of, summarize
 from farm.records import Check, Entry, Step, Value
+from farm.store.channel_memory import LostPolicy, Policy
 from farm.store.logs import BuildLog
+from farm.store.step_notes import StepNote, describe_labels
 from farm.util.text import format_size, precision_title
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -41,6 +43,9 @@ class Overview:
     title: str
     step: Step | None
     manifest: str | None
+    note: StepNote
+    policy: Policy | None
+    lost_policy: LostPolicy | None
     models: Sequence[str]
     targets: Sequence[str]
     engines: Sequence[Entry]
@@ -90,6 +95,15 @@ def _header(overview: Overview) -> _Html:
         signers = ", ".join(signature.key[:12] for signature in step.signatures)
         signed = f"signature of key {signers}" if signers else "not signed"
         facts.append(_tag("p", f"Step {step.sequence} · {step.action} · {_time(step.time)} · {signed}"))
+        if allowed := (step.model_extra or {}).get("allowed"):
+            facts.append(_tag("p", f"Gates waived: {', '.join(map(str, allowed))}"))
+    if note := overview.note.describe():
+        facts.append(_tag("p", f"Last release: {note}"))
+    if overview.policy:
+        facts.append(_tag("p", "Policy: ", _tag("code", overview.policy.options())))
+    if lost := overview.lost_policy:
+        said = f"The policy has vanished, as an older farm wrote step {lost.sequence}: "
+        facts.append(_tag("p.gap", said, _tag("code", lost.policy.options())))
     facts.append(
         _tag("p", _tag("code", overview.manifest) if overview.manifest else "Nothing is released yet.")
     )
@@ -141,7 +155,8 @@ def _matrix(overview: Overview) -> str:
     )
     legend = (
         "Compared: ran on a GPU, and its outputs matched the reference. Loaded: ran, with no comparison. "
-        "Built: not yet run on a GPU. Stale: built from other weights than the model's other engines."
+        "Built: not yet run on a GPU. Stale: built from other weights than the model's other engines, "
+        "or imported before those changed."
     )
     checked = _tag("p", summarize(overview.engines).sentences())
     return _tag(
@@ -183,6 +198,8 @@ def _engine(entry: Entry) -> _Html:
     facts += [f"not run on {', '.join(not_run)}"] if entry.checks and not_run else []
     facts += [f"a failed check left it only {what_is_left(entry)}"] if entry.narrowed_from else []
     lines = [_tag("div.quiet", " · ".join(facts))]
+    if entry.labels:
+        lines.append(_tag("div.check", describe_labels(entry.labels)))
     if entry.analysis:
         lines.append(_tag("div.check", _tag("span.quiet", "CPU: "), describe_analysis(entry.analysis)))
     lines += (_check(check, entry) for check in entry.checks)

@@ -1,17 +1,23 @@
-"""Choosing what a rollback restores."""
+"""Choosing what a rollback restores, and finding who else holds what it undid."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 
-from farm.errors import BadInput, IntegrityError
+from farm.compat.failures import as_built
+from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Entry, Manifest, Step
-from farm.releases.promotion import entry_name
+from farm.releases.objections import entry_name, offer
 from farm.releases.selection import matches, select_models
-from farm.store.channels import Release, require_trusted_source, steps_from
+from farm.store.channel_memory import release_id
+from farm.store.channels import Release, channel_names, read_channel, require_trusted_source, steps_from
 from farm.store.failed_checks import failed_entries
 from farm.store.history import earlier_steps
 from farm.store.signing import Keys
 from farm.store.store import Store
+from farm.util.hashing import hash_bytes
+from farm.util.progress import Event, Progress
 
 
 @dataclass(frozen=True)
@@ -23,8 +29,33 @@ class Restore:
     models: set[str] | None
 
 
+def still_holding(
+    store: Store, channel: str, old: Release, new: Release, progress: Progress
+) -> tuple[str, ...]:
+    """The other channels with an engine that a rollback took out. The rollback stands even if this fails."""
+    undone = set(map(release_id, old.manifest.engines)) - set(map(release_id, new.manifest.engines))
+
+    def holds(name: str) -> bool:
+        try:
+            release = read_channel(store, name, old)
+        except FarmError as error:
+            progress(Event("warning", f'Channel "{name}" may still hold what was undone: {error}'))
+            return False
+        return release is not None and not undone.isdisjoint(map(release_id, release.manifest.engines))
+
+    try:
+        others = [name for name in channel_names(store) if name != channel] if undone else []
+    except FarmError as error:
+        progress(Event("warning", f"Other channels may still hold what was undone: {error}"))
+        return ()
+    with ThreadPoolExecutor(8) as pool:
+        return tuple(compress(others, pool.map(holds, others)))
+
+
 def _released(entries: Iterable[Entry]) -> list[Entry]:
-    return [entry.model_copy(update={"checks": (), "unchecked": ()}) for entry in entries]
+    return [
+        as_built(entry).model_copy(update={"checks": (), "unchecked": (), "labels": {}}) for entry in entries
+    ]
 
 
 @dataclass(frozen=True)
@@ -54,21 +85,23 @@ class RollbackSearch:
     def previous(self) -> Restore:
         """The last state of the chosen models that differs from this one, and that was not undone.
 
-        Adding checks is no release, and neither is withdrawing an engine that failed one.
+        Adding checks or labels is no release, and neither is taking away what failed a check.
         """
         now, seen = self.current.manifest, self._names(self.current.manifest)
         for step, undone in earlier_steps(self.store, self.current):
             if step.manifest == self.current.step.manifest:
                 self._require_trusted(step)
                 continue
+            if step.action == "policy" and step.manifest == hash_bytes(Manifest().encode()):
+                continue  # A policy that was set before the first release.
             manifest = self._manifest_of(step)
             seen |= self._names(manifest)
             models = {name for name in seen - undone if self._is_chosen(name)}
             before = [entry for entry in manifest.engines if entry.model in models]
             after = [entry for entry in now.engines if entry.model in models]
-            held = {entry.sha256 for entry in after}
-            failed = failed_entries(self.store, (e for e in before if e.sha256 not in held), self.keys)
-            if _released(entry for entry in before if entry not in failed) != _released(after):
+            held, offered = {entry.sha256 for entry in after}, set(map(offer, after))
+            failed = failed_entries(self.store, (e for e in before if offer(e) not in offered), self.keys)
+            if _released(e for e in before if e.sha256 in held or e not in failed) != _released(after):
                 whole = self._chosen(seen) is None and not undone
                 self._refuse_failed(step, failed)
                 return Restore(step, manifest, None if whole else models)

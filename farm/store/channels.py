@@ -2,23 +2,32 @@
 
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from itertools import islice, pairwise
 
 from farm.errors import BadInput, IntegrityError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
 from farm.store import layout
+from farm.store.channel_memory import ChannelMemory, LostPolicy, Policy, release_id
 from farm.store.leases import Lease
 from farm.store.signing import Keys, key_id
+from farm.store.step_notes import MOST_LABELS, StepNote
 from farm.store.store import Store
 from farm.util.hashing import hash_bytes
+from farm.util.progress import Event, Progress, silent
 from farm.util.text import format_size
 
 DEFAULT_CHANNEL = "latest"
 _ATTEMPTS = 100
 _LARGEST_STEP = 1 << 18
+# How far back a reader goes for what a step does not say itself, and of how many it reads the manifests.
+LOOK_BACK = 100
+_REPLAYED = 10
 
 
 @dataclass(frozen=True)
@@ -108,6 +117,40 @@ def steps_from(store: Store, step: Step, digest: str) -> Iterator[tuple[Step, st
         step = decode(Step, data, f"Step {digest}")
 
 
+def _last_memory(store: Store, head: Head) -> tuple[ChannelMemory, list[Step]]:
+    """The memory of the last step that has one, and the steps from `head` back to that one."""
+    steps: list[Step] = []
+    memory = None
+    with suppress(IntegrityError):
+        for step, _ in islice(steps_from(store, head.step, head.digest), LOOK_BACK):
+            steps.append(step)
+            if memory := ChannelMemory.of(step):
+                break
+    if memory and memory.policy and len(steps) > 1:
+        lost = LostPolicy(policy=memory.policy, sequence=steps[-2].sequence)
+        memory = memory.model_copy(update={"policy": None, "lost_policy": lost})
+    return memory or ChannelMemory(), steps
+
+
+def read_policy(store: Store, head: Head) -> tuple[Policy | None, LostPolicy | None]:
+    """A channel's policy, or else the one that has vanished from it."""
+    memory, _ = _last_memory(store, head)
+    return memory.policy, memory.lost_policy
+
+
+def _recall(store: Store, head: Head | None) -> ChannelMemory:
+    """A channel's memory, made up for the last steps that an older farm wrote."""
+    if head is None:
+        return ChannelMemory()
+    memory, steps = _last_memory(store, head)
+    if ChannelMemory.of(head.step) is None:
+        for before, step in pairwise(reversed(steps[: _REPLAYED + 1])):
+            with suppress(IntegrityError):
+                old, new = (store.get_manifest(each.manifest) for each in (before, step))
+                memory = memory.after(old, new, step.sequence, step.action)
+    return memory
+
+
 def search_newest_step(store: Store, channel: str, keys: Keys) -> tuple[Step, bytes] | None:
     """The highest trusted step among the blobs, for when the channel's own file cannot be relied on."""
 
@@ -147,6 +190,10 @@ def move_channel(
     vouched: bool = False,
     over_damage: bool = False,
     details: Callable[[], dict[str, object]] = dict,
+    note: StepNote | None = None,
+    admit: Callable[[ChannelMemory, Manifest, Manifest], None] | None = None,
+    set_policy: Callable[[Policy | None], Policy | None] | None = None,
+    progress: Progress = silent,
 ) -> Release | None:
     """Publish what `change` makes of the newest release, asking again whenever another writer wins.
 
@@ -154,6 +201,9 @@ def move_channel(
     changes. `vouched` lets a signer replace a step that it does not trust, and is only for a
     `change` that takes nothing from that step. With `over_damage`, a manifest that cannot be read
     reaches `change` as an empty one. `details` gives further fields for the step.
+
+    Every step carries the channel's memory forward, with the policy that `set_policy` makes of the old
+    one. `admit` sees that memory with the old and the new manifest, and refuses the move by raising.
     """
     store, key = lease.store, layout.channel_key(channel)
     # Devices refuse a step below one that they have seen, whatever has been put in its place since.
@@ -163,23 +213,38 @@ def move_channel(
         current, intact = _read_to_replace(store, channel, known, over_damage)
         if not (vouched and keys.signer):
             require_writable(current, channel, keys)
-        manifest = change(current)
-        if current is None and not manifest.engines:
-            return None
         trusted = current is not None and is_trusted(current.step, channel, keys)
-        content = _encoded(manifest)
         sequence = current.step.sequence if current else 0
-        if current and trusted and intact and sequence >= floor and content == current.manifest.encode():
+        sound = trusted and sequence >= floor
+        memory = known_memory = _recall(store, current)
+        if highest and not sound and (signed := ChannelMemory.of(highest[0])) and signed.policy:
+            memory = signed  # Overwriting a signed channel must not be a way to shed its policy.
+        if set_policy:
+            memory = memory.with_policy(set_policy(memory.policy))
+        elif memory.lost_policy and attempt == 0:
+            progress(Event("warning", memory.lost_policy.warning(channel)))
+        old, manifest = current.manifest if current else Manifest(), change(current)
+        if admit:
+            admit(memory, old, manifest)
+        if current is None and not manifest.engines and not memory.policy:
+            return None
+        content = _encoded(manifest)
+        if current and sound and intact and memory == known_memory and content == old.encode():
+            if note and (note.message or (note.labels and action in ("promote", "rollback"))):
+                progress(Event("warning", f"No step was made, so this is not recorded: {note.describe()}"))
             return current
+        untouched = current.step.manifest if current and intact and manifest is old else None
         step = Step(
             channel=channel,
             sequence=max(sequence, floor) + 1,
-            manifest=store.put_bytes(content).sha256,
+            manifest=untouched or store.put_bytes(content).sha256,
             parent=current.digest if current else None,
             time=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
             action=action,
         )
-        step = keys.sign(Step.model_validate(step.to_json() | details()))
+        carried = memory.after(old, manifest, step.sequence, action).step_fields()
+        written = _note_fields(note or StepNote(), old, manifest)
+        step = keys.sign(Step.model_validate(step.to_json() | carried | written | details()))
         digest = store.put_bytes(step.encode()).sha256
         lease.require_held()
         tag = current.tag if current else None
@@ -187,6 +252,20 @@ def move_channel(
             return Release(step, digest, "", manifest)
         time.sleep(random.uniform(0, min(1.0, 0.02 * 2**attempt)))
     raise StoreUnavailable(f'Other writers kept moving channel "{channel}". Try again.')
+
+
+def _note_fields(note: StepNote, old: Manifest, new: Manifest) -> dict[str, object]:
+    """A step also has the labels of the engines that it brings, so that the history needs no manifest."""
+    held = {release_id(entry) for entry in old.engines}
+    values: dict[str, set[str]] = defaultdict(set)
+    for entry in (entry for entry in new.engines if entry.labels and release_id(entry) not in held):
+        for key, value in entry.labels.items():
+            values[key].add(value)
+    brought = {
+        key: ",".join(sorted(found)[:3]) + (",..." if len(found) > 3 else "")
+        for key, found in sorted(values.items())[:MOST_LABELS]
+    }
+    return StepNote(labels=brought | note.labels, message=note.message).model_dump(exclude_defaults=True)
 
 
 def _read_to_replace(

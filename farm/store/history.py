@@ -1,14 +1,18 @@
-"""Where a rollback goes.
+"""Reading a channel's history: where a rollback goes, and which step made a release.
 
 A rollback's step records the step that it `restores`, and the `models` concerned if not all. For
 those models the steps in between are undone, and later rollbacks pass over them.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
+from farm.errors import IntegrityError
 from farm.records import Manifest, Step
-from farm.store.channels import Head, steps_from
+from farm.store.channels import LOOK_BACK, Head, steps_from
+from farm.store.step_notes import StepNote
 from farm.store.store import Store
 
 
@@ -42,6 +46,15 @@ def earlier_steps(store: Store, head: Head) -> Iterator[tuple[Step, frozenset[st
             passing.append(
                 undone if undone.models is None else UndoneSteps(undone.restores, undone.models - passed)
             )
+
+
+def release_note(store: Store, head: Head) -> StepNote:
+    """The note of the last step that released something: adding checks or a policy does not hide it."""
+    with suppress(IntegrityError):
+        for step, _ in islice(steps_from(store, head.step, head.digest), LOOK_BACK):
+            if step.action not in ("verify", "policy"):
+                return StepNote.of(step)
+    return StepNote()
 
 
 def grafted(base: Manifest, donor: Manifest, models: set[str] | None) -> Manifest:

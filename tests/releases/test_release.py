@@ -5,6 +5,7 @@ import os
 import pytest
 
 import farm
+from farm.compat.failures import narrowed
 from farm.errors import BadInput, IntegrityError
 from farm.records import Check, CheckRecord, Latency, LogRecord
 from farm.store import layout
@@ -12,10 +13,8 @@ from tests.support.cli import farm_cli
 from tests.support.faults import interrupted
 from tests.support.releases import make_entry, publish
 
-
-@pytest.fixture(autouse=True)
-def default_store(store, monkeypatch):
-    monkeypatch.setenv("FARM_STORE", store.url)
+NO_NOTE = {"labels": {}, "message": "", "policy": None}
+pytestmark = pytest.mark.usefixtures("default_store")
 
 
 def release(store, channel="latest", **contents):
@@ -39,7 +38,7 @@ def log(store, model, key, status, text, age=0):
 
 
 def test_ls_of_an_empty_channel_is_an_empty_list(store):
-    empty = {"format": 1, "manifest": None, "sequence": 0, "engines": []}
+    empty = {"format": 1, "manifest": None, "sequence": 0, "engines": []} | NO_NOTE
     assert farm_cli("ls", "--json").json == empty | {"checks": farm.CheckSummary().to_json()}
     assert "farm submit" in farm_cli("ls").out
     assert not store.backend.root.exists()
@@ -54,6 +53,7 @@ def test_ls_shows_a_channel_or_a_manifest(store):
         "sequence": 1,
         "engines": [entry.to_json()],
         "checks": farm.CheckSummary(engines=1, synthetic=1).to_json(),
+        **NO_NOTE,
     }
     release(store, m="other")
     shown = farm_cli("ls", "--manifest", f"sha256:{first.upper()}").out
@@ -209,6 +209,47 @@ def test_an_engine_that_failed_its_check_comes_back_only_on_demand(store):
     farm.rollback(to=1)
     farm.promote("latest", "prod", force=True)
     assert held(store, "prod") == "wrong b1"
+
+
+def test_a_narrowed_engine_does_not_get_back_the_gpus_on_which_it_failed(store):
+    release(store, "prod", m="good")
+    wide = make_entry(store, b"half wrong", built_for={"cc": ("8.6", "8.9")})
+    publish(store, wide)
+    farm.promote("latest", "prod")
+    record = CheckRecord(engine=wide.sha256, check=check(cc="8.6"), failure="wrong answers")
+    store.backend.write(layout.check_key(wide.sha256, "k"), record.encode())
+    publish(store, narrowed(wide, [record.check]), channel="prod")
+    assert "has failed a check" in farm_cli("promote", "latest", "prod", code=2).err
+    assert (farm.rollback(channel="prod").restores, held(store, "prod")) == (1, "good")
+
+
+def test_a_rollback_says_which_channels_still_hold_what_it_undid(store):
+    release(store, m="1")
+    farm.promote("latest", "old")
+    release(store, m="2")
+    farm.promote("latest", "prod")
+    release(store, "prod", other="x")
+    shown = farm_cli("rollback").out
+    assert 'Channel "latest" went back to step 1' in shown
+    assert '"prod" did not move' in shown and "farm rollback --channel prod" in shown
+    assert '"old"' not in shown
+
+
+def test_a_rollback_stands_though_another_channel_is_damaged(store):
+    release(store, m="1")
+    release(store, m="2")
+    store.backend.write(layout.channel_key("prod"), b"rot")
+    assert '"prod" may still hold' in farm_cli("rollback").err
+    assert held(store) == "1"
+
+
+def test_diff_against_a_channel_that_is_not_there_yet_shows_all_as_added(store):
+    release(store, a="1", b="2")
+    ran = farm_cli("diff", "prod", "latest", "--json")
+    assert (ran.json["before"], [c["change"] for c in ran.json["changes"]]) == (None, ["added", "added"])
+    assert 'Did you mean "latest"' in farm_cli("diff", "lates", "latest").err
+    farm_cli("diff", "latest", "prod", code=2)
+    farm_cli("diff", "prod@1", "latest", code=2)
 
 
 def test_a_failure_under_other_tolerances_does_not_hold_an_engine_back(store):

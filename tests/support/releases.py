@@ -1,7 +1,8 @@
 """Releases of made-up bytes, for tests of what never opens an engine."""
 
-from farm.records import BuiltFor, Entry, Manifest
-from farm.store.channels import move_channel
+from farm.records import BuiltFor, Entry, Manifest, Step
+from farm.store import layout
+from farm.store.channels import move_channel, read_step
 from farm.store.leases import writing
 from farm.store.signing import Keys
 
@@ -35,3 +36,19 @@ def publish(store, *entries, channel="latest", keys=None):
 
     with writing(store) as lease:
         return move_channel(lease, channel, change, action="submit", keys=keys or Keys())
+
+
+def write_as_older_farm(store, channel, manifest, action="submit", **fields):
+    """Make a step as the first release of farm does, with nothing carried forward."""
+    head = read_step(store, channel)
+    step = Step(
+        channel=channel,
+        sequence=head.step.sequence + 1 if head else 1,
+        manifest=store.put_bytes(manifest.encode()).sha256,
+        parent=head.digest if head else None,
+        time="2026-01-01T00:00:00+00:00",
+        action=action,
+        **fields,
+    )
+    store.put_bytes(step.encode())
+    store.backend.write(layout.channel_key(channel), step.encode())

@@ -7,12 +7,15 @@ import typer
 
 from farm.api.channel import LsResult, ls
 from farm.cli.common import Channel, Outcome, Store, Trust, print_table, say
+from farm.cli.display import showing_progress
 from farm.compat.failures import what_is_left
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_checks
 from farm.records import Entry
+from farm.releases.objections import weights_unknown
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.references import absent_channel
+from farm.store.step_notes import StepNote, describe_labels
 from farm.store.store import open_store
 from farm.util.text import format_size, precision_title
 
@@ -26,7 +29,8 @@ def command(
     trust: Trust = None,
 ) -> Outcome:
     """Show the engines of a channel."""
-    listing = ls(store=store, channel=channel, manifest=manifest, trust=trust)
+    with showing_progress() as progress:
+        listing = ls(store=store, channel=channel, manifest=manifest, trust=trust, progress=progress)
     return Outcome(listing.to_json(), lambda: _show(listing, channel, store))
 
 
@@ -40,6 +44,10 @@ def _show(listing: LsResult, channel: str, store: str | None) -> None:
         "Manifest" if listing.sequence is None else f'Channel "{channel}", step {listing.sequence}, manifest'
     )
     say(f"{step} {listing.manifest}")
+    if note := StepNote(labels=listing.labels, message=listing.message).describe():
+        say(f"Last release: {note}")
+    if listing.policy:
+        say(f"Policy: {listing.policy.options()}")
     if not listing.engines:
         say("It has no engines.")
         return
@@ -50,9 +58,14 @@ def _show(listing: LsResult, channel: str, store: str | None) -> None:
 
 def _row(entry: Entry) -> tuple[str, ...]:
     place = entry.built_for
-    notes = {"stale": entry.stale, "imported": entry.imported, entry.variant: bool(entry.variant)}
+    notes = {
+        f"stale ({'perhaps older' if weights_unknown(entry) else 'other'} weights)": entry.stale,
+        "imported": entry.imported,
+        entry.variant: bool(entry.variant),
+    }
     if entry.narrowed_from:
         notes[f"a failed check left it only {what_is_left(entry)}"] = True
+    notes[describe_labels(entry.labels)] = bool(entry.labels)
     return (
         entry.model,
         precision_title(entry.precision, entry.weights),

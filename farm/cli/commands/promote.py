@@ -8,6 +8,7 @@ from farm.api.release import promote
 from farm.cli.changes import Models, show_move
 from farm.cli.common import Outcome, RequireCheck, SignKey, SingleWriter, Store, Trust
 from farm.cli.display import showing_progress
+from farm.cli.notes import Allow, Labels, Message
 
 
 def command(
@@ -17,8 +18,11 @@ def command(
     models: Models = None,
     require_check: RequireCheck = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Accept stale slots, failed checks and abandoned targets.")
+        bool, typer.Option("--force", help="The same as --allow stale,failed,lost-target.")
     ] = False,
+    allow: Allow = None,
+    labels: Labels = None,
+    message: Message = None,
     sign_key: SignKey = None,
     trust: Trust = None,
     single_writer: SingleWriter = False,
@@ -32,6 +36,9 @@ def command(
             models=models,
             require_check=require_check,
             force=force,
+            allow=allow,
+            labels=labels,
+            message=message,
             sign_key=sign_key,
             trust=trust,
             single_writer=single_writer,

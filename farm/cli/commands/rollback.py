@@ -8,6 +8,7 @@ from farm.api.release import rollback
 from farm.cli.changes import Models, show_move
 from farm.cli.common import Channel, Outcome, SignKey, SingleWriter, Store, Trust
 from farm.cli.display import showing_progress
+from farm.cli.notes import Labels, Message
 from farm.store.channels import DEFAULT_CHANNEL
 
 
@@ -16,6 +17,8 @@ def command(
     channel: Channel = DEFAULT_CHANNEL,
     to: Annotated[int | None, typer.Option(metavar="SEQUENCE", help="The step to restore.")] = None,
     models: Models = None,
+    labels: Labels = None,
+    message: Message = None,
     sign_key: SignKey = None,
     trust: Trust = None,
     single_writer: SingleWriter = False,
@@ -27,6 +30,8 @@ def command(
             channel=channel,
             to=to,
             models=models,
+            labels=labels,
+            message=message,
             sign_key=sign_key,
             trust=trust,
             single_writer=single_writer,

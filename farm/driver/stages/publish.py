@@ -7,19 +7,39 @@ from farm.driver.results import FAILURES
 from farm.driver.run import SubmitRun
 from farm.driver.stages.check import judge, require_level
 from farm.records import Manifest
+from farm.releases.gates import GateRefusal, Gates
+from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import Release, move_channel
 
 
 def publish(run: SubmitRun) -> None:
     assert run.lease is not None
-    run.after = move_channel(
-        run.lease,
-        run.options.channel,
-        partial(_change, run),
-        action="submit",
-        keys=run.keys,
-        known=run.before,
+    gates = Gates(run.store, run.keys, run.options.channel, "submit", run.options.allowed)
+    move = partial(
+        move_channel, run.lease, run.options.channel, action="submit", keys=run.keys, known=run.before
     )
+
+    def admit(memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
+        gates.admit(memory, _without_failures(run, old), new)
+
+    try:
+        run.after = move(
+            partial(_change, run),
+            details=gates.step_fields,
+            note=run.options.note,
+            admit=admit,
+            progress=run.progress,
+        )
+    except GateRefusal as refusal:
+        # No policy keeps an engine in the channel that this submit has found wrong.
+        move(lambda current: _without_failures(run, current.manifest if current else Manifest()))
+        failures = (f"{state.name}: {state.status}: {state.error}" for state in run.states if state.error)
+        raise GateRefusal("\n".join((*failures, str(refusal), "The finished builds are cached."))) from None
+    gates.warn(run.progress)
+
+
+def _without_failures(run: SubmitRun, manifest: Manifest) -> Manifest:
+    return run.checks.without_failures(manifest, (entry for state in run.states for entry in state.entries))
 
 
 def _change(run: SubmitRun, current: Release | None) -> Manifest:
@@ -33,6 +53,5 @@ def _change(run: SubmitRun, current: Release | None) -> Manifest:
         failed = (state for state in run.states if state.status in FAILURES and not state.released)
         run.held = {state.build.model.name for state in failed}
     moving = [state for state in run.states if state.build.model.name not in run.held]
-    manifest = current.manifest if current else Manifest()
-    entries = (entry for state in run.states for entry in state.entries)
-    return merged(run.checks.without_failures(manifest, entries), moving, prune=run.options.prune)
+    manifest = _without_failures(run, current.manifest if current else Manifest())
+    return merged(manifest, moving, prune=run.options.prune, labels=run.options.note.labels)

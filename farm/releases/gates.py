@@ -1,0 +1,140 @@
+"""What a promotion, a submit or an import has to pass on its way into a channel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from farm.errors import BadInput
+from farm.records import Entry, Level, Manifest
+from farm.releases import objections
+from farm.releases.interface import Predecessors
+from farm.releases.objections import Objection, entry_name
+from farm.store.channel_memory import ChannelMemory, Policy, release_id
+from farm.store.failed_checks import failed_entries
+from farm.store.signing import Keys
+from farm.store.step_notes import CAUSES, Cause
+from farm.store.store import Store
+from farm.util.progress import Event, Progress
+
+FORCED: frozenset[str] = frozenset(CAUSES[:3])
+_REMEDIES: dict[Cause, str] = {
+    "stale": "Build the stale engines from the model's present weights.",
+    "failed": "Mend the model or its tolerances, and submit again.",
+    "lost-target": "Submit what is missing, or move only some --models.",
+    "unchecked": "Check them where such a GPU is:  farm verify",
+    "synthetic": "Give the model samples under verify: in its job file, and check it on a GPU.",
+    "interface": "Publish it under another name, or update the model's callers first.",
+    "rolled-back": "Submit a mended model, or move only the other --models.",
+    "slower": "See what changed:  farm diff",
+}
+
+
+class GateRefusal(BadInput):
+    """A move that a gate of the channel stopped."""
+
+
+def check_level(text: str) -> Level:
+    levels: tuple[Level, ...] = get_args(Level)
+    for level in levels:
+        if text.strip().lower() == level:
+            return level
+    raise BadInput(f'--require-check "{text}" is not a level. Give "loaded" or "compared".')
+
+
+@dataclass
+class Gates:
+    """The judge of one move. It keeps its last verdict, as a move is tried again when another writer wins.
+
+    `incoming` is what a promotion takes from its source, and `level` its `--require-check`.
+    """
+
+    store: Store
+    keys: Keys
+    channel: str
+    action: Literal["promote", "submit", "import"]
+    allow: frozenset[str]
+    level: Level | None = None
+    incoming: list[Entry] = field(default_factory=list)
+    passed: list[Objection] = field(default_factory=list)
+
+    def admit(self, memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
+        found = list(dict.fromkeys(self._objections(memory, old, new)))
+        if blocking := [each for each in found if each.blocks and each.cause not in self.allow]:
+            raise GateRefusal(self._refusal(blocking, memory.policy))
+        self.passed = found
+
+    @property
+    def waived(self) -> list[str]:
+        """The gates that had something against the move, and that it was allowed past."""
+        met = {each.cause for each in self.passed}
+        return [cause for cause in CAUSES if cause in met and cause in self.allow]
+
+    def step_fields(self) -> dict[str, object]:
+        return {"allowed": self.waived} if self.waived else {}
+
+    def warnings(self, *, but: Cause | None = None) -> list[str]:
+        return [
+            f"{each.text}{f' (--allow {each.cause})' if each.cause in self.allow else ''}."
+            for each in self.passed
+            if but is None or each.cause != but
+        ]
+
+    def warn(self, progress: Progress, *, but: Cause | None = None) -> None:
+        for warning in self.warnings(but=but):
+            progress(Event("warning", warning))
+
+    def _objections(self, memory: ChannelMemory, old: Manifest, new: Manifest) -> Iterator[Objection]:
+        policy, governed = memory.policy or Policy(), memory.policy is not None
+        strict = governed or self.action == "promote"
+        held = {(entry.slot, release_id(entry)): entry for entry in old.engines}
+        pairs = [(held.get((entry.slot, release_id(entry))), entry) for entry in new.engines]
+        arriving = [entry for before, entry in pairs if before is None]
+
+        turned = [entry for before, entry in pairs if not (before and before.stale)]
+        for entry in (entry for entry in (*self.incoming, *turned) if entry.stale):
+            yield Objection(
+                "stale", objections.stale(entry), governed if objections.weights_unknown(entry) else strict
+            )
+        if self.action != "submit":  # which has judged its engines already
+            engines = set(map(objections.offer, old.engines))
+            # Also an engine that the channel holds, if it would get back the devices on which it failed.
+            offered = (entry for entry in new.engines if objections.offer(entry) not in engines)
+            for entry in failed_entries(self.store, offered, self.keys):
+                yield Objection("failed", f"{entry_name(entry)} has failed a check on a GPU", strict)
+        for line in objections.lost_targets(old, new):
+            yield Objection("lost-target", line, strict)
+        for line in objections.lost_forward_compatibility(old, new):
+            yield Objection("lost-target", line, governed)
+
+        if self.level:
+            yield from (each for entry in self.incoming for each in objections.unchecked(entry, self.level))
+        for before, entry in pairs:
+            # What the channel holds already may stay as it is.
+            known = {each.cause for each in objections.short_of(policy, before)} if before else set()
+            yield from (each for each in objections.short_of(policy, entry) if each.cause not in known)
+        predecessors = Predecessors(old, new)
+        for entry in arriving:
+            yield from objections.against_predecessor(policy, entry, predecessors)
+        yield from objections.returning(memory, arriving)
+        if policy.model_extra:
+            unknown = ", ".join(sorted(policy.model_extra))
+            yield Objection(
+                None, f"This farm is too old to apply a part of the policy ({unknown}). Upgrade it"
+            )
+
+    def _refusal(self, blocking: list[Objection], policy: Policy | None) -> str:
+        causes = [cause for cause in CAUSES if any(each.cause == cause for each in blocking)]
+        done = {"promote": "promoted", "submit": "published", "import": "imported"}[self.action]
+        rule = f", whose policy is {policy.options()}" if policy else ""
+        lines = [f'Nothing was {done} to "{self.channel}"{rule}:']
+        for cause in causes:
+            lines += (f"  {each.text}" for each in blocking if each.cause == cause)
+        lines += dict.fromkeys(map(self._remedy, causes))
+        force = "  (or --force)" if self.action == "promote" and FORCED.issuperset(causes) else ""
+        lines.append(f"If this is meant, add:  {' '.join(f'--allow {cause}' for cause in causes)}{force}")
+        return "\n".join(lines)
+
+    def _remedy(self, cause: Cause) -> str:
+        if self.action != "promote" and cause in ("unchecked", "slower", "stale", "lost-target"):
+            return "Publish it to another channel, check and complete it there, and then promote it."
+        return _REMEDIES[cause]

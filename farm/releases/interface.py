@@ -1,0 +1,74 @@
+"""What the callers of a model would notice of a new engine: its inputs and outputs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+from farm.records import Entry, Manifest, Tensor
+
+
+class Predecessors:
+    """The engines that devices have now, found by the engine that they would get next."""
+
+    def __init__(self, old: Manifest, new: Manifest) -> None:
+        self._staying = {(entry.slot, entry.sha256) for entry in new.engines}
+        self._entries: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+        for entry in old.engines:
+            self._entries[entry.model, entry.variant].append(entry)
+
+    def of(self, entry: Entry) -> Entry | None:
+        """The one in its slot or else, as after a change of precision or target, the nearest to it."""
+
+        def shares_gpus(other: Entry) -> bool:
+            ours, theirs = entry.built_for, other.built_for
+            return ours.runtime == theirs.runtime and not set(ours.cc).isdisjoint(theirs.cc)
+
+        def nearness(other: Entry) -> tuple[bool, ...]:
+            same = (other.precision == entry.precision, other.target == entry.target)
+            return other.slot == entry.slot, shares_gpus(other), self.is_replaced(other), *same
+
+        others = self._entries[entry.model, entry.variant]
+        near = (other for other in others if other.target == entry.target or shares_gpus(other))
+        return max(near, key=nearness, default=None)
+
+    def is_replaced(self, old: Entry) -> bool:
+        return (old.slot, old.sha256) not in self._staying
+
+
+def interface_changes(before: Entry, after: Entry) -> tuple[str, ...]:
+    """A line for each input and output with another name, type or shape. An import's may be unknown."""
+    if not (before.outputs and after.outputs):
+        return ()
+    return (
+        *_changed("input", before.inputs, after.inputs),
+        *_changed("output", before.outputs, after.outputs),
+    )
+
+
+def _changed(kind: str, before: Sequence[Tensor], after: Sequence[Tensor]) -> Iterator[str]:
+    old, new = ({tensor.name: _describe(tensor) for tensor in side} for side in (before, after))
+    kept = [(old[name], new[name]) for name in old if name in new]
+    gone, come = (
+        [old[name] for name in old if name not in new],
+        [new[name] for name in new if name not in old],
+    )
+    for was, now in (*kept, *zip_longest(gone, come)):
+        if was != now:
+            yield (
+                f"{kind} {was} is now {now}"
+                if was and now
+                else f"{kind} {was or now} is {'gone' if was else 'new'}"
+            )
+
+
+def _describe(tensor: Tensor) -> str:
+    return f'"{tensor.name}" {tensor.dtype} {list(tensor.shape)}'
+
+
+def narrowed_inputs(before: Entry, after: Entry) -> Iterator[str]:
+    """A line for each input that no longer takes all the shapes that it did."""
+    for name in dict.fromkeys(name for profile in before.profiles for name in profile):
+        old, new = ([each[name] for each in entry.profiles if name in each] for entry in (before, after))
+        if new and not all(any(now.holds(was.min) and now.holds(was.max) for now in new) for was in old):
+            spans = (" or ".join(f"{list(r.min)} to {list(r.max)}" for r in side) for side in (old, new))
+            yield '"{}" took {}, and now takes {}'.format(name, *spans)

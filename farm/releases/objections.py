@@ -1,0 +1,159 @@
+"""What there is to say against moving a channel from one manifest to another. Pure."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from farm.compat.versions import numbers
+from farm.deploy.check_summary import inputs_of
+from farm.records import Entry, Level, Manifest
+from farm.releases.diff import latencies
+from farm.releases.interface import Predecessors, interface_changes, narrowed_inputs
+from farm.store.channel_memory import ChannelMemory, Policy
+from farm.store.step_notes import Cause
+
+
+@dataclass(frozen=True)
+class Objection:
+    """One thing amiss with a move. It only warns unless it `blocks`. `cause` names its gate, if any."""
+
+    cause: Cause | None
+    text: str
+    blocks: bool = False
+
+
+def entry_name(entry: Entry) -> str:
+    return " ".join(filter(None, (entry.model, entry.precision, entry.variant, "for", entry.target)))
+
+
+def offer(entry: Entry) -> tuple[object, ...]:
+    """An engine with the devices that get it, which a failed check may have narrowed."""
+    return entry.sha256, entry.built_for.cc, entry.built_for.forward_compatible
+
+
+def weights_unknown(entry: Entry) -> bool:
+    """Whether it is an import with no graph, which can only be suspected of being stale."""
+    return entry.imported and entry.source is None
+
+
+def stale(entry: Entry) -> str:
+    if weights_unknown(entry):
+        return (
+            f"{entry_name(entry)} is stale: it was imported with no --onnx before the model's weights changed"
+        )
+    return f"{entry_name(entry)} is stale: it was built from other weights than the model's other engines"
+
+
+def unchecked(entry: Entry, level: Level, checked_on: str = "all") -> Iterator[Objection]:
+    wanted = {*entry.built_for.cc, *entry.unchecked, *(check.cc for check in entry.checks)}
+    short = sorted((cc for cc in wanted if not entry.reaches(level, cc)), key=numbers)
+    if short and (checked_on != "any" or len(short) == len(wanted)):
+        yield Objection("unchecked", f"{entry_name(entry)}: not {level} on CC {', '.join(short)}", True)
+
+
+def short_of(policy: Policy, entry: Entry) -> Iterator[Objection]:
+    """Where an engine's checks fall short of a policy."""
+    if policy.require_check:
+        yield from unchecked(entry, policy.require_check, policy.checked_on)
+    if policy.require_samples:
+        compared = [check for check in entry.checks if check.level == "compared"]
+        real = {check.cc for check in compared if inputs_of(check, entry) == "samples"}
+        synthetic = sorted({check.cc for check in compared} - real, key=numbers)
+        if not real or (synthetic and policy.checked_on != "any"):
+            where = f" on CC {', '.join(synthetic)}" if synthetic else ""
+            yield Objection("synthetic", f"{entry_name(entry)}: not compared on your samples{where}", True)
+
+
+def against_predecessor(policy: Policy, entry: Entry, predecessors: Predecessors) -> Iterator[Objection]:
+    """How a new engine differs from the one that its devices have."""
+    if (before := predecessors.of(entry)) is None:
+        return
+    name = f"{entry.model} {entry.variant}".strip()
+    for line in (*interface_changes(before, entry), *narrowed_inputs(before, entry)):
+        yield Objection("interface", f"{name}: {line}", policy.same_interface)
+    if before.sha256 == entry.sha256:
+        return
+    if policy.same_interface and not (before.outputs and entry.outputs):
+        yield Objection(
+            None, f"{entry_name(entry)}: an import's inputs and outputs are unknown, so none were compared"
+        )
+    if policy.max_slowdown and predecessors.is_replaced(before):
+        yield from _slower(before, entry, policy.max_slowdown)
+
+
+def _slower(before: Entry, after: Entry, limit: str) -> Iterator[Objection]:
+    old, new, name = latencies(before), latencies(after), entry_name(after)
+    shapes = [
+        [span.opt for first in entry.profiles[:1] for span in first.values()] for entry in (before, after)
+    ]
+    for gpu in sorted(old.keys() & new.keys()):
+        if round(new[gpu] - old[gpu] * (1 + float(limit.removesuffix("%")) / 100), 9) > 0:
+            text = f"{name} is more than {limit} slower on {gpu}: {old[gpu]:.3g} -> {new[gpu]:.3g} ms"
+            yield Objection("slower", text + ("" if shapes[0] == shapes[1] else ", at another shape"), True)
+    if not old or old.keys() - new.keys():
+        where = ", ".join(sorted(old.keys() - new.keys())) or "any GPU"
+        yield Objection(
+            None,
+            f"{name} may be slower: it and the engine before it were not both timed on {where}",
+        )
+
+
+def returning(memory: ChannelMemory, arriving: Sequence[Entry]) -> Iterator[Objection]:
+    """Engines that were rolled back, and weights that the channel has moved on from."""
+    blocks = bool(memory.policy and memory.policy.no_rolled_back)
+    undone = [(entry, step) for entry in arriving if (step := memory.rolled_back_at(entry))]
+    for entry, step in undone:
+        yield Objection(
+            "rolled-back", f"{entry_name(entry)} was rolled back at step {step}, and would return", blocks
+        )
+    told = {entry.model for entry, _ in undone}
+    for entry in arriving:
+        if (step := memory.moved_on_at(entry)) and not entry.stale and entry.model not in told:
+            assert entry.source is not None
+            yield Objection(
+                None,
+                f"{entry.model} goes back to older weights ({entry.source.sha256[:12]}), which the channel "
+                f"moved on from at step {step}. Is this an old checkout? farm rollback undoes it",
+            )
+
+
+def lost_forward_compatibility(old: Manifest, new: Manifest) -> Iterator[str]:
+    """A line for each engine whose devices could have a later TensorRT, and no longer can."""
+    offered: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    for entry in new.engines:
+        offered[entry.model, entry.variant].append(entry)
+    for entry in (entry for entry in old.engines if entry.built_for.forward_compatible):
+        others = offered[entry.model, entry.variant]
+        forward = [other for other in others if other.built_for.forward_compatible]
+        if any(_covered(entry, cc, others) and not _covered(entry, cc, forward) for cc in entry.built_for.cc):
+            name = f"{entry.model} {entry.variant}".strip()
+            yield f"{name} would have no engine for {entry.target} that later versions of TensorRT load"
+
+
+def lost_targets(old: Manifest, new: Manifest) -> Iterator[str]:
+    """A line for each target on which a model would leave devices with no engine."""
+    served: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
+    offered: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+    for entry in old.engines:
+        served[entry.model, entry.variant, entry.target].append(entry)
+    for entry in new.engines:
+        offered[entry.model, entry.variant].append(entry)
+    for (model, variant, target), before in served.items():
+        name, others = f"{model} {variant}".strip(), offered[model, variant]
+        # A target that was only renamed is still served.
+        if all(any(other.built_for == entry.built_for for other in others) for entry in before):
+            continue
+        versions = {entry.target_version for entry in others if entry.target == target}
+        had = {entry.target_version for entry in before}
+        lost = {cc for entry in before for cc in entry.built_for.cc if not _covered(entry, cc, others)}
+        if not versions:
+            yield f"{name} would have no engine for {target}"
+        elif lost:
+            yield f"{name} would have no engine for CC {', '.join(sorted(lost, key=numbers))} of {target}"
+        elif len(versions) < len(had):
+            yield f"{name} would have no engine for version {', '.join(sorted(had - versions))} of {target}"
+
+
+def _covered(entry: Entry, cc: str, others: Sequence[Entry]) -> bool:
+    places = (other.built_for for other in others if other.built_for.runtime == entry.built_for.runtime)
+    return any(cc in place.cc or (place.ampere_plus and numbers(cc) >= (8, 0)) for place in places)
