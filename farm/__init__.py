@@ -19,6 +19,7 @@ _EXPORTS = {
     "farm.api.jobs": ("init", "inspect", "models", "schema", "get_config", "ModelInfo"),
     "farm.api.load": ("load",),
     "farm.api.maintenance": ("fsck", "gc", "pin", "mirror", "FsckResult", "GcResult", "PinResult"),
+    "farm.api.policy": ("policy", "PolicyResult"),
     "farm.api.pull": ("pull",),
     "farm.api.release": (
         "promote",
@@ -48,6 +49,7 @@ _EXPORTS = {
     "farm.releases.diff": ("Change",),
     "farm.runtime.engine": ("Engine",),
     "farm.runtime.scratch": ("Scratch",),
+    "farm.store.channel_memory": ("Policy",),
     "farm.store.maintenance.fsck": ("Problem",),
     "farm.store.maintenance.mirror": ("MirrorResult",),
     "farm.util.progress": ("Event", "Progress"),
@@ -89,6 +91,8 @@ if TYPE_CHECKING:
     from farm.api.maintenance import gc as gc
     from farm.api.maintenance import mirror as mirror
     from farm.api.maintenance import pin as pin
+    from farm.api.policy import PolicyResult as PolicyResult
+    from farm.api.policy import policy as policy
     from farm.api.pull import pull as pull
     from farm.api.release import DiffResult as DiffResult
     from farm.api.release import HistoryResult as HistoryResult
@@ -131,6 +135,7 @@ if TYPE_CHECKING:
     from farm.releases.diff import Change as Change
     from farm.runtime.engine import Engine as Engine
     from farm.runtime.scratch import Scratch as Scratch
+    from farm.store.channel_memory import Policy as Policy
     from farm.store.maintenance.fsck import Problem as Problem
     from farm.store.maintenance.mirror import MirrorResult as MirrorResult
     from farm.util.progress import Event as Event

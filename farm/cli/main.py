@@ -17,7 +17,7 @@ COMMANDS = {
     "Describe": ("init", "inspect", "models", "schema"),
     "Build": ("plan", "analyze", "submit", "build", "verify", "status", "logs", "worker"),
     "Deploy": ("ls", "device", "pull", "coverage", "cache", "import"),
-    "Release": ("promote", "rollback", "history", "diff", "rm", "keygen", "report"),
+    "Release": ("promote", "policy", "rollback", "history", "diff", "rm", "keygen", "report"),
     "Look after a store": ("fsck", "gc", "pin", "mirror", "doctor"),
 }
 
