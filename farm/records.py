@@ -189,7 +189,10 @@ class Slot(NamedTuple):
 
 
 class EngineArtifact(Blob):
-    """An engine and all that is true of it under any name."""
+    """An engine and all that is true of it under any name.
+
+    `chunks` is its chunk index, which makes updates smaller. Nothing fails for the lack of it.
+    """
 
     command: tuple[str, ...] | None = None
     inputs: tuple[Tensor, ...] = ()
@@ -197,6 +200,7 @@ class EngineArtifact(Blob):
     profiles: tuple[Profile, ...] = ()
     built_for: BuiltFor
     analysis: Analysis | None = None
+    chunks: Blob | None = None
 
 
 class Entry(EngineArtifact):
