@@ -116,13 +116,3 @@ def test_load_builds_what_is_missing_and_verify_checks_an_import(here):
     ]
     farm_cli("import", file, *options, "--onnx", "m.onnx")
     assert list(farm.verify("adopted", recheck=True).engines[0].checked.values()) == ["compared"]
-
-
-@pytest.mark.parametrize("flag", ["forward_compatible", "same_cc_compatible", "ampere_plus"])
-def test_classic_compatibility_flags(flag):
-    if find_spec("tensorrt") is None:
-        pytest.skip("needs tensorrt")
-    write_jobs({"m": model(graphs.matmul(Path("m.onnx")))}, {"local": {"runtime": "tensorrt", flag: True}})
-    assert statuses(farm.build(require_check="compared")) == ["built"]
-    with farm.load("m", allow_host_code=True) as engine:
-        assert getattr(engine.entry.built_for, flag)

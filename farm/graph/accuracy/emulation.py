@@ -22,7 +22,7 @@ _FLOAT = TensorProto.FLOAT
 
 
 class Noise(NamedTuple):
-    """The relative size of random changes: to looked-up embeddings, and to what is multiplied by weights."""
+    """The relative size of random changes: to looked-up embeddings, and to one side of every product."""
 
     embeddings: float = 0.0
     products: float = 0.0
@@ -51,7 +51,7 @@ def emulate(
 ) -> Emulation:
     """`skeleton` is sorted and has no local functions. Its own casts to 16 bits round in any case."""
     model = onnx.ModelProto()
-    model.CopyFrom(onnx.shape_inference.infer_shapes(skeleton) if rounding else skeleton)
+    model.CopyFrom(onnx.shape_inference.infer_shapes(skeleton) if rounding or noise else skeleton)
     if not default_opset(model):
         model.opset_import.add(domain="", version=13)
     emulator = _Emulator(weights, rounding, probed, noise or Noise())
@@ -184,7 +184,7 @@ class _Emulator:
                 if node.op_type == "Cast":
                     rounded[node.output[0]] = attribute.i
                 attribute.i = _FLOAT
-        nodes = self._with_noise(node)
+        nodes = self._with_noise(node, types)
         node.input[:] = [self._aliases.get(name, name) for name in node.input]
         for name, dtype in rounded.items():
             if dtype in HALF_TYPES:
@@ -192,16 +192,19 @@ class _Emulator:
                 nodes += self._round(exact, name, dtype)
         return nodes
 
-    def _with_noise(self, node: NodeProto) -> list[NodeProto]:
+    def _with_noise(self, node: NodeProto, types: dict[str, int]) -> list[NodeProto]:
         first, second = ([name in self._learned for name in node.input] + [False, False])[:2]
         if first and node.op_type in ("Transpose", "Identity"):
             self._learned.add(node.output[0])
         elif first and node.op_type == "Gather" and self._noise.embeddings:
             result, node.output[0] = node.output[0], self._name()
             return [node, *self._shaken(node.output[0], result, self._noise.embeddings)]
-        elif second and not first and node.op_type in PRODUCTS and self._noise.products:
-            source, node.input[0] = node.input[0], self._name()
-            return [*self._shaken(source, node.input[0], self._noise.products), node]
+        elif node.op_type in PRODUCTS and self._noise.products:
+            # Of attention's two sides, the keys and values are the smaller ones.
+            side = 0 if second or len(node.input) < 2 else 1
+            if second or types.get(node.output[0]) in (_FLOAT, *HALF_TYPES):
+                source, node.input[side] = node.input[side], self._name()
+                return [*self._shaken(source, node.input[side], self._noise.products), node]
         return [node]
 
     def _shaken(self, source: str, result: str, size: float) -> list[NodeProto]:

@@ -107,6 +107,7 @@ class InputMaker:
         }
         for label, level in _LEVELS.items():
             yield label, {name: array * level for name, array in noise.items()}
+        yield "pause", {name: _half_silent(array) for name, array in noise.items()}
         yield "zeros", {name: np.zeros(shape) for name, shape in (shapes | pixels).items()}
         white = {name: np.full(shape, 255) for name, shape in pixels.items()}
         yield "constant", {name: np.ones(shape) for name, shape in shapes.items()} | white
@@ -117,6 +118,15 @@ def _planted(array: NDArray[Any], ids: NDArray[Any], rng: np.random.Generator) -
     result = array.copy()
     places = [0, *(1 + rng.permutation(array.size - 1))][: len(ids)]
     result.flat[places] = ids[: len(places)]
+    return result
+
+
+def _half_silent(array: NDArray[Any]) -> NDArray[Any]:
+    """Zeros in the second half of the longest axis: a pause in sound, or the border of a padded image."""
+    result = array.copy()
+    if result.ndim:
+        along = np.moveaxis(result, int(np.argmax(result.shape)), 0)
+        along[(len(along) + 1) // 2 :] = 0
     return result
 
 

@@ -13,7 +13,7 @@ from tests.support import graphs
 from tests.support.networks import FLOAT, INT64, Network, behind_links
 
 X = np.random.default_rng(7).standard_normal((4, 64), dtype=np.float32)
-SIGNAL_EDGES = ["quiet", "very quiet", "loud", "zeros", "constant"]
+SIGNAL_EDGES = ["quiet", "very quiet", "loud", "pause", "zeros", "constant"]
 
 
 @pytest.fixture
@@ -54,6 +54,8 @@ def test_the_cases_of_a_check(path):
     assert [case.name for case in found.cases] == ["samples", "min", "opt", "max", *SIGNAL_EDGES]
     assert (found.inputs, found.note) == ("samples", "")
     assert all((case.expected["y"] == 2 * case.inputs["x"]).all() for case in found.cases if case.expected)
+    pause = found.cases[-3].inputs["x"]
+    assert pause[:, :32].all() and not pause[:, 32:].any()
     found = reference(special_token(path, 1))
     first, last, padding = (case.inputs["ids"][0] for case in found.cases[3:])
     assert found.inputs == "synthetic" and {0, 1, 2, 3} <= set(first) and {4996, 4999} <= set(last)
