@@ -136,7 +136,10 @@ def verify(
         def change(current: Release | None) -> Manifest:
             return _updated(current.manifest if current else Manifest(), results, checks)
 
-        release = move_channel(lease, channel, change, action="verify", keys=keys, known=release) or release
+        moved = move_channel(
+            lease, channel, change, action="verify", keys=keys, known=release, progress=progress
+        )
+        release = moved or release
     return VerifyResult(release.step.manifest, release.step.sequence, tuple(results.values()))
 
 
