@@ -152,8 +152,10 @@ def running(tmp_path_factory):
 @pytest.fixture
 def site(running, tmp_path):
     running.store = f"s3://engines/{tmp_path.name.replace('_', '-')}"
-    write_jobs({"m": model(graphs.matmul(Path("m.onnx")))})
-    return running
+    write_jobs({"m": model(graphs.matmul(Path("m.onnx")), analyze=False)})
+    yield running
+    for host in running.lan.hosts.values():
+        print(host.name, host.log[-1000:])
 
 
 def test_a_laptop_plans_and_submits_with_its_key_and_secrets_off_the_job(site):

@@ -73,16 +73,8 @@ class Host(Namespaces):
 
     def start(self, *command, variables=(), folder=None, **options):
         """Its output goes to the file `log` of the host's home, unless `options` say otherwise."""
-        enter = [
-            "nsenter",
-            "-t",
-            str(self.pid),
-            "--net",
-            "--uts",
-            "--mount",
-            "--pid",
-            f"--wd={folder or self.home}",
-        ]
+        enter = ["nsenter", "-t", str(self.pid), "--net", "--uts", "--mount", "--pid"]
+        enter += ["env", f"--chdir={folder or self.home}"]
         with (self.home / "log").open("a") as log:
             process = subprocess.Popen(
                 [*enter, *map(str, command)],
