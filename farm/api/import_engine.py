@@ -14,11 +14,13 @@ from farm.deploy.options import find_device
 from farm.errors import BadInput, FarmError
 from farm.records import CLASSIC, RTX, Blob, Entry, Manifest, SideFile, SourceRef
 from farm.releases.engine_file import open_engine_file
+from farm.releases.gates import Gates
 from farm.releases.imported import ImportFlags, built_for, slot_name
 from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
 from farm.store.leases import writing
 from farm.store.metadata import split_metadata
 from farm.store.signing import KeyPath, Trusted, load_keys
+from farm.store.step_notes import Causes, Labels, StepNote, clean_causes
 from farm.store.store import Store, StoreLike, describe_file, open_store
 from farm.util.extras import require
 from farm.util.hashing import fingerprint
@@ -41,6 +43,9 @@ def import_engine(
     ampere_plus: bool = False,
     store: StoreLike = None,
     channel: str = DEFAULT_CHANNEL,
+    allow: Causes = None,
+    labels: Labels = None,
+    message: str | None = None,
     sign_key: KeyPath | None = None,
     trust: Trusted = None,
     single_writer: bool = False,
@@ -51,6 +56,7 @@ def import_engine(
     `runtime` is `tensorrt` or `tensorrt-rtx`, with `=VERSION` if the device has another or none.
     """
     path, keys = Path(file).expanduser(), load_keys(sign_key, trust)
+    note, waivers = StepNote.parse(labels, message), clean_causes(allow)
     versioned = runtime if runtime and "=" in runtime else None
     builder = find_device(device, versioned, gpu, progress)
     name = clean_runtime(runtime) if runtime and not versioned else _only_runtime(builder)
@@ -69,6 +75,7 @@ def import_engine(
             source=None if onnx is None else _source(os.fspath(onnx), progress),
             unchecked=place.cc,
             imported=True,
+            labels=note.labels,
             metadata=metadata,
             files=tuple(files.values()),
             **describe_file(offered.plan).to_json(),
@@ -80,11 +87,22 @@ def import_engine(
             _upload(opened, offered.plan, entry, before, progress)
             for side_file in files:
                 opened.put_file(side_file)
-            return _publish(
-                entry,
-                partial(move_channel, lease, channel, action="import", keys=keys, known=known),
-                progress,
+            gates = Gates(opened, keys, channel, "import", waivers)
+            move = partial(
+                move_channel,
+                lease,
+                channel,
+                action="import",
+                keys=keys,
+                known=known,
+                details=gates.step_fields,
+                note=note,
+                admit=gates.admit,
+                progress=progress,
             )
+            published = _publish(entry, move, progress)
+    gates.warn(progress, but="lost-target")  # of which `_publish` has warned
+    return published
 
 
 def _publish(
@@ -145,7 +163,7 @@ def _among(entry: Entry, manifest: Manifest) -> Entry:
             and entry.source in (None, other.source)
             and (described or not (entry.metadata or entry.files))
         ):
-            return other
+            return other.model_copy(update={"labels": other.labels | entry.labels})
     return entry.model_copy(update={"rank": rank})
 
 

@@ -15,8 +15,11 @@ from farm.compat.versions import (
     with_build_number,
 )
 from farm.records import CLASSIC, RTX, BuiltFor, Entry
+from farm.util.text import format_size
 
 _LEAST_DRIVER = {12: 535, 13: 580}
+# A card and a slice of it differ by at least these factors; an A100 comes with 40 or 80 GB.
+_SLICE_MULTIPROCESSORS, _SLICE_MEMORY = 1.5, 2.2
 _LATER_MAJORS = {8: (9, 10), 9: (10,), 10: (11,)}
 
 
@@ -79,7 +82,25 @@ def _gpu_incompatibility(entry: Entry, device: Device) -> str | None:
         return None
     if device.gpu is None:
         return f"needs the GPU model {gpu_model(built.gpu)}, and the device names none"
-    return None if same_gpu(built.gpu, device.gpu) else f"needs the GPU model {gpu_model(built.gpu)}"
+    if not same_gpu(built.gpu, device.gpu):
+        return f"needs the GPU model {gpu_model(built.gpu)}"
+    return _size_incompatibility(built, device)
+
+
+def _size_incompatibility(built: BuiltFor, device: Device) -> str | None:
+    """For a slice that goes by its card's name. Cards of one name differ too, but by less than slices do.
+
+    With fewer multiprocessors than it was built on, an engine may deadlock. A Jetson's number depends on
+    its power mode, and its memory is the host's.
+    """
+    discrete = not is_jetson(device)
+    needed, present = built.multiprocessors, device.multiprocessors
+    if needed and present and (present < needed or (discrete and present >= needed * _SLICE_MULTIPROCESSORS)):
+        return f"was built on a GPU with {needed} multiprocessors, and this one has {present}"
+    needed, present = built.gpu_memory, device.memory
+    if discrete and needed and present and max(needed, present) >= min(needed, present) * _SLICE_MEMORY:
+        return f"was built on a GPU with {format_size(needed)}, and this one has {format_size(present)}"
+    return None
 
 
 def _ampere_plus_incompatibility(entry: Entry, cc: str) -> str | None:

@@ -56,6 +56,8 @@ def built_for(file: EngineFile, device: Device, runtime: str, flags: ImportFlags
         cc=(device.cc,),
         gpu=gpu_model(device.gpu) if device.gpu else None,
         host_code=flags.forward_compatible,
+        multiprocessors=device.multiprocessors,
+        gpu_memory=device.memory,
     )
 
 

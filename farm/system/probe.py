@@ -47,7 +47,7 @@ def probe_device(
     except _NoAnswer as error:
         raise BadInput(f"The NVIDIA driver did not answer: {error}\n{_INSTEAD}") from None
     if not 0 <= gpu < len(machine["gpus"]):
-        raise _no_such_gpu(gpu, [name for name, _ in machine["gpus"]])
+        raise _no_such_gpu(gpu, [name for name, *_ in machine["gpus"]])
     majors = set()
     for runtime in installed:
         try:
@@ -55,7 +55,7 @@ def probe_device(
             majors.add(major)
         except _NoAnswer as error:
             progress(Event("warning", f"{runtime} is installed but does not load: {error}"))
-    name, cc = machine["gpus"][gpu]
+    name, cc, multiprocessors, memory = machine["gpus"][gpu]
     return Device(
         gpu=name,
         cc=cc,
@@ -64,6 +64,8 @@ def probe_device(
         driver=machine["driver"],
         cuda=majors.pop() if len(majors) == 1 else None,
         l4t=host_l4t(),
+        multiprocessors=multiprocessors or None,
+        memory=memory or None,
         runtimes=versions,
     )
 

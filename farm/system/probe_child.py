@@ -15,7 +15,7 @@ MARK = "farm-answer "
 def answer(question: str) -> object:
     """The GPUs and their driver, or for the name of a runtime its version and CUDA major."""
     if question == GPUS:
-        gpus = [(gpu.name, gpu.cc) for gpu in visible_gpus()]
+        gpus = [(gpu.name, gpu.cc, gpu.multiprocessors, gpu.memory) for gpu in visible_gpus()]
         return {"gpus": gpus, "driver": _driver_version() if gpus else None}
     from farm.system.tensorrt_version import cuda_major, loaded_version
 

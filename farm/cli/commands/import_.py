@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from farm.api.import_engine import import_engine
-from farm.cli import common, selection
+from farm.cli import common, notes, selection
 from farm.cli.common import Outcome, say
 from farm.cli.display import showing_progress
 from farm.deploy.explain import describe_entry
@@ -36,6 +36,9 @@ def command(
     ] = False,
     store: common.Store = None,
     channel: common.Channel = DEFAULT_CHANNEL,
+    allow: notes.Allow = None,
+    labels: notes.Labels = None,
+    message: notes.Message = None,
     sign_key: common.SignKey = None,
     trust: common.Trust = None,
     single_writer: common.SingleWriter = False,
@@ -57,6 +60,9 @@ def command(
             ampere_plus=ampere_plus,
             store=store,
             channel=channel,
+            allow=allow,
+            labels=labels,
+            message=message,
             sign_key=sign_key,
             trust=trust,
             single_writer=single_writer,
