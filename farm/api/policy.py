@@ -6,13 +6,14 @@ from farm.errors import BadInput
 from farm.records import Manifest, Value
 from farm.releases.gates import check_level
 from farm.store.channel_memory import LostPolicy, Policy
-from farm.store.channels import Head, move_channel, read_policy, read_step, require_trusted
+from farm.store.channels import Head, channel_names, move_channel, read_policy, read_step, require_trusted
 from farm.store.leases import writing
 from farm.store.references import absent_channel
 from farm.store.signing import KeyPath, Trusted, load_keys
 from farm.store.step_notes import StepNote
 from farm.store.store import StoreLike, open_store
 from farm.util.progress import Event, Progress, silent
+from farm.util.text import nearest
 
 
 class PolicyResult(Value):
@@ -65,9 +66,12 @@ def policy(
 
     before = read_step(opened, channel)
     head: Head | None = before
-    if before is None:
-        made = " The policy will make it." if given else ""
-        progress(Event("note", absent_channel(opened, channel) + made))
+    if before is None and given:
+        like = nearest(channel, channel_names(opened))
+        beside = f', beside "{like}"' if like else ""
+        progress(Event("note", f'Channel "{channel}" is new in {opened.url}{beside}.'))
+    elif before is None:
+        progress(Event("note", absent_channel(opened, channel)))
     if given or clear:
         with writing(opened, progress) as lease:
             head = move_channel(
