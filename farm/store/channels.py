@@ -256,9 +256,11 @@ def move_channel(
 
 def _note_fields(note: StepNote, old: Manifest, new: Manifest) -> dict[str, object]:
     """A step also has the labels of the engines that it brings, so that the history needs no manifest."""
-    held = {release_id(entry) for entry in old.engines}
+    held = {release_id(entry): entry.labels for entry in old.engines}
     values: dict[str, set[str]] = defaultdict(set)
-    for entry in (entry for entry in new.engines if entry.labels and release_id(entry) not in held):
+    for entry in (
+        entry for entry in new.engines if entry.labels and held.get(release_id(entry)) != entry.labels
+    ):
         for key, value in entry.labels.items():
             values[key].add(value)
     brought = {
