@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from farm.cli import common
+from farm.cli import common, notes
 from farm.cli.common import Outcome
 from farm.driver.options import SubmitOptions
 
@@ -60,6 +60,9 @@ RUN = {
     "require_check": common.RequireCheck,
     "allow_partial": _flag("--allow-partial", "Publish a model's good builds even if others failed."),
     "prune": _flag("--prune", "Drop these models' slots that no job file asks for."),
+    "allow": notes.Allow,
+    "labels": notes.Labels,
+    "message": notes.Message,
     "single_writer": common.SingleWriter,
     "sign_key": common.SignKey,
 }
