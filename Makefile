@@ -5,7 +5,7 @@ TOOLS := .venv/tools
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-hosts test-classic lint bench wheel
+.PHONY: run test test-hosts test-classic lint bench zoo wheel
 
 run: .venv/run.stamp
 	$(BIN)/farm submit --models all
@@ -30,6 +30,16 @@ lint: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Pretrained models on real inputs. Only their export needs PyTorch, which gets a venv of its own.
+zoo: .venv/dev.stamp .venv/torch/stamp
+	.venv/torch/bin/python benchmarks/zoo/export.py build/zoo $(ARGS)
+	$(BIN)/python -m benchmarks.zoo build/zoo $(ARGS)
+
+.venv/torch/stamp: benchmarks/zoo/requirements.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/torch
+	.venv/torch/bin/pip install --quiet --requirement $<
+	touch $@
 
 wheel: $(BIN)/python
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
