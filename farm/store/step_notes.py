@@ -12,7 +12,7 @@ Cause = Literal[
     "stale", "failed", "lost-target", "unchecked", "synthetic", "interface", "rolled-back", "slower"
 ]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
-Labels = Mapping[str, str] | Sequence[str] | str | None
+Labels = Mapping[str, str | int | float] | Sequence[str] | str | None
 Causes = Sequence[str] | str | None
 
 MOST_LABELS = 32

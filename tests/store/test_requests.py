@@ -15,6 +15,8 @@ from tests.support.jobs import model, write_jobs
 from tests.support.releases import make_entry, publish
 
 _PAGE = 1000
+# A rollback looks into every channel, to say which still hold what it undid.
+_CROWDED = set(layout.FOLDERS) - {layout.CHANNELS}
 
 
 class Crowded(Watched):
@@ -26,7 +28,7 @@ class Crowded(Watched):
 
     def list(self, prefix):
         self.requests["list"] += 1
-        for number in range(1, self.others + 1 if prefix in layout.FOLDERS else 0):
+        for number in range(1, self.others + 1 if prefix in _CROWDED else 0):
             self.requests["list"] += number % _PAGE == 0
             yield ObjectInfo(f"{prefix}{number:064}/other.json", 1, 0)
         yield from self.inner.list(prefix)
@@ -41,12 +43,14 @@ def requests(store, others, act):
 def test_a_promotion_and_a_rollback_ask_the_same_of_a_large_store(store):
     for release in b"12":
         publish(store, *(make_entry(store, bytes([release, n]), model=f"m{n}") for n in range(60)))
+    for channel in ("small", "large"):
+        farm.policy(channel, store=store, same_interface=True, no_rolled_back=True, max_slowdown="10%")
 
     def release(channel):
         def act(counted):
             for source in ("latest@1", "latest"):
                 farm.promote(source, channel, store=counted)
-            farm.rollback(store=counted, channel=channel)
+            assert farm.rollback(store=counted, channel=channel).still_held_by == ("latest",)
 
         return act
 
