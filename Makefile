@@ -5,7 +5,7 @@ TOOLS := .venv/tools
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-hosts test-classic lint bench zoo wheel
+.PHONY: run test test-hosts test-classic lint docs bench zoo wheel
 
 run: .venv/run.stamp
 	$(BIN)/farm submit --models all
@@ -27,6 +27,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev.stamp
+	$(BIN)/python docs/make_commands.py
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
