@@ -214,7 +214,7 @@ def _compare_floats(
         cause = (
             cause or _wrong_row(rows, tolerance, rms) or _wrong_gain(rows, tolerance, _rms(sensitivity[1]))
         )
-    other = "check the expected outputs" if precision == "fp32" else _KEEP_FP32
+    other = "the engine is at fault, or else your expected outputs are" if precision == "fp32" else _KEEP_FP32
     advice = f"If that is acceptable, raise atol or rtol under verify; if not, {other}."
     return _Fault(cause, advice) if cause else None
 
