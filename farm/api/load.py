@@ -1,15 +1,22 @@
 """From a model's name to an engine that runs."""
 
 import os
-from collections.abc import Iterable
-from functools import partial
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from farm.compat.device import DeviceLike, Runtimes
-from farm.deploy.options import PullOptions
+from farm.deploy.in_use import mark_in_use
+from farm.deploy.last_good import LastGood, ServedEngine
+from farm.deploy.options import DEFAULT_DEADLINE, DEFAULT_INTERVAL, PullOptions, seconds
+from farm.deploy.puller import Puller
+from farm.deploy.release_source import Snapshot
 from farm.deploy.results import PulledEngine
+from farm.deploy.watching_engine import WatchingEngine
 from farm.errors import BadInput, FarmError, GpuError, NoEngineFits
+from farm.records import Entry
 from farm.runtime.engine import Engine
 from farm.runtime.scratch import Scratch
 from farm.store.channels import DEFAULT_CHANNEL
@@ -42,6 +49,9 @@ def load(
     offline: bool = False,
     allow_stale: bool = True,
     recheck: bool = False,
+    deadline: str | float = DEFAULT_DEADLINE,
+    watch: bool = False,
+    interval: str | float = DEFAULT_INTERVAL,
     stream: object = None,
     scratch: Scratch | None = None,
     cuda_graphs: bool = True,
@@ -54,7 +64,8 @@ def load(
     """Pull the best engine of `model` and load it on GPU number `gpu`; if that fails, the next best.
 
     The choice is that of `pull`. With `build_if_missing`, a model of which no engine fits is built
-    from `jobs` for this machine, and published to the channel.
+    from `jobs` for this machine, and published to the channel. With `watch`, the engine looks at the
+    channel every `interval`, and takes a new release between two calls.
     """
     options = PullOptions.among(locals())
     require("runtime", "numpy", "ml_dtypes", "cuda")
@@ -65,18 +76,19 @@ def load(
             "build_if_missing builds the job file's shapes for this machine, so it cannot go with target or "
             "variant. Build those with:  farm submit"
         )
-    load_first = partial(
-        _load_first,
-        progress=progress,
-        gpu=gpu,
-        stream=stream,
-        scratch=scratch,
-        allow_host_code=allow_host_code,
-        cuda_graphs=cuda_graphs,
-        specialize=specialize,
-    )
+    if watch:
+        options.require_watchable()
+    pause = seconds("interval", interval) if watch else None
+    engine_options = {
+        "gpu": gpu,
+        "stream": stream,
+        "scratch": scratch,
+        "allow_host_code": allow_host_code,
+        "cuda_graphs": cuda_graphs,
+        "specialize": specialize,
+    }
     try:
-        return load_first(model, options.puller().candidates(model))
+        return _Loader(model, options.puller(), engine_options).load(pause)
     except NoEngineFits:
         if not build_if_missing:
             raise
@@ -95,7 +107,7 @@ def load(
     if not result.ok:
         causes = "".join(f"\n  {build.error}" for build in result.builds if build.error)
         raise FarmError(f'No engine of "{model}" fits, and building one failed:{causes}')
-    return load_first(model, options.puller().candidates(model))
+    return _Loader(model, options.puller(), engine_options).load(pause)
 
 
 def _require_like_first(gpu: int) -> None:
@@ -107,21 +119,60 @@ def _require_like_first(gpu: int) -> None:
         )
 
 
-def _load_first(model: str, found: Iterable[PulledEngine], progress: Progress, **options: Any) -> Engine:
-    failures = []
-    for pulled in found:
+class _Loader:
+    """The way of one model from its channel to a GPU. `options` are keywords of `Engine`."""
+
+    def __init__(self, model: str, puller: Puller, options: Mapping[str, Any]) -> None:
+        self._model, self._puller, self._options = model, puller, options
+        self._manifest = ""
+
+    def load(self, interval: float | None) -> Engine:
+        first = self._first()
+        if interval is None:
+            return first
+        return WatchingEngine(
+            first,
+            candidates=self._newest,
+            load=self._engine,
+            taken=self._remember,
+            interval=interval,
+            progress=self._puller.progress,
+        )
+
+    def _first(self) -> Engine:
+        failures = []
+        for pulled in self._puller.candidates(self._model, self._note):
+            about = f"{pulled.engine.precision} for {pulled.engine.target}"
+            try:
+                engine = self._engine(pulled)
+            except GpuError as error:
+                failures.append(f"\n  {about}: {error}")
+                self._puller.progress(Event("warning", f"{self._model} {about} did not load: {error}"))
+            else:
+                self._remember(pulled.engine)
+                return engine
+        raise NoEngineFits(f'No engine of "{self._model}" could be loaded:{"".join(failures)}')
+
+    def _newest(self, stop: threading.Event, progress: Progress) -> Iterator[PulledEngine]:
+        puller = replace(self._puller, allow_stale=False, recheck=False, progress=progress, stop=stop)
+        return puller.candidates(self._model, self._note)
+
+    def _note(self, snapshot: Snapshot) -> None:
+        self._manifest = snapshot.digest
+
+    def _engine(self, pulled: PulledEngine) -> Engine:
         entry = pulled.engine
-        plugins = [pulled.files[file.name] for file in entry.files if file.plugin]
-        try:
-            return Engine(
-                pulled.path,
-                entry,
-                kernel_cache=pulled.kernel_cache,
-                plugins=plugins,
-                files=pulled.files,
-                **options,
-            )
-        except GpuError as error:
-            failures.append(f"\n  {entry.precision} for {entry.target}: {error}")
-            progress(Event("warning", f"{model} {entry.precision} for {entry.target} did not load: {error}"))
-    raise NoEngineFits(f'No engine of "{model}" could be loaded:{"".join(failures)}')
+        engine = Engine(
+            pulled.path,
+            entry,
+            kernel_cache=pulled.kernel_cache,
+            plugins=[pulled.files[file.name] for file in entry.files if file.plugin],
+            files=pulled.files,
+            **self._options,
+        )
+        mark_in_use(entry, engine)
+        return engine
+
+    def _remember(self, entry: Entry) -> None:
+        served = {entry.model: ServedEngine(entry=entry, manifest=self._manifest)}
+        LastGood([self._puller.scope, "load"]).update(lambda was: {"good": was.good | served})

@@ -1,15 +1,19 @@
-"""Fetching the engines that fit a device."""
+"""Fetching the engines that fit a device, once or for as long as it runs."""
 
+import inspect
 import os
-from collections.abc import Iterable
-from dataclasses import replace
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from farm.compat.device import DeviceLike, Runtimes
-from farm.deploy.options import PullOptions
+from farm.deploy.hooks import Hooks
+from farm.deploy.options import DEFAULT_DEADLINE, DEFAULT_HOOK_TIMEOUT, DEFAULT_INTERVAL, PullOptions, seconds
 from farm.deploy.results import PullResult
-from farm.errors import BadInput, FarmError
+from farm.deploy.updater import Updater
+from farm.deploy.watch import WatchEvent, follow
+from farm.errors import BadInput
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.signing import Trusted
 from farm.store.store import StoreLike
@@ -20,7 +24,6 @@ if TYPE_CHECKING:
     from farm.deploy.export import Export
 
 Folder = str | os.PathLike[str]
-_ATTEMPTS = 3
 
 
 def pull(
@@ -45,38 +48,60 @@ def pull(
     allow_stale: bool = True,
     recheck: bool = False,
     triton: Folder | None = None,
+    deadline: str | float = DEFAULT_DEADLINE,
+    health_check: str | None = None,
+    on_change: str | None = None,
+    hook_timeout: str | float = DEFAULT_HOOK_TIMEOUT,
     progress: Progress = silent,
 ) -> PullResult:
     """Fetch the best engine of each model (names or globs), all from one manifest.
 
     The engines are for `device`, else for `target`, else for this machine's GPU number `gpu`. They stay
     in the cache, and are copied to `out/<model>/` or to the Triton repository `triton` if one is given.
+    `health_check` and `on_change` are shell commands, run before and after new files replace the old.
     """
-    options = PullOptions.among(locals())
-    patterns = split_list(models)
+    return _updater(locals()).update()
+
+
+def watch(
+    models: str | Iterable[str],
+    *,
+    interval: str | float = DEFAULT_INTERVAL,
+    stop: threading.Event | None = None,
+    **options: Any,
+) -> Iterator[WatchEvent]:
+    """Follow a channel with the options of `pull`, and yield what happens until `stop` is set."""
+    arguments, stop = inspect.signature(pull).bind(models, **options), stop or threading.Event()
+    arguments.apply_defaults()
+    pause = seconds("--interval", interval)
+    return follow(_updater(arguments.arguments, stop), pause, stop)
+
+
+def _updater(arguments: Mapping[str, Any], stop: threading.Event | None = None) -> Updater:
+    """`arguments` are those of `pull`. Only a watch has a `stop`."""
+    options, patterns = PullOptions.among(arguments), split_list(arguments["models"])
     if not patterns:
         raise BadInput("Name a model to pull. To see what there is:  farm ls")
-    export = _export(out, triton)
-    puller = options.puller(classic_only=triton is not None)
-    # A trim of the cache may take one model while the next is being fetched.
-    for _ in range(_ATTEMPTS):
-        result = puller.pull(patterns, export.approve if export else lambda entry: None)
-        try:
-            if all(pulled.is_present() for pulled in result.pulled):
-                return replace(result, pulled=export.write(result.pulled, recheck)) if export else result
-        except OSError as error:
-            if export and all(pulled.is_present() for pulled in result.pulled):
-                raise FarmError(f"{export.root} cannot be written: {error.strerror or error}.") from error
-    raise FarmError("The cache was emptied again and again during this pull. Let `farm cache` keep more.")
+    if stop:
+        options.require_watchable()
+    for name in ("health_check", "on_change"):
+        if (command := arguments[name]) is not None and not (isinstance(command, str) and command.strip()):
+            raise BadInput(f"--{name.replace('_', '-')} is {command!r}. Give a shell command, as one string.")
+    timeout = seconds("--hook-timeout", arguments["hook_timeout"])
+    hooks = Hooks(arguments["health_check"], arguments["on_change"], timeout, stop)
+    export = _export(arguments["out"], arguments["triton"], stop is not None)
+    return Updater(
+        options.puller(classic_only=arguments["triton"] is not None, stop=stop), patterns, export, hooks
+    )
 
 
-def _export(out: Folder | None, triton: Folder | None) -> "Export | None":
+def _export(out: Folder | None, triton: Folder | None, watching: bool) -> "Export | None":
     if out is not None and triton is not None:
         raise BadInput("--out and --triton each name where the engines go. Give one of them.")
     if triton is not None:
-        from farm.deploy.triton import TritonExport
+        from farm.deploy.triton_versions import VersionedTritonExport
 
-        return TritonExport(Path(triton).expanduser().absolute())
+        return VersionedTritonExport(Path(triton).expanduser().absolute(), rising=watching)
     if out is not None:
         from farm.deploy.export import Export
 

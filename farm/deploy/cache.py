@@ -7,7 +7,6 @@
 A sealed file is served with no lock. Files are changed only under the digest's lock.
 """
 
-import errno
 import json
 import os
 import threading
@@ -18,20 +17,26 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from farm.deploy.deadline import TICK, Deadline
 from farm.deploy.download import download, parts_of
-from farm.errors import BadInput, FarmError, IntegrityError
-from farm.records import Blob
+from farm.deploy.names import ENGINE
+from farm.deploy.room import NoRoom, has_room, is_full
+from farm.errors import BadInput, IntegrityError
+from farm.records import Blob, Entry
+from farm.store.delta import Transfer
 from farm.store.store import Store
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import canonical, fingerprint, hash_file, hash_value
 from farm.util.progress import Event, Progress
-from farm.util.text import format_size
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 ENGINES = "engines"
 LOCKS = "pull-locks"
+PARTIAL = "partial"
+# So many cached engines are sampled for chunks, if their size is within this factor of the new one.
+_SEEDS, _SIZE_FACTOR = 24, 4
 
 
 def lock(name: str) -> "BaseFileLock":
@@ -40,6 +45,14 @@ def lock(name: str) -> "BaseFileLock":
     folder = cache_root() / LOCKS
     folder.mkdir(parents=True, exist_ok=True)
     return FileLock(folder / name)
+
+
+def drop_partial(folder: Path) -> bool:
+    """Remove the download in an item's folder, unless it is under way."""
+    with suppress(OSError), lock(folder.name).acquire(timeout=0):  # a Timeout is an OSError
+        (folder / PARTIAL).unlink()
+        return True
+    return False
 
 
 @cache
@@ -79,27 +92,84 @@ class CachedFile:
             self._write_seal(now, boot=None)
         return True
 
-    def fetch(self, store: Callable[[], Store], title: str, progress: Progress, recheck: bool = False) -> int:
-        """See that the file is there, and return the bytes that this call downloaded."""
+    def fetch(
+        self,
+        store: Callable[[], Store],
+        title: str,
+        progress: Progress,
+        recheck: bool,
+        deadline: Deadline | None,
+    ) -> Transfer:
+        """See that the file is there, and return what this call did for that."""
         if not recheck and self._has_valid_seal():
-            return 0
+            return Transfer()
         if not os.access(self._folder, os.W_OK) and self.is_intact(recheck):
-            return 0
-        with self._explained(), lock(self.blob.sha256):
+            return Transfer()
+        with self._explained(), self._locked(deadline):
             if self.is_intact(recheck):
-                return 0
+                return Transfer()
             if self.path.exists():
                 progress(Event("warning", f"The cached copy of {title} is damaged, and is fetched again."))
                 self.path.unlink()
             return self._download(store(), title, progress)
+
+    @contextmanager
+    def _locked(self, deadline: Deadline | None) -> Iterator[None]:
+        """Another process may be downloading the file. Its progress counts as this pull's."""
+        from filelock import Timeout
+
+        held, seen = lock(self.blob.sha256), None
+        while not held.is_locked:
+            try:
+                held.acquire(timeout=TICK)
+            except Timeout:
+                if deadline:
+                    with suppress(OSError):
+                        if seen != (seen := fingerprint(self._folder / PARTIAL)):
+                            deadline.progressed()
+                    deadline.waiting()
+        try:
+            yield
+        finally:
+            held.release()
+
+    def _seeds(self) -> list[Path]:
+        """The cached engines that may share chunks with this one, the last used first."""
+        used: dict[Path, float] = {}
+        if isinstance(self.blob, Entry) and self.blob.chunks:
+            for path in self._folder.parent.glob(f"*/file/{ENGINE}"):
+                with suppress(OSError):
+                    if self.blob.size / _SIZE_FACTOR <= path.stat().st_size <= self.blob.size * _SIZE_FACTOR:
+                        used[path] = (path.parents[1] / self._seal.name).stat().st_mtime
+        return sorted(used, key=used.__getitem__, reverse=True)[:_SEEDS]
+
+    def _require_room(self, partial: Path) -> None:
+        """Downloads that were broken off give way first."""
+        needed = self.blob.size
+        with suppress(FileNotFoundError):
+            status = partial.stat()
+            needed -= min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)  # it has holes
+        if not has_room(self._folder, needed):
+            for other in self._folder.parent.glob(f"*/{PARTIAL}"):
+                drop_partial(other.parent)
+            if not has_room(self._folder, needed):
+                partial.unlink(missing_ok=True)
+                raise self._no_room()
+
+    def _no_room(self) -> NoRoom:
+        way_out = (
+            "Free some with `farm cache --max-size SIZE`, which keeps the last good engines, "
+            "or set FARM_CACHE to a larger disk."
+        )
+        return NoRoom(next(filter(Path.exists, self._folder.parents[1:])), self.blob.size, way_out)
 
     def _has_valid_seal(self) -> bool:
         with suppress(OSError):
             return self._is_sealed(fingerprint(self.path)) and self.is_intact()
         return False
 
-    def _download(self, store: Store, title: str, progress: Progress) -> int:
-        partial, counting, done = self._folder / "partial", threading.Lock(), 0
+    def _download(self, store: Store, title: str, progress: Progress) -> Transfer:
+        partial, counting, done = self._folder / PARTIAL, threading.Lock(), 0
 
         def advanced(size: int) -> None:
             nonlocal done
@@ -108,10 +178,11 @@ class CachedFile:
                 progress(Event("download", title, done, self.blob.size))
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._require_room(partial)
         try:
-            fetched = download(store, self.blob, partial, advanced)
-        except IntegrityError:
-            partial.unlink()
+            fetched = download(store, self.blob, partial, advanced, self._seeds())
+        except (IntegrityError, OSError):
+            partial.unlink(missing_ok=True)
             raise
         if _boot() is None:
             with partial.open("r+b") as file:
@@ -137,11 +208,8 @@ class CachedFile:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise FarmError(
-                    f"The cache {cache_root()} has no room for {format_size(self.blob.size)}.\n"
-                    "Free some with `farm cache --max-size SIZE`, or set FARM_CACHE to a larger disk."
-                ) from error
+            if is_full(error):
+                raise self._no_room() from error
             raise BadInput(
                 f"The cache {cache_root()} cannot be used: {error.strerror or error}.\n"
                 "Set FARM_CACHE to a folder that you can write to."

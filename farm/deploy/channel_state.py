@@ -37,8 +37,17 @@ class ChannelState:
             return [decode(Step, canonical(step), str(self._steps)) for step in self._documents()]
         return []
 
-    def require_trusted(self, step: Step) -> None:
+    def last_sequence(self) -> int:
+        """The step that was last pulled from, as of `mark`."""
+        last = self._known[0] if self._known else None
+        sequence = last.get("sequence") if isinstance(last, dict) else None
+        return sequence if isinstance(sequence, int) else 0
+
+    def require_signed(self, step: Step) -> None:
         require_trusted(step, self._channel, self._keys)
+
+    def require_trusted(self, step: Step) -> None:
+        self.require_signed(step)
         if step.sequence < self._least:
             raise IntegrityError(
                 f"{self._too_old(step)} A real rollback is a new step:  farm rollback\n"
@@ -47,7 +56,7 @@ class ChannelState:
 
     def require_servable(self, step: Step) -> None:
         """`require_trusted` for a step from the cache, for which the store is not to blame."""
-        require_trusted(step, self._channel, self._keys)
+        self.require_signed(step)
         if step.sequence < self._least:
             raise IntegrityError(
                 f"{self._too_old(step)} The cache holds no newer pull of these models.\n"

@@ -2,19 +2,21 @@
 
 import hashlib
 import threading
+from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
-from farm.errors import IntegrityError, StoreUnavailable
-from farm.records import Blob, Part
+from farm.errors import FarmError, IntegrityError, StoreUnavailable
+from farm.records import Blob, Entry, Part
 from farm.store import layout
-from farm.store.backends.base import Sent
+from farm.store.backends.base import Sent, is_web_page, web_page_error
+from farm.store.delta import STREAMS, Delta, Transfer
 from farm.store.store import Store
 from farm.util.hashing import CHUNK
 
-_STREAMS = 8
 _BREAKS = 5
 
 
@@ -31,14 +33,34 @@ def _whole(blob: Blob) -> Part:
     return Part(offset=0, size=blob.size, sha256=blob.sha256)
 
 
-def download(store: Store, blob: Blob, path: Path, advanced: Sent) -> int:
-    """Make `path` hold the blob, keeping the parts that are there already. Returns the bytes fetched."""
+def download(store: Store, blob: Blob, path: Path, advanced: Sent, seeds: Sequence[Path] = ()) -> Transfer:
+    """Make `path` hold the blob, keeping the parts that are there already.
+
+    An engine with a chunk index is first put together from `seeds`. That is only an attempt: every part
+    is then checked as ever, and a wrong one is fetched whole.
+    """
     path.touch()
-    job = _Download(store, blob, path, advanced)
-    parts, serves_ranges = parts_of(blob), getattr(store.backend, "serves_ranges", None)
-    if len(parts) > 1 and serves_ranges and not serves_ranges(job.key):
+    told: list[int] = []
+
+    def advanced_for_now(size: int) -> None:
+        told.append(size)
+        advanced(size)
+
+    delta = Delta(store, blob, path, advanced_for_now)
+    if isinstance(blob, Entry) and blob.chunks:
+        with suppress(FarmError, FileNotFoundError):
+            delta.apply(blob.chunks, seeds)
+    if told:
+        advanced(-sum(told))
+    fetched = _complete(store, blob, path, advanced)
+    return Transfer(delta.downloaded + fetched, max(0, delta.reused - fetched))
+
+
+def _complete(store: Store, blob: Blob, path: Path, advanced: Sent) -> int:
+    job, parts = _Download(store, blob, path, advanced), parts_of(blob)
+    if len(parts) > 1 and not store.backend.serves_ranges(job.key):
         parts = (_whole(blob),)
-    with ThreadPoolExecutor(_STREAMS) as pool:
+    with ThreadPoolExecutor(STREAMS) as pool:
         try:
             futures = [pool.submit(job.complete, part) for part in parts]
             for future in wait(futures, return_when=FIRST_EXCEPTION).done:
@@ -52,6 +74,8 @@ def download(store: Store, blob: Blob, path: Path, advanced: Sent) -> int:
 
 
 class _Download:
+    """The state that the streams of one download share."""
+
     def __init__(self, store: Store, blob: Blob, path: Path, advanced: Sent) -> None:
         self.store, self.blob, self.path, self.advanced = store, blob, path, advanced
         self.key = layout.blob_key(blob.sha256)
@@ -71,6 +95,9 @@ class _Download:
             for attempt in (1, 2):
                 if self._fetch(file, part) or self.stop.is_set():
                     return part.size * attempt
+        with suppress(FileNotFoundError):
+            if is_web_page(b"".join(self.store.backend.stream(self.key, 0, 512))):
+                raise web_page_error(f"{self.store.url}/{self.key}")
         raise self._damaged("does not match its size and hash")
 
     def _holds(self, file: BinaryIO, part: Part) -> bool:

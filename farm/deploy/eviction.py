@@ -13,7 +13,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from farm.deploy.cache import ENGINES, LOCKS
+from farm.deploy.cache import ENGINES, LOCKS, PARTIAL
+from farm.deploy.in_use import digests_in_use
+from farm.deploy.last_good import last_good_digests
 from farm.deploy.release_source import MANIFESTS
 from farm.errors import FarmError
 from farm.records import Manifest, decode
@@ -41,7 +43,7 @@ class CacheItem:
 
 @dataclass(frozen=True)
 class CacheState:
-    """The contents of this machine's cache. `busy` lists the items that were to go, but are in use."""
+    """The contents of this machine's cache. `busy` lists the items that were to go, but are needed."""
 
     path: Path
     items: tuple[CacheItem, ...]
@@ -54,16 +56,21 @@ class CacheState:
         return totals | {name: [item.to_json() for item in items] for name, items in lists.items()}
 
 
-def trim(max_size: int | None = None, older_than: float | None = None) -> CacheState:
-    """Remove what was unused for `older_than` seconds, then the least recently used down to `max_size`."""
+def trim(max_size: int | None = None, older_than: float | None = None, *, clear: bool = False) -> CacheState:
+    """Remove what was unused for `older_than` seconds, then the least recently used down to `max_size`.
+
+    Downloads that were broken off go first. The last good engines and the loaded ones go only with `clear`.
+    """
+    max_size = 0 if clear else max_size
+    needed = set() if clear else {*last_good_digests(), *digests_in_use()}
     # Manifests go last: they are small, and without them no engine can be served in an outage.
-    items = sorted(_items(), key=lambda item: (item.kind == MANIFESTS, item.used))
+    items = sorted(_items(), key=lambda item: (not _is_partial(item), item.kind == MANIFESTS, item.used))
     size, now = sum(item.size for item in items), time.time()
     kept, removed, busy = [], [], []
     for item in items:
         too_old = older_than is not None and now - item.used >= older_than
         too_much = max_size is not None and (size > max_size or max_size == 0)
-        if (too_old or too_much) and _remove(item):
+        if (too_old or too_much) and (item.path.name not in needed or _is_partial(item)) and _remove(item):
             removed.append(item)
             size -= item.size
         else:
@@ -74,6 +81,10 @@ def trim(max_size: int | None = None, older_than: float | None = None) -> CacheS
             for doomed in (cache_root() / folder).glob(f"{_DOOMED}*"):
                 _erase(doomed)
     return CacheState(cache_root(), tuple(kept), tuple(removed), tuple(busy))
+
+
+def _is_partial(item: CacheItem) -> bool:
+    return item.kind == ENGINES and (item.path / PARTIAL).exists() and not any(item.path.glob("file/*"))
 
 
 def _items() -> Iterator[CacheItem]:

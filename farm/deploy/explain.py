@@ -95,7 +95,7 @@ def cautions(entry: Entry, query: EngineQuery) -> list[str]:
         f"{about} {doubt}" for doubt in version_cautions(entry, device.runtimes if device else query.runtimes)
     ]
     if entry.stale:
-        found.append(f"{about} was built from older weights than the model's other engines.")
+        found.append(f"{about} may hold other weights than the model's other engines.")
     if device and device.cuda and built.cuda and device.cuda != built.cuda:
         found.append(
             f"{about} was built with TensorRT for CUDA {built.cuda}, and the device's is for CUDA "

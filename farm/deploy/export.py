@@ -7,15 +7,16 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from farm.deploy.cache import lock
 from farm.deploy.names import ENGINE, ENTRY, KERNEL_CACHE
-from farm.deploy.results import PulledEngine
+from farm.deploy.results import PulledEngine, PullResult
+from farm.deploy.room import NoRoom, has_room
 from farm.errors import BadInput
 from farm.records import Entry
 from farm.util.files import write_atomic
@@ -27,8 +28,50 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class _Copy(NamedTuple):
+    """A file to take from the cache."""
+
     source: Path
     sha256: str
+
+
+_Contents = dict[str, _Copy | bytes]
+# It gets the release as staged, the models that change, and the folder in which theirs lie. It may raise.
+BeforeSwap = Callable[[PullResult, Sequence[str], Path], None]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What to write for one model: its `whole` folder, or only small files beside an engine that stays."""
+
+    pulled: PulledEngine
+    engine: str
+    contents: _Contents
+    whole: bool
+    changed: bool
+
+    @property
+    def model(self) -> str:
+        return self.pulled.engine.model
+
+    def below(self, root: Path) -> PulledEngine:
+        folder = root / self.model
+        return replace(
+            self.pulled,
+            path=folder / self.engine,
+            files={name: folder / name for name in self.pulled.files},
+            kernel_cache=folder / KERNEL_CACHE if self.pulled.kernel_cache else None,
+        )
+
+    def carry_out(self, staged: Path, folder: Path, old: Path) -> None:
+        if self.whole:
+            for stray in _listing(staged) - self.contents.keys():  # a health check may have left some
+                (staged / stray).unlink()
+            _put_in_place(staged, folder, old / self.model)
+            return
+        for name in self.contents:
+            os.replace(staged / name, folder / name)
+        if not self.pulled.kernel_cache:
+            (folder / KERNEL_CACHE).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -59,61 +102,91 @@ class Export:
                 "the whole folder.\nMove that away, or pull into another folder."
             )
 
-    def write(self, models: Sequence[PulledEngine], recheck: bool) -> tuple[PulledEngine, ...]:
+    @property
+    def rewrites_notes(self) -> bool:
+        """Whether `entry.json` and the kernel cache are kept up to date beside an engine that stays."""
+        return True
+
+    def engine_in(self, folder: Path) -> str:
+        """Where in a model's folder its engine lies."""
+        return self.engine_name
+
+    def engine_for(self, folder: Path, *, new: bool) -> str:
+        """Where in it the engine is to lie."""
+        return self.engine_name
+
+    def find(self, entry: Entry) -> PulledEngine | None:
+        """The entry's engine and side files, if they are in place."""
+        folder = self.root / entry.model
+        engine, files = self.engine_in(folder), {file.name: folder / file.name for file in entry.files}
+        kernels = folder / KERNEL_CACHE if (folder / KERNEL_CACHE).exists() else None
+        found = PulledEngine(folder / engine, entry, 0, files, kernels)
+        return found if _holds(folder, _copies(found, engine), False) else None
+
+    def write(self, result: PullResult, recheck: bool, before_swap: BeforeSwap) -> PullResult:
         """Copy every model first and then put them in place, so that a full disk changes none."""
         self.root.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             with suppress(OSError):  # a cache may be read-only
                 stack.enter_context(lock(hash_bytes(os.fsencode(self.root.resolve()))))
             self._sweep()
-            staged = []
-            for pulled in models:
-                self.approve(pulled.engine)
-                folder, contents = self.root / pulled.engine.model, self._contents(pulled)
-                if not _holds(folder, contents, recheck):
-                    staged.append((stack.enter_context(self._staged(contents)), folder))
-            for new, folder in staged:
-                _put_in_place(new, folder)
-        return tuple(self._moved(pulled) for pulled in models)
+            staging = self.root / f"{_STAGING}{uuid.uuid4().hex}"
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            new, plans = staging / "new", [self._plan(pulled, recheck) for pulled in result.pulled]
+            self._stage(plans, new)
+            trial = tuple(plan.below(new if plan.whole else self.root) for plan in plans)
+            before_swap(replace(result, pulled=trial), [plan.model for plan in plans if plan.changed], new)
+            for plan in plans:
+                plan.carry_out(new / plan.model, self.root / plan.model, staging / "old")
+        return replace(result, pulled=tuple(plan.below(self.root) for plan in plans))
 
-    def _contents(self, pulled: PulledEngine) -> dict[str, _Copy | bytes]:
-        contents: dict[str, _Copy | bytes] = {self.engine_name: _Copy(pulled.path, pulled.engine.sha256)}
-        contents |= {file.name: _Copy(pulled.files[file.name], file.sha256) for file in pulled.engine.files}
-        if pulled.kernel_cache and pulled.kernels:
-            contents[KERNEL_CACHE] = _Copy(pulled.kernel_cache, pulled.kernels.sha256)
-        return contents | self.documents(pulled.engine)
-
-    def _moved(self, pulled: PulledEngine) -> PulledEngine:
+    def _plan(self, pulled: PulledEngine, recheck: bool) -> _Plan:
+        self.approve(pulled.engine)
         folder = self.root / pulled.engine.model
-        return replace(
-            pulled,
-            path=folder / self.engine_name,
-            files={name: folder / name for name in pulled.files},
-            kernel_cache=folder / KERNEL_CACHE if pulled.kernel_cache else None,
+        present, notes = self.engine_in(folder), _Contents(self.documents(pulled.engine))
+        if pulled.kernel_cache and pulled.kernels:
+            notes[KERNEL_CACHE] = _Copy(pulled.kernel_cache, pulled.kernels.sha256)
+        copies = _copies(pulled, present)
+        changed = _listing(folder) - {*self.other_names} != copies.keys() or not _holds(
+            folder, copies, recheck
         )
+        engine = self.engine_for(folder, new=changed)
+        contents = _copies(pulled, engine) | notes
+        if changed or _listing(folder) - {KERNEL_CACHE} != contents.keys() - {KERNEL_CACHE}:
+            return _Plan(pulled, engine, contents, whole=True, changed=changed)
+        kept = () if self.rewrites_notes else (ENTRY,)
+        outdated = {
+            n: note for n, note in notes.items() if n not in kept and not _holds(folder, {n: note}, recheck)
+        }
+        return _Plan(pulled, engine, outdated, whole=False, changed=False)
+
+    def _stage(self, plans: Sequence[_Plan], new: Path) -> None:
+        files = [
+            (new / plan.model / name, content) for plan in plans for name, content in plan.contents.items()
+        ]
+        size = sum(content.source.stat().st_size for _, content in files if isinstance(content, _Copy))
+        if size and not has_room(self.root, size):
+            raise NoRoom(
+                self.root, size, "The new files are copied beside the old ones. Free some room there."
+            )
+        for path, content in files:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                # If a power cut emptied entry.json, later pulls would refuse the folder as foreign.
+                write_atomic(path, content, durable=True)
+            else:
+                shutil.copyfile(content.source, path)
 
     def _foreign(self, folder: Path) -> set[str]:
         try:
             earlier = Entry.model_validate_json((folder / ENTRY).read_bytes())
         except (OSError, ValueError):
             return _listing(folder)
-        return _listing(folder) - {self.engine_name, *self.other_names, *(f.name for f in earlier.files)}
-
-    @contextmanager
-    def _staged(self, contents: dict[str, _Copy | bytes]) -> Iterator[Path]:
-        staging = self.root / f"{_STAGING}{uuid.uuid4().hex}"
-        try:
-            for name, content in contents.items():
-                path = staging / "new" / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(content, bytes):
-                    # If a power cut emptied entry.json, later pulls would refuse the folder as foreign.
-                    write_atomic(path, content, durable=True)
-                else:
-                    shutil.copyfile(content.source, path)
-            yield staging / "new"
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        return _listing(folder) - {
+            self.engine_in(folder),
+            *self.other_names,
+            *(f.name for f in earlier.files),
+        }
 
     def _sweep(self) -> None:
         """Remove what killed pulls left. A young folder may belong to a pull with another cache."""
@@ -133,7 +206,15 @@ def _listing(folder: Path) -> set[str]:
     }
 
 
-def _holds(folder: Path, contents: dict[str, _Copy | bytes], recheck: bool) -> bool:
+def _copies(pulled: PulledEngine, engine: str) -> _Contents:
+    """The side files, and the engine under the name `engine`."""
+    files: _Contents = {
+        file.name: _Copy(pulled.files[file.name], file.sha256) for file in pulled.engine.files
+    }
+    return files | {engine: _Copy(pulled.path, pulled.engine.sha256)}
+
+
+def _holds(folder: Path, contents: _Contents, recheck: bool) -> bool:
     def same(path: Path, content: _Copy | bytes) -> bool:
         if path.is_symlink():
             return False
@@ -141,20 +222,18 @@ def _holds(folder: Path, contents: dict[str, _Copy | bytes], recheck: bool) -> b
             return path.read_bytes() == content
         return (hash_file if recheck else remembered_hash)(path) == content.sha256
 
-    # The small documents come last in `contents`, and tell soonest.
     with suppress(OSError):
-        return _listing(folder) == {*contents} and all(
-            same(folder / n, contents[n]) for n in reversed(contents)
-        )
+        return all(same(folder / name, content) for name, content in contents.items())
     return False
 
 
-def _put_in_place(new: Path, folder: Path) -> None:
+def _put_in_place(new: Path, folder: Path, old: Path) -> None:
     """One atomic exchange where the system has it. Elsewhere the folder is absent for a moment."""
     if not folder.exists():
         new.rename(folder)
     elif not _exchange(new, folder):
-        old = folder.rename(new.with_name("old"))
+        old.parent.mkdir(exist_ok=True)
+        folder.rename(old)
         try:
             new.rename(folder)
         except BaseException:

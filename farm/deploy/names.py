@@ -1,7 +1,9 @@
-"""Names from a manifest as file names: none may lead out of its folder, on any system."""
+"""The one rule for the names of models and side files: each must be a file name on every system."""
 
 import re
 import sys
+import unicodedata
+from collections.abc import Iterable
 
 from farm.errors import IntegrityError
 from farm.records import Entry
@@ -14,25 +16,33 @@ _FORBIDDEN = re.compile(r'[\x00-\x1f\x7f\ud800-\udfff/\\:*?"<>|]|[. ]$')
 _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
-def is_plain(name: str) -> bool:
-    """Whether `name` is one step down from a folder."""
-    if not name or _FORBIDDEN.search(name) or len(name.encode()) > 255:
-        return False
-    return not (sys.platform == "win32" and _WINDOWS_DEVICES.match(name))
+def _objection(name: str, portable: bool) -> str | None:
+    """Why `name` is not one step down from a folder."""
+    if found := _FORBIDDEN.search(name):
+        return f"ends in {found[0]!r}" if found[0] in ". " else f"holds {found[0]!r}"
+    if not 0 < len(name.encode()) <= 255:
+        return "is empty or longer than 255 bytes"
+    return "is a device's name on Windows" if portable and _WINDOWS_DEVICES.match(name) else None
+
+
+def naming_problem(model: str, files: Iterable[str], *, portable: bool = True) -> str | None:
+    """Why a device could not write a model's folder. Without `portable`, a device that is not Windows."""
+    if why := _objection(model, portable):
+        return f"the name {model!r} {why}, so it cannot name a folder on every device"
+    taken = {ENGINE, ENTRY, KERNEL_CACHE}
+    for file in files:
+        name = unicodedata.normalize("NFC", file).casefold()
+        for why in filter(None, (_objection(step, portable) for step in file.split("/"))):
+            return f"the name {file!r} {why}, so it cannot name a file on every device"
+        if any(f"{name}/".startswith(f"{other}/") or other.startswith(f"{name}/") for other in taken):
+            return f'the name "{file}" is taken in the folder that a pull writes'
+        taken.add(name)
+    return None
 
 
 def require_plain_names(entry: Entry) -> None:
-    taken = {ENGINE, ENTRY, KERNEL_CACHE}
-    if not is_plain(entry.model):
-        raise IntegrityError(f"The manifest has a model {entry.model!r}, which cannot name a folder.")
-    for file in entry.files:
-        name = file.name.casefold()
-        clashes = any(
-            f"{a}/".startswith(f"{b}/") for other in taken for a, b in ((name, other), (other, name))
+    names = (file.name for file in entry.files)
+    if problem := naming_problem(entry.model, names, portable=sys.platform == "win32"):
+        raise IntegrityError(
+            f"In the manifest's model {entry.model!r}, {problem}. Rename it in the job file and submit again."
         )
-        if clashes or not all(map(is_plain, file.name.split("/"))):
-            raise IntegrityError(
-                f'The manifest gives "{entry.model}" a file {file.name!r}, which would lie outside its '
-                "folder or replace another file. Rename it in the job file and submit again."
-            )
-        taken.add(name)

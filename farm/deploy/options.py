@@ -1,5 +1,6 @@
 """The options of a pull, as the caller typed them, and what they come to."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -16,9 +17,20 @@ from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.signing import Trusted, load_keys
 from farm.store.store import StoreLike
 from farm.util.progress import Progress, silent
-from farm.util.text import split_list
+from farm.util.text import parse_duration, split_list
 
+DEFAULT_DEADLINE, DEFAULT_INTERVAL, DEFAULT_HOOK_TIMEOUT = "10s", "60s", "5m"
 _LEVELS: dict[str, Level] = {"loaded": "loaded", "compared": "compared"}
+
+
+def seconds(option: str, duration: str | float) -> float:
+    try:
+        parsed = parse_duration(duration)
+    except BadInput as error:
+        raise BadInput(f"{option}: {error}") from None
+    if parsed <= 0:
+        raise BadInput(f"{option} is {duration}. Give a time above 0, like 30s.")
+    return parsed
 
 
 def find_device(device: DeviceLike | None, runtime: Runtimes | None, gpu: int, progress: Progress) -> Device:
@@ -56,6 +68,7 @@ class PullOptions:
     offline: bool = False
     allow_stale: bool = True
     recheck: bool = False
+    deadline: str | float = DEFAULT_DEADLINE
     progress: Progress = silent
 
     @classmethod
@@ -71,7 +84,7 @@ class PullOptions:
     def source(self) -> ReleaseSource:
         if self.offline and not self.allow_stale and self.manifest is None:
             raise BadInput(
-                "--offline cannot tell whether a pull is stale. Drop --no-stale, or add --manifest."
+                "--offline cannot tell whether a pull is up to date. Drop --no-stale, or add --manifest."
             )
         return ReleaseSource(self.store, self.channel, self.manifest, load_keys(trust=self.trust))
 
@@ -92,14 +105,21 @@ class PullOptions:
             fastest=self.fastest,
         )
 
-    def puller(self, *, classic_only: bool = False) -> Puller:
+    def puller(self, *, classic_only: bool = False, stop: threading.Event | None = None) -> Puller:
         """A puller for `device`, else for `target`, else for this machine."""
         source, query = self.source(), replace(self.query(), classic_only=classic_only)
         if self.target is not None and self.device is None:
             query = replace(query, runtimes=read_runtimes(self.runtime))
         else:
             query = replace(query, device=find_device(self.device, self.runtime, self.gpu, self.progress))
-        return Puller(source, query, self.offline, self.allow_stale, self.recheck, self.progress)
+        deadline = seconds("--deadline", self.deadline)
+        return Puller(
+            source, query, self.offline, self.allow_stale, self.recheck, self.progress, deadline, stop
+        )
+
+    def require_watchable(self) -> None:
+        if self.manifest is not None or self.offline:
+            raise BadInput("--watch follows a channel, so it cannot go with --manifest or --offline.")
 
 
 def _variants(typed: str | None) -> tuple[str, ...]:

@@ -1,18 +1,27 @@
 """From a release to checked files in the cache, or in an outage from the cache alone."""
 
+import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from farm.deploy.cache import CachedFile
 from farm.deploy.choose import Choice, EngineQuery, choose, kernel_cache, latencies, matching_models
+from farm.deploy.deadline import Deadline
 from farm.deploy.explain import NothingFits, cautions, explain
 from farm.deploy.names import ENGINE, KERNEL_CACHE, require_plain_names
 from farm.deploy.release_source import ReleaseSource, Snapshot, absent_or_refused
 from farm.deploy.results import PulledEngine, PullResult
-from farm.errors import BadInput, FarmError, StoreUnavailable
+from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
 from farm.records import Entry
+from farm.store.backends.base import LoginExpired
+from farm.store.delta import Transfer
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
+
+# It may refuse the best engines of a release, by raising, before any is downloaded or served.
+Approve = Callable[[Snapshot, Sequence[Entry]], None]
 
 
 def named_models(snapshot: Snapshot, patterns: Sequence[str]) -> list[str]:
@@ -37,6 +46,8 @@ def choices(snapshot: Snapshot, patterns: Sequence[str], query: EngineQuery) -> 
 
 @dataclass(frozen=True)
 class _Served:
+    """A release, the choices made from it, and the best engines as files."""
+
     snapshot: Snapshot
     choices: list[Choice]
     pulled: tuple[PulledEngine, ...]
@@ -53,27 +64,40 @@ class Puller:
     allow_stale: bool
     recheck: bool
     progress: Progress
+    deadline: float
+    stop: threading.Event | None = None
 
-    def pull(self, patterns: Sequence[str], approve: Callable[[Entry], object]) -> PullResult:
-        """The best engine of each model. `approve` may refuse one before anything is downloaded."""
+    @property
+    def scope(self) -> list[object]:
+        """What tells this pull from others on the machine. Upgrades of driver or TensorRT keep it."""
+        query, source = self.query, self.source
+        wanted = [query.target, query.precisions, query.variants, query.batch_size, query.fastest]
+        allowed = [query.require_check, query.allow_host_code, query.classic_only]
+        device = query.device and [query.device.gpu, query.device.cc]
+        runtimes = sorted(query.device.runtimes if query.device else query.runtimes)
+        return [source.url, None if source.pinned else source.channel, device, runtimes, *wanted, *allowed]
+
+    def pull(self, patterns: Sequence[str], approve: Approve) -> PullResult:
+        """The best engine of each model."""
         served = self._serve(patterns, approve)
         rejected = tuple(rejection for choice in served.choices for rejection in choice.rejected)
         stale = served.from_cache and not self.source.pinned
         return PullResult(served.snapshot.digest, served.snapshot.sequence, stale, served.pulled, rejected)
 
-    def candidates(self, model: str) -> Iterator[PulledEngine]:
+    def candidates(self, model: str, chosen: Callable[[Snapshot], object] = bool) -> Iterator[PulledEngine]:
         """Every engine of one model that fits, best first, each fetched when it is asked for.
 
         The first `next` raises `NoEngineFits` if there is none, or no such model, or no release.
+        `chosen` hears which release they are from.
         """
-        names: list[str] = []
 
-        def only_one(entry: Entry) -> None:
-            if names and entry.model not in names:
-                raise BadInput(f'"{model}" matches both "{names[0]}" and "{entry.model}". Name one model.')
-            names.append(entry.model)
+        def only_one(snapshot: Snapshot, entries: Sequence[Entry]) -> None:
+            if len(entries) > 1:
+                first, second = entries[0].model, entries[1].model
+                raise BadInput(f'"{model}" matches both "{first}" and "{second}". Name one model.')
 
         served = self._serve([model], only_one)
+        chosen(served.snapshot)
         yield served.pulled[0]
         tried = {served.pulled[0].engine.sha256}
         for entry in served.choices[0].ranked:
@@ -82,31 +106,61 @@ class Puller:
                 if pulled := self._cached(entry) if served.from_cache else self._fetch(entry):
                     yield pulled
 
-    def _serve(self, patterns: Sequence[str], approve: Callable[[Entry], object]) -> _Served:
-        outage = None
-        if not self.offline:
-            try:
+    def fetch(self, entry: Entry) -> PulledEngine:
+        """An engine that an earlier pull chose: from the cache, else from the store."""
+        if pulled := self._cached(entry):
+            return pulled
+        if self.offline:
+            raise StoreUnavailable(f'--offline keeps to the cache, which has lost the good "{entry.model}".')
+        return self._fetch(entry)
+
+    def _serve(self, patterns: Sequence[str], approve: Approve) -> _Served:
+        if self.offline:
+            return self._last_good(patterns, approve, None)
+        try:
+            with self._within_deadline(patterns):
                 return self._newest(patterns, approve)
-            except StoreUnavailable as error:
-                if not self.allow_stale:
-                    raise
-                outage = error
-        served = self._last_good(patterns, outage)
-        for pulled in served.pulled:
-            approve(pulled.engine)
+        except LoginExpired as error:
+            raise BadInput(str(error)) from error
+        except StoreUnavailable as error:
+            if not self.allow_stale:
+                raise
+            outage = error
+        served = self._last_good(patterns, approve, outage)
+        which = f"step {served.snapshot.sequence}" if served.snapshot.step else "the pinned manifest"
+        self._warn(f"{outage}\nServing the last good pull, from {which}.")
         return served
 
-    def _newest(self, patterns: Sequence[str], approve: Callable[[Entry], object]) -> _Served:
-        snapshot = self.source.newest()
+    @contextmanager
+    def _within_deadline(self, patterns: Sequence[str]) -> Iterator[None]:
+        def can_fall_back() -> bool:
+            quiet = replace(self, progress=lambda event: None, recheck=False)
+            try:
+                return self.allow_stale and bool(quiet._last_good(patterns, lambda *_: None, None))
+            except FarmError as error:
+                # An engine that is too old for --trust may yet be the one that a health check holds on to.
+                return isinstance(error, IntegrityError)
+
+        if self.stop or (self.allow_stale and self.source.was_pulled_from()):
+            self.source.deadline = Deadline(self.source.url, self.deadline, can_fall_back, self.stop)
+        try:
+            yield
+        finally:
+            self.source.deadline = Deadline(self.source.url, math.inf, bool, self.stop) if self.stop else None
+
+    def _newest(self, patterns: Sequence[str], approve: Approve) -> _Served:
+        snapshot = self.source.newest(self.progress)
         with self.source.pulling(snapshot):
             made = choices(snapshot, patterns, self.query)
             for choice in made:
                 require_plain_names(choice.ranked[0])
-                approve(choice.ranked[0])
                 self._warn_of_untimed(choice)
+            approve(snapshot, [choice.ranked[0] for choice in made])
             return _Served(snapshot, made, tuple(self._fetch(choice.ranked[0]) for choice in made), False)
 
-    def _last_good(self, patterns: Sequence[str], outage: StoreUnavailable | None) -> _Served:
+    def _last_good(
+        self, patterns: Sequence[str], approve: Approve, outage: StoreUnavailable | None
+    ) -> _Served:
         for age, snapshot in enumerate(self.source.remembered()):
             try:
                 made = choices(snapshot, patterns, self.query)
@@ -115,11 +169,9 @@ class Puller:
                     raise
                 break
             found = [next(filter(None, map(self._cached, choice.ranked)), None) for choice in made]
+            approve(snapshot, [p.engine if p else c.ranked[0] for p, c in zip(found, made, strict=True)])
             if all(found):
                 self.source.require_servable(snapshot)
-                if outage:
-                    which = f"step {snapshot.sequence}" if snapshot.step else "the pinned manifest"
-                    self._warn(f"{outage}\nServing the last good pull, from {which}.")
                 return _Served(snapshot, made, tuple(filter(None, found)), True)
         names = ", ".join(f'"{pattern}"' for pattern in patterns)
         raise StoreUnavailable(
@@ -130,14 +182,14 @@ class Puller:
     def _fetch(self, entry: Entry) -> PulledEngine:
         engine, files, kernels = self._files(entry)
 
-        def fetch(file: CachedFile, title: str) -> int:
+        def fetch(file: CachedFile, title: str) -> Transfer:
             with absent_or_refused("the file is missing"):
-                return file.fetch(self.source.store, title, self.progress, self.recheck)
+                return file.fetch(self.source.store, title, self.progress, self.recheck, self.source.deadline)
 
         size = fetch(engine, f"{entry.model} {entry.precision}")
-        size += sum(fetch(file, f"{entry.model} {name}") for name, file in files.items())
+        size = sum((fetch(file, f"{entry.model} {name}") for name, file in files.items()), size)
         try:
-            size += fetch(kernels, f"{entry.model} kernel cache") if kernels else 0
+            size += fetch(kernels, f"{entry.model} kernel cache") if kernels else Transfer()
         except FarmError as error:
             self._warn(f'"{entry.model}" comes without its kernel cache, so it will start slower: {error}')
             kernels = None
@@ -148,7 +200,7 @@ class Puller:
         if not all(file.is_intact(self.recheck) for file in (engine, *files.values())):
             return None
         return self._pulled(
-            entry, 0, engine, files, kernels if kernels and kernels.is_intact(self.recheck) else None
+            entry, Transfer(), engine, files, kernels if kernels and kernels.is_intact(self.recheck) else None
         )
 
     def _files(self, entry: Entry) -> tuple[CachedFile, dict[str, CachedFile], CachedFile | None]:
@@ -160,7 +212,7 @@ class Puller:
     def _pulled(
         self,
         entry: Entry,
-        size: int,
+        size: Transfer,
         engine: CachedFile,
         files: dict[str, CachedFile],
         kernels: CachedFile | None,
@@ -168,9 +220,8 @@ class Puller:
         for caution in cautions(entry, self.query):
             self._warn(caution)
         paths = {name: file.path for name, file in files.items()}
-        if kernels is None:
-            return PulledEngine(engine.path, entry, size, paths)
-        return PulledEngine(engine.path, entry, size, paths, kernels.path, kernels.blob)
+        pulled = PulledEngine(engine.path, entry, size.downloaded, paths, reused_bytes=size.reused)
+        return replace(pulled, kernel_cache=kernels.path, kernels=kernels.blob) if kernels else pulled
 
     def _warn_of_untimed(self, choice: Choice) -> None:
         rivals = [e for e in choice.ranked if e.variant == choice.ranked[0].variant and not e.stale]

@@ -5,17 +5,22 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from farm.deploy.channel_state import ChannelState
+from farm.deploy.deadline import Deadline, DeadlineBackend
 from farm.deploy.explain import NothingFits
+from farm.deploy.room import NoRoom
 from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
 from farm.store import layout
+from farm.store.backends.base import StoredObject
 from farm.store.references import absent_channel, as_digest
 from farm.store.signing import Keys
 from farm.store.store import Store, StoreLike, open_store, store_url
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import hash_bytes
+from farm.util.progress import Event, Progress, silent
 
 MANIFESTS = "manifests"
 
@@ -43,22 +48,39 @@ class ReleaseSource:
         self.channel, self._key = channel, layout.channel_key(channel)
         self.pinned = None if manifest is None else _clean_digest(manifest)
         self._history = ChannelState(self.url, channel, keys)
+        self._last_read: StoredObject | None = None
+        self.deadline: Deadline | None = None
 
     def store(self) -> Store:
-        self._store = self._store or open_store(self.url)
-        return self._store
+        if self._store is None:
+            # A look for credentials may hang too, but loading the client on a slow device is no outage.
+            opened = partial(open_store, self.url)
+            self._store = self.deadline.call(opened, grace=5) if self.deadline else opened()
+        return Store(DeadlineBackend(self._store.backend, self.deadline)) if self.deadline else self._store
 
-    def newest(self) -> Snapshot:
+    def was_pulled_from(self) -> bool:
+        return bool(_cached(self.pinned) if self.pinned else self._history.steps())
+
+    def newest(self, progress: Progress = silent) -> Snapshot:
         if self.pinned:
             return self._snapshot(self.pinned, _cached(self.pinned) or self._fetch_pinned(self.pinned))
         self._history.mark()
         with absent_or_refused(f'there is no channel "{self.channel}"'):
-            step = self.store().get_record(Step, self._key)
-        if step is None:
+            backend, known = self.store().backend, self._last_read
+            stored = backend.read_again(self._key, known) if known else backend.read(self._key)
+        if stored is None:
             raise self._no_release()
+        step = decode(Step, stored.data, f"{self.url}/{self._key}")
         self._history.require_trusted(step)
+        self._last_read = stored
+        if step.sequence < (last := self._history.last_sequence()):
+            message = (
+                f'Channel "{self.channel}" has gone back from step {last} to step {step.sequence}, which no '
+                "rollback does: a cache or a backup may be serving an old copy. --trust refuses that."
+            )
+            progress(Event("warning", message))
         with absent_or_refused("the manifest is missing"):
-            data = _cached(step.manifest) or _keep(self.store().get_bytes(step.manifest))
+            data = _cached(step.manifest) or _keep(self._fetch_manifest(step.manifest))
         return self._snapshot(step.manifest, data, step)
 
     def remembered(self) -> Iterator[Snapshot]:
@@ -77,13 +99,16 @@ class ReleaseSource:
         if snapshot.step:
             self._history.require_servable(snapshot.step)
 
+    def require_signed(self, step: Step) -> None:
+        self._history.require_signed(step)
+
     @contextmanager
     def pulling(self, snapshot: Snapshot) -> Iterator[None]:
-        """A step counts as seen once a pull has had its answer. After an outage, the one before serves."""
+        """A step counts as seen once a pull has had its answer. An outage or a full disk is none."""
         try:
             yield
         except FarmError as error:
-            if snapshot.step and not isinstance(error, StoreUnavailable):
+            if snapshot.step and not isinstance(error, StoreUnavailable | NoRoom):
                 self._history.remember(snapshot.step)
             raise
         if snapshot.step:
@@ -92,6 +117,16 @@ class ReleaseSource:
     def _snapshot(self, digest: str, data: bytes, step: Step | None = None) -> Snapshot:
         title = f'Channel "{self.channel}" of {self.url}' if step else f"Manifest {digest}"
         return Snapshot(title, digest, decode(Manifest, data, f"Manifest {digest}"), step)
+
+    def _fetch_manifest(self, digest: str) -> bytes:
+        """As a stream first, in which a large one on a slow line shows its progress."""
+        data = bytearray()
+        with suppress(FileNotFoundError, StoreUnavailable):
+            for piece in self.store().backend.stream(layout.blob_key(digest)):
+                data += piece
+                if len(data) > MAX_RECORD_BYTES:
+                    break
+        return bytes(data) if hash_bytes(bytes(data)) == digest else self.store().get_bytes(digest)
 
     def _fetch_pinned(self, digest: str) -> bytes:
         with absent_or_refused("there is no such manifest"):

@@ -1,7 +1,7 @@
 """What a pull returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,11 @@ from farm.records import Blob, Entry
 
 @dataclass(frozen=True)
 class PulledEngine:
-    """A checked engine on this machine, with its side files by name. `kernels` describes `kernel_cache`."""
+    """A checked engine on this machine, with its side files by name. `kernels` describes `kernel_cache`.
+
+    `reused_bytes` were copied from other cached engines. `changed`: the engine or a side file is not
+    the one that this pull gave before.
+    """
 
     path: Path
     engine: Entry
@@ -20,6 +24,8 @@ class PulledEngine:
     files: Mapping[str, Path]
     kernel_cache: Path | None = None
     kernels: Blob | None = None
+    reused_bytes: int = 0
+    changed: bool = False
 
     def is_present(self) -> bool:
         return all(path.exists() for path in (self.path, *self.files.values(), self.kernel_cache) if path)
@@ -29,16 +35,32 @@ class PulledEngine:
             "path": str(self.path),
             "engine": self.engine.to_json(),
             "downloaded_bytes": self.downloaded_bytes,
+            "reused_bytes": self.reused_bytes,
+            "changed": self.changed,
             "files": {name: str(path) for name, path in self.files.items()},
             "kernel_cache": str(self.kernel_cache) if self.kernel_cache else None,
         }
 
 
 @dataclass(frozen=True)
+class HeldBack:
+    """A release that the device does not take, because it failed the health check."""
+
+    manifest: str
+    sequence: int | None
+    reason: str
+
+    def sentence(self) -> str:
+        release = f"Step {self.sequence}" if self.sequence else f"Manifest {self.manifest[:12]}"
+        return f"{release} is held back: {self.reason}."
+
+
+@dataclass(frozen=True)
 class PullResult:
     """The engines that a pull fetched, all from one manifest, and those that it passed over.
 
-    `sequence` is None for a pinned manifest. `stale`: the store was not heard, and may hold newer.
+    `sequence` is None for a pinned manifest. `stale`: the channel may be further on, since the store
+    was not heard or its release is `held_back`.
     """
 
     manifest: str
@@ -46,6 +68,11 @@ class PullResult:
     stale: bool
     pulled: tuple[PulledEngine, ...]
     rejected: tuple[Rejection, ...]
+    held_back: HeldBack | None = None
+
+    @property
+    def changed(self) -> bool:
+        return any(pulled.changed for pulled in self.pulled)
 
     @property
     def checks(self) -> CheckSummary:
@@ -56,6 +83,8 @@ class PullResult:
             "manifest": self.manifest,
             "sequence": self.sequence,
             "stale": self.stale,
+            "changed": self.changed,
+            "held_back": asdict(self.held_back) if self.held_back else None,
             "pulled": [pulled.to_json() for pulled in self.pulled],
             "rejected": [rejection.to_json() for rejection in self.rejected],
             "checks": self.checks.to_json(),

@@ -13,6 +13,7 @@ from farm.errors import BadInput, IntegrityError
 from farm.records import MAX_RECORD_BYTES, Blob, Manifest, Part, R, decode
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, Sent
+from farm.store.chunks import make_index
 from farm.util.files import replacing
 from farm.util.hashing import CHUNK, hash_bytes
 from farm.util.text import format_size, require_two_slashes
@@ -157,6 +158,10 @@ class Store:
         blob = blob or describe_file(path)
         self.backend.upload(layout.blob_key(blob.sha256, private=private), path, sent)
         return blob
+
+    def put_index(self, engine: Path) -> Blob | None:
+        """Store the chunk index of an engine, if it is large enough to have one."""
+        return self.put_bytes(index) if (index := make_index(engine)) else None
 
     def discard(self, digest: str, *, private: bool = False) -> None:
         """Undo the upload of a file that changed on the way, or nobody would upload the right bytes."""

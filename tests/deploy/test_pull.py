@@ -448,6 +448,8 @@ def test_cache_trims_the_least_recently_used_and_only_its_own(store):
     for path in Path("cache/engines").rglob("*"):
         os.utime(path, (1e9, 1e9))
     pull("b")
+    publish(store, *(make_entry(store, name.encode(), model=name) for name in "abc"))
+    pull("all")
     assert "b fp16 for t" in farm_cli("cache").out
     farm_cli("cache", "--max-size", "150KiB")
     assert [name for name, path in paths.items() if path.exists()] == ["b"]

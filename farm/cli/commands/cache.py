@@ -18,13 +18,13 @@ def command(
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Remove what was not used for this long, like 30d.")
     ] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Remove everything that is not in use.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all, also the last good engines.")] = False,
 ) -> Outcome:
     """Show or trim this machine's cache of engines and graphs."""
     require_unit("--max-size", max_size, "GiB")
     require_unit("--older-than", older_than, "d")
     size = None if max_size is None else parse_size(max_size)
-    state = trim(0 if clear else size, None if older_than is None else parse_duration(older_than))
+    state = trim(size, None if older_than is None else parse_duration(older_than), clear=clear)
     return Outcome(state.to_json(), lambda: _show(state))
 
 
@@ -51,5 +51,5 @@ def _show(state: CacheState) -> None:
     if state.removed:
         say(f"Removed {_total(state.removed)}.")
     if state.busy:
-        say(f"Kept {_total(state.busy)} that is in use, or that you may not remove.")
+        say(f"Kept {_total(state.busy)} that is in use, is a last good pull, or that you may not remove.")
     say(f"{state.path} holds {_total(state.items)}.")

@@ -31,5 +31,7 @@ def command(
             progress=progress,
         )
     copied = f"{result.steps} steps and {result.copied_blobs} files ({format_size(result.copied_bytes)})"
+    if result.reused_bytes:
+        copied += f", of which {format_size(result.reused_bytes)} came from engines that were there"
     summary = f'Copied {copied}. Channel "{channel}" in {destination} is at step {result.sequence}.'
     return Outcome(result.to_json(), lambda: say(summary))

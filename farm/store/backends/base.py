@@ -1,12 +1,51 @@
 """The small interface that a folder, a bucket and a web server all offer."""
 
+import codecs
 import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from farm.errors import StoreUnavailable
+from farm.util.hashing import CHUNK
+
 Sent = Callable[[int], None]
+_SMALLEST_READ = 16 << 10
+
+
+class CredentialsExpired(StoreUnavailable):
+    """An outage that ends when the credentials are renewed."""
+
+
+class LoginExpired(CredentialsExpired):
+    """Expired credentials that only a person can renew. A build waits for that, and a pull fails."""
+
+
+def is_web_page(data: bytes, content_type: str = "") -> bool:
+    """Whether these are the first bytes of HTML, as a gateway or a portal answers in a store's place."""
+    start = data[:512].removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    return start.startswith(b"<") and ("html" in content_type or b"html" in start)
+
+
+def web_page_error(place: str) -> StoreUnavailable:
+    return StoreUnavailable(
+        f"{place} gave a web page. Check the address, and any gateway or login page in the way."
+    )
+
+
+def clock_advice() -> str:
+    return f"This machine's clock says {time.strftime('%Y-%m-%d %H:%M', time.gmtime())} UTC: is that right?"
+
+
+def read_sizes() -> Iterator[int]:
+    """How much to read next from a connection: little while it is slow, so that its progress shows."""
+    size = _SMALLEST_READ
+    while True:
+        began = time.monotonic()
+        yield size
+        size = min(size * 2, CHUNK) if time.monotonic() - began < 0.25 else max(size // 4, _SMALLEST_READ)
 
 
 @dataclass(frozen=True)
@@ -37,6 +76,14 @@ class Backend(ABC):
     @abstractmethod
     def read(self, key: str) -> StoredObject | None:
         """A small object, cut just past the size limit of records; None if it is not there."""
+
+    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
+        """`read`, by a conditional request where there is one: `known` comes back if it still holds."""
+        return self.read(key)
+
+    def serves_ranges(self, key: str) -> bool:
+        """Whether a range costs only its own bytes."""
+        return True
 
     @abstractmethod
     def stream(self, key: str, offset: int = 0, size: int | None = None) -> Iterator[bytes]:

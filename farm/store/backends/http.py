@@ -17,12 +17,22 @@ from farm import __version__
 from farm.errors import BadInput, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES
 from farm.store import layout
-from farm.store.backends.base import Backend, ObjectInfo, Sent, StoredObject
-from farm.util.hashing import CHUNK, hash_bytes
+from farm.store.backends.base import (
+    Backend,
+    ObjectInfo,
+    Sent,
+    StoredObject,
+    clock_advice,
+    is_web_page,
+    read_sizes,
+    web_page_error,
+)
 
 _TIMEOUT = 20
 _ATTEMPTS = 3
-_PAST_THE_END = 416
+_NOT_MODIFIED, _PAST_THE_END = 304, 416
+# OpenSSL's codes for a certificate that is not valid yet, or no longer.
+_OUT_OF_DATE = (9, 10)
 
 
 class _NoDowngrade(urllib.request.HTTPRedirectHandler):
@@ -57,43 +67,55 @@ class HttpBackend(Backend):
             answer = f"{self.url}/{key} answered {error.code} {error.reason}."
             if error.code in (404, 410):
                 raise FileNotFoundError(answer) from error
-            if error.code >= 500 or error.code in (408, 429):
+            if error.code >= 500 or error.code in (407, 408, 429):
                 raise StoreUnavailable(answer) from error
             raise BadInput(f"{answer} A web store must be readable with no credentials.") from error
         except (OSError, HTTPException) as error:
             cause = getattr(error, "reason", None) or error
             if isinstance(cause, SSLCertVerificationError):
+                dated = cause.verify_code in _OUT_OF_DATE
+                advice = clock_advice() if dated else "For a private authority, set SSL_CERT_FILE."
                 raise StoreUnavailable(
-                    f"The certificate of {self.url} is not trusted: {cause.verify_message}. "
-                    "For a private authority, set SSL_CERT_FILE."
+                    f"The certificate of {self.url} is not trusted: {cause.verify_message}. {advice}"
                 ) from error
             if isinstance(error, InvalidURL):
                 raise BadInput(f"{self.url} cannot be used: {error}") from error
             raise StoreUnavailable(f"{self.url} cannot be reached: {cause}") from error
 
-    def _open(self, key: str, method: str = "GET", span: str | None = None) -> HTTPResponse:
+    def _open(self, key: str, method: str = "GET", span: str | None = None, tag: str = "") -> HTTPResponse:
         headers = {"User-Agent": f"trt-farm/{__version__}"}
         headers |= {} if key.startswith(layout.BLOBS) else {"Cache-Control": "no-cache"}
         headers |= {"Range": f"bytes={span}"} if span else {}
+        if tag:
+            headers["If-None-Match" if '"' in tag else "If-Modified-Since"] = tag
         request = urllib.request.Request(f"{self.url}/{quote(key)}", headers=headers, method=method)
         response: HTTPResponse = self._opener.open(request, timeout=_TIMEOUT)
         return response
 
     def read(self, key: str) -> StoredObject | None:
+        return self.read_again(key, StoredObject(b"", ""))
+
+    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
         for attempt in range(1, _ATTEMPTS):
             with suppress(StoreUnavailable):
-                return self._read(key)
+                return self._read(key, known)
             time.sleep(0.1 * attempt)
-        return self._read(key)
+        return self._read(key, known)
 
-    def _read(self, key: str) -> StoredObject | None:
-        with suppress(FileNotFoundError), self._explained(key), self._open(key) as response:
-            data = b"".join(_chunks(response, 0, MAX_RECORD_BYTES + 1))
-            if response.headers.get_content_type() == "text/html" and data.lstrip().startswith(b"<"):
-                raise StoreUnavailable(
-                    f"{self.url}/{key} gave a web page. Check the address, and any login page in the way."
-                )
-            return StoredObject(data, hash_bytes(data))
+    def _read(self, key: str, known: StoredObject) -> StoredObject | None:
+        with suppress(FileNotFoundError), self._explained(key):
+            try:
+                response = self._open(key, tag=known.tag)
+            except HTTPError as error:
+                if error.code != _NOT_MODIFIED or not known.tag:
+                    raise
+                error.close()
+                return known
+            with response:
+                data = b"".join(_chunks(response, 0, MAX_RECORD_BYTES + 1))
+            if is_web_page(data, response.headers.get_content_type()):
+                raise web_page_error(f"{self.url}/{key}")
+            return StoredObject(data, _validator(response))
         return None
 
     def stream(self, key: str, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
@@ -147,12 +169,27 @@ class HttpBackend(Backend):
         raise self._refusal("written to")
 
 
+def _validator(response: HTTPResponse) -> str:
+    """The ETag or the date to ask with next time, if it can be relied on.
+
+    Servers make both from a time in whole seconds, which a second write in that second leaves as it is.
+    """
+    modified, now = response.headers.get("Last-Modified", ""), response.headers.get("Date", "")
+    with suppress(TypeError, ValueError):
+        if (parsedate_to_datetime(now) - parsedate_to_datetime(modified)).total_seconds() < 2:
+            return ""
+    etag = response.headers.get("ETag", "")
+    return etag if '"' in etag else modified
+
+
 def _chunks(response: HTTPResponse, skip: int, size: int | None) -> Iterator[bytes]:
     """The body from `skip` on. One that ends before its stated length is a broken connection."""
     position, end = 0, None if size is None else skip + size
-    while position != end:
+    for most in read_sizes():
+        if position == end:
+            return
         edge = skip if position < skip else end
-        chunk = response.read(CHUNK if edge is None else min(CHUNK, edge - position))
+        chunk = response.read(most if edge is None else min(most, edge - position))
         if not chunk:
             if response.length:
                 raise IncompleteRead(b"", response.length)

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,23 @@ from botocore import exceptions
 from farm.errors import BadInput, FarmError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES
 from farm.store import layout
-from farm.store.backends.base import Backend, ObjectInfo, Sent, StoredObject
+from farm.store.backends.base import (
+    Backend,
+    CredentialsExpired,
+    ObjectInfo,
+    Sent,
+    StoredObject,
+    read_sizes,
+    web_page_error,
+)
 from farm.store.backends.s3_client import make_client
-from farm.store.backends.s3_errors import ABSENT, CredentialsExpired, error_code, explained
+from farm.store.backends.s3_errors import ABSENT, error_code, explained
 from farm.util.hashing import CHUNK
 
 _LOST = {"PreconditionFailed", "412"}
 _CONFLICT = {"ConditionalRequestConflict", "409"}
 _UNSUPPORTED = {"NotImplemented", "501"}
+_NOT_MODIFIED = 304
 _UPLOAD_PART = 32 << 20
 
 
@@ -40,10 +50,17 @@ class S3Backend(Backend):
     def _connect(self) -> None:
         client = make_client()
         client.meta.events.register("before-send.s3", self._note_token)
+        client.meta.events.register("after-call.s3", self._refuse_pages)
         self.client, self._expired = client, False
 
     def _note_token(self, request: Any, **_: Any) -> None:
         self._temporary = "X-Amz-Security-Token" in request.headers
+
+    def _refuse_pages(self, http_response: Any, **_: Any) -> None:
+        """A gateway or a portal answers in HTML, with any status and none of the headers of S3."""
+        headers = {name.lower(): value for name, value in http_response.headers.items()}
+        if "html" in headers.get("content-type", "") and not any(n.startswith("x-amz") for n in headers):
+            raise web_page_error(f"{self.url} (status {http_response.status_code})")
 
     @contextmanager
     def _explained(self, key: str) -> Iterator[None]:
@@ -60,13 +77,24 @@ class S3Backend(Backend):
         return {"Bucket": self.bucket, "Key": self.prefix + key}
 
     def read(self, key: str) -> StoredObject | None:
+        return self.read_again(key, StoredObject(b"", ""))
+
+    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
         with suppress(FileNotFoundError), self._explained(key):
-            answer = self.client.get_object(**self._at(key))
+            try:
+                condition = {"IfNoneMatch": known.tag} if known.tag else {}
+                answer = self.client.get_object(**self._at(key), **condition)
+            except exceptions.ClientError as error:
+                if error.response["ResponseMetadata"].get("HTTPStatusCode") == _NOT_MODIFIED:
+                    return known
+                raise
             self._versioned |= answer.get("VersionId", "null") != "null"
             data = bytearray()
             with closing(answer["Body"]) as body:
                 while len(data) <= MAX_RECORD_BYTES and (chunk := body.read(CHUNK)):
                     data += chunk
+            if "ETag" not in answer:
+                raise web_page_error(f"{self.url}/{key}")
             return StoredObject(bytes(data), answer["ETag"])
         return None
 
@@ -82,7 +110,7 @@ class S3Backend(Backend):
                     return
                 raise
             with closing(answer["Body"]) as body:
-                yield from body.iter_chunks(CHUNK)
+                yield from takewhile(bool, map(body.read, read_sizes()))
 
     def _head(self, key: str) -> Any:
         with suppress(FileNotFoundError), self._explained(key):

@@ -1,5 +1,6 @@
 """What botocore raises, in this product's errors."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,16 +9,18 @@ from botocore import exceptions
 from urllib3.exceptions import HTTPError
 
 from farm.errors import BadInput, FarmError, StoreUnavailable
+from farm.store.backends.base import CredentialsExpired, LoginExpired, clock_advice
 
 ABSENT = {"NoSuchKey", "404", "NotFound"}
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 # Servers forget temporary credentials after a while, and then call them unknown.
 _UNKNOWN = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId"}
 _NOT_RENEWED = (exceptions.SSOError, exceptions.TokenRetrievalError, exceptions.CredentialRetrievalError)
-
-
-class CredentialsExpired(StoreUnavailable):
-    """An outage that ends when someone renews the AWS credentials."""
+# How S3, STS and TLS refuse a machine whose clock is wrong.
+_WRONG_TIME = re.compile(
+    r"RequestTimeTooSkewed|RequestExpired|Signature (expired|not yet current)"
+    r"|certificate (is not yet valid|has expired)"
+)
 
 
 def error_code(error: Any) -> str:
@@ -52,11 +55,16 @@ def explained(url: str, key: str = "", *, temporary: Callable[[], bool] = bool) 
     ) as error:
         raise BadInput(f"{url} cannot be used: {error}") from error
     except (exceptions.BotoCoreError, HTTPError) as error:
-        raise StoreUnavailable(f"{url} cannot be reached: {error}") from error
+        advice = f"\n{clock_advice()}" if _WRONG_TIME.search(str(error)) else ""
+        raise StoreUnavailable(f"{url} cannot be reached: {error}{advice}") from error
 
 
 def _expired(url: str, error: Exception) -> CredentialsExpired:
-    return CredentialsExpired(
+    # A provider that cannot be reached, or whose fresh credentials look old, may mend by itself.
+    if isinstance(error, RuntimeError):
+        return CredentialsExpired(f"The AWS credentials for {url} have expired: {error}\n{clock_advice()}")
+    kind = CredentialsExpired if isinstance(error, exceptions.CredentialRetrievalError) else LoginExpired
+    return kind(
         f"The AWS credentials for {url} have expired, or cannot be renewed: {error}\n"
         "Get new ones, as with:  aws sso login"
     )
@@ -68,6 +76,8 @@ def _refusal(url: str, key: str, error: Any) -> FarmError | FileNotFoundError:
         return FileNotFoundError(f"{url}/{key}")
     if code == "NoSuchBucket":
         return BadInput(f'The bucket "{url.split("/")[2]}" does not exist. Create it first.')
+    if _WRONG_TIME.search(str(error)):
+        return StoreUnavailable(f"{url} refused the time of the request: {error}\n{clock_advice()}")
     if status >= 500 or status in (408, 429) or code in ("RequestTimeout", "BadDigest"):
         return StoreUnavailable(f"{url} failed: {error}")
     way_out = "Check the credentials and their rights:  farm doctor"

@@ -2,20 +2,23 @@
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from farm.errors import BadInput, IntegrityError, StoreUnavailable
-from farm.records import Manifest, Step, Value, decode
+from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
+from farm.records import Entry, Manifest, Step, Value, decode
 from farm.store import layout
+from farm.store.backends.folder import FolderBackend
 from farm.store.channels import Head, read_step, require_trusted, steps_from
+from farm.store.delta import Delta, Transfer
 from farm.store.leases import writing
 from farm.store.reachability import digest_of, named_blobs, needed_blobs
 from farm.store.references import no_such_channel
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.util.files import cache_root
-from farm.util.hashing import hash_bytes
+from farm.util.hashing import hash_bytes, hash_file
 from farm.util.progress import Event, Progress
 
 _History = list[tuple[Step, str]]
@@ -23,7 +26,11 @@ _ATTEMPTS = 10
 
 
 class MirrorResult(Value):
-    """Where a mirrored channel stands, and what was copied. `steps` counts the new ones."""
+    """Where a mirrored channel stands, and what was copied. `steps` counts the new ones.
+
+    Of `copied_bytes`, `reused_bytes` came from engines that the destination had. `downloaded_bytes` is
+    what was read from the source for those files, with their chunk indexes.
+    """
 
     channel: str
     manifest: str
@@ -31,6 +38,8 @@ class MirrorResult(Value):
     steps: int
     copied_blobs: int
     copied_bytes: int
+    downloaded_bytes: int = 0
+    reused_bytes: int = 0
 
 
 def mirror_channel(
@@ -50,6 +59,9 @@ def mirror_channel(
             else list(islice(steps_from(source, head.step, head.digest), keep))
         )
         copier, whole = _Copier(source, destination, progress), list[str]()
+        if there and new:
+            with suppress(IntegrityError):
+                copier.seeds += destination.get_manifest(there.step.manifest).engines
         copier.copy(head.step.manifest)
         for step, digest in islice(new, 1, keep):
             if not copier.copy_if_whole(step.manifest):
@@ -78,6 +90,8 @@ def mirror_channel(
         steps=len(whole) + bool(new),
         copied_blobs=copier.blobs,
         copied_bytes=copier.bytes,
+        downloaded_bytes=copier.transfer.downloaded,
+        reused_bytes=copier.transfer.reused,
     )
 
 
@@ -108,13 +122,14 @@ def _steps_ahead(source: Store, destination: Store, channel: str, head: Head, th
 class _Copier:
     """Copies manifests with their files, checking each on the way and skipping those that are there.
 
-    Private blobs stay behind.
+    Private blobs stay behind. `seeds` are engines in the destination, from which new ones take chunks.
     """
 
     def __init__(self, source: Store, destination: Store, progress: Progress) -> None:
         self._source, self._destination, self._progress = source, destination, progress
         self._done: set[str] = set()
         self.blobs = self.bytes = 0
+        self.transfer, self.seeds = Transfer(), list[Entry]()
 
     def copy_if_whole(self, digest: str) -> bool:
         if digest in self._done:
@@ -137,10 +152,15 @@ class _Copier:
             if size is not None and self._destination.backend.stat(layout.blob_key(blob)) is None:
                 sizes[blob] = size
         name, total, before = f"the files of manifest {digest[:12]}", sum(sizes.values()), self.bytes
+        engines = {entry.sha256: entry for entry in manifest.engines}
+        self.seeds += [entry for entry in engines.values() if entry.sha256 not in sizes]
         with ThreadPoolExecutor(4) as pool:
-            for size in pool.map(self._copy_file, sizes):
+            transfers = pool.map(self._copy_file, sizes, map(engines.get, sizes))
+            for size, transfer in zip(sizes.values(), transfers, strict=True):
                 self.blobs, self.bytes = self.blobs + 1, self.bytes + size
+                self.transfer += transfer
                 self._progress(Event("upload", name, self.bytes - before, total))
+        self.seeds += [entry for entry in engines.values() if entry.sha256 in sizes]
         if sizes:
             self._progress(Event("upload", name, finished=True))
         self._destination.put_bytes(data)
@@ -155,15 +175,34 @@ class _Copier:
         info = self._source.backend.stat(layout.blob_key(digest))
         return info.size if info else None
 
-    def _copy_file(self, digest: str) -> int:
+    def _copy_file(self, digest: str, entry: Entry | None) -> Transfer:
         cache_root().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="mirror-", dir=cache_root()) as folder:
             path = Path(folder, "blob")
+            transfer = self._from_seed(entry, path) if entry else Transfer()
             try:
-                self._source.get_file(digest, path)
+                if not transfer.reused:
+                    self._source.get_file(digest, path)
+                    transfer += Transfer(path.stat().st_size)
             except IntegrityError as error:
                 raise IntegrityError(
                     f"{error}\nThe channel in {self._destination.url} did not move."
                 ) from error
             self._destination.backend.upload(layout.blob_key(digest), path)
-            return path.stat().st_size
+            return transfer
+
+    def _from_seed(self, entry: Entry, path: Path) -> Transfer:
+        """Try to put an engine together from the one most like it. With no bytes reused, that failed."""
+        alike = [s for s in self.seeds if (s.model, s.precision) == (entry.model, entry.precision)]
+        if not alike or not entry.chunks:
+            return Transfer()
+        seed = max(reversed(alike), key=lambda each: (each.target == entry.target, each.slot == entry.slot))
+        delta, backend = Delta(self._source, entry, path), self._destination.backend
+        with suppress(FarmError, FileNotFoundError):
+            if isinstance(backend, FolderBackend):
+                local = backend.root / layout.blob_key(seed.sha256)
+            else:
+                self._destination.get_file(seed.sha256, local := path.with_name("seed"))
+            if delta.apply(entry.chunks, [local]) and hash_file(path) == entry.sha256:
+                return Transfer(delta.downloaded, delta.reused)
+        return Transfer(delta.downloaded)

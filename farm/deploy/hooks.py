@@ -1,0 +1,107 @@
+"""The user's commands around a swap. Names and paths reach them only through the environment."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.deploy.deadline import TICK, Stopped
+from farm.deploy.results import PulledEngine, PullResult
+from farm.errors import BadInput, FarmError
+
+# What a shell answers for a command that it cannot find or start.
+_NOT_STARTED = (9009,) if sys.platform == "win32" else (126, 127)
+_STDERR = 2
+
+
+class Unhealthy(FarmError):
+    """The error of a release that has failed the health check."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The commands of `--health-check` and `--on-change`, and the seconds that a run of either may take."""
+
+    health_check: str | None = None
+    on_change: str | None = None
+    timeout: float = 300
+    stop: threading.Event | None = None
+
+    def check(self, result: PullResult, models: Sequence[str], root: Path | None) -> None:
+        """Run the health check once for each of `models`. Their folders, if any, lie in `root`."""
+        for pulled in result.pulled:
+            if self.health_check and pulled.engine.model in models:
+                variables = _variables(result, pulled, models, root)
+                if fault := self._run("--health-check", self.health_check, variables):
+                    raise Unhealthy(f'the health check of "{pulled.engine.model}" {fault}')
+
+    def announce(self, result: PullResult, models: Sequence[str], root: Path | None) -> str | None:
+        """Run `on_change` once, and say what went wrong."""
+        first = next(pulled for pulled in result.pulled if pulled.engine.model in models)
+        variables = _variables(result, first, models, root)
+        return self._run("--on-change", self.on_change, variables) if self.on_change else None
+
+    def _run(self, option: str, command: str, variables: dict[str, str]) -> str | None:
+        # Its output goes to stderr, since stdout may be JSON.
+        process = subprocess.Popen(
+            command,
+            shell=True,
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=_STDERR,
+            start_new_session=True,
+        )
+        ends = time.monotonic() + self.timeout
+        try:
+            while process.poll() is None and time.monotonic() < ends and not self._stopping():
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(TICK)
+        finally:
+            if (code := process.poll()) is None:
+                _kill(process)
+        # A service manager signals the command along with farm, and that is no verdict on the release.
+        if code != 0 and self._stopping(grace=2 * TICK):
+            raise Stopped
+        if code is None:
+            return f"did not end in {self.timeout:g} s (--hook-timeout)"
+        if code in _NOT_STARTED:
+            raise BadInput(f"{option}: the shell cannot start `{command}`. Check its path and its mode.")
+        if code < 0:
+            return f"was ended by signal {-code}"
+        return f"exited with {code}" if code else None
+
+    def _stopping(self, grace: float = 0) -> bool:
+        return bool(self.stop and self.stop.wait(grace))
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """End the shell and all that it has started."""
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True, check=False)
+    else:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):  # one that hangs in the GPU's driver cannot be ended
+        process.wait(5)
+
+
+def _variables(
+    result: PullResult, pulled: PulledEngine, changed: Sequence[str], root: Path | None
+) -> dict[str, str]:
+    return {
+        "FARM_MODEL": pulled.engine.model,
+        "FARM_ENGINE": str(pulled.path),
+        "FARM_FILES": json.dumps({name: str(path) for name, path in pulled.files.items()}),
+        "FARM_MODEL_DIR": str(root / pulled.engine.model) if root else "",
+        "FARM_ENGINES": json.dumps({each.engine.model: str(each.path) for each in result.pulled}),
+        "FARM_CHANGED": ",".join(changed),
+        "FARM_MANIFEST": result.manifest,
+        "FARM_SEQUENCE": str(result.sequence or ""),
+    }

@@ -1,0 +1,66 @@
+"""What each kind of pull on this machine last gave, and which releases failed its health check."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from farm.deploy.cache import lock
+from farm.deploy.channel_state import CHANNELS
+from farm.records import Entry, Value
+from farm.util.files import cache_root, write_atomic
+from farm.util.hashing import canonical, hash_value
+
+_SUFFIX = ".served.json"
+
+
+def content_of(entry: Entry) -> str:
+    """What a server would notice: the hashes of the engine and the side files, and nothing else."""
+    return hash_value([entry.sha256, sorted((file.name, file.sha256) for file in entry.files)])
+
+
+class ServedEngine(Value):
+    """An engine that a pull gave, and its release. `step` has only the fields that were signed."""
+
+    entry: Entry
+    manifest: str
+    step: dict[str, Any] | None = None
+
+
+class PullMemory(Value):
+    """The last good engine of each model, why each bad release is bad, and whose change is unannounced."""
+
+    good: dict[str, ServedEngine] = {}
+    bad: dict[str, str] = {}
+    unannounced: tuple[str, ...] = ()
+
+
+class LastGood:
+    """The file that holds the `PullMemory` of one kind of pull, which `scope` tells from the others."""
+
+    def __init__(self, scope: object) -> None:
+        self._path = cache_root() / CHANNELS / f"{hash_value(scope)}{_SUFFIX}"
+
+    def read(self) -> PullMemory:
+        return _read(self._path)
+
+    def update(self, change: Callable[[PullMemory], dict[str, object]]) -> None:
+        """`change` gives the fields to replace. A cache that cannot be written remembers nothing."""
+        with suppress(OSError), lock(self._path.name):
+            before = self.read()
+            if (after := before.model_copy(update=change(before))) != before:
+                write_atomic(self._path, canonical(after.to_json()), durable=True)
+
+
+def last_good_digests() -> Iterable[str]:
+    """The hashes of all that a start in an outage needs."""
+    for path in (cache_root() / CHANNELS).glob(f"*{_SUFFIX}"):
+        for served in _read(path).good.values():
+            yield served.manifest
+            yield from (blob.sha256 for blob in served.entry.blobs())
+
+
+def _read(path: Path) -> PullMemory:
+    with suppress(OSError, ValueError):
+        return PullMemory.model_validate_json(path.read_bytes())
+    return PullMemory()
