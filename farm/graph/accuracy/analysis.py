@@ -22,6 +22,9 @@ from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.passes.mixed_precision import HalfNode, half_nodes, named_nodes
 from farm.graph.passes.pipeline import prepare, rewrite_errors
 
+# However costly a graph is, it is not put in fp16 without this many edge inputs.
+_FP16_EDGES = 2
+
 
 def analyze_graph(
     graph: Path, source: Source, rewrites: Rewrites, shapes: AnalysisShapes, *, samples: Path | None = None
@@ -51,18 +54,18 @@ def analyze_graph(
     maker = InputMaker(info, input_domains(graph), runs[0].inputs if runs else None)
     result = GraphAnalysis("samples" if runs else "synthetic")
     try:
-        runs.append(_ordinary_run(original, named, info, maker, shapes, prefer_small=rounds))
+        runs += _ordinary_runs(original, named, info, maker, shapes, prefer_small=rounds)[:1]
     except CannotRun as reason:
         notes.append(
             f"{'Analysed on the samples alone' if runs else 'Not analysed'}: on synthetic inputs, {reason}."
         )
     if runs and rounds:
-        runs += original.edges(maker, runs[-1])
+        runs += original.edges(maker, runs[-1], runs_each=2, least=_FP16_EDGES if nodes else 0)
         result = _measure(result, RoundingTrials(graph, model, weights, rewrites, original), nodes, runs)
-    return replace(result, note=" ".join(filter(None, [result.note, *notes])))
+    return replace(result, note=" ".join(filter(None, [result.note, *notes, original.budget.note])))
 
 
-def _ordinary_run(
+def _ordinary_runs(
     original: SourceGraph,
     model: onnx.ModelProto,
     info: GraphInfo,
@@ -70,8 +73,8 @@ def _ordinary_run(
     shapes: AnalysisShapes,
     *,
     prefer_small: bool,
-) -> SourceRun:
-    """A run to measure with, once the shapes that the graph must take have been tried."""
+) -> list[SourceRun]:
+    """Try the shapes that the graph must take. The first of the runs is the one to measure with."""
     tried: list[Shapes] = []
     runs: list[SourceRun] = []
     failures: list[CannotRun] = []
@@ -81,7 +84,8 @@ def _ordinary_run(
         ("max", shapes["batched"]),
     ):
         for sizes in each:
-            if sizes in tried:
+            name = {"min": "min", "max": "a larger batch"}.get(str(point), "seeded inputs")
+            if sizes in tried or not original.budget.allows(name, maker.ordinary(sizes), 1):
                 continue
             try:
                 runs.append(original.run("ordinary", maker.attempts(sizes)))
@@ -90,9 +94,9 @@ def _ordinary_run(
                 failures.append(failure)
                 if point:
                     refuse_impossible_shapes(model, info, point, sizes, failure)
-    if not runs:
+    if failures and not runs:
         raise failures[0]
-    return runs[0]
+    return runs
 
 
 def _measure(

@@ -1,9 +1,10 @@
 """Running a graph on the CPU with ONNX Runtime."""
 
+import math
 import os
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -32,6 +33,14 @@ class CannotRun(Exception):
     def __init__(self, cause: str, node: str | None = None) -> None:
         super().__init__(cause)
         self.node = node
+
+
+class Measurement(NamedTuple):
+    """One run's outputs, each probed tensor's largest magnitude, and its products' multiplications."""
+
+    outputs: Arrays
+    largest: dict[str, float]
+    multiplications: int
 
 
 class CpuGraph:
@@ -65,10 +74,9 @@ class CpuGraph:
             raise CannotRun(f"ONNX Runtime cannot run the graph: {_refusal(error)}") from error
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self.measure(inputs)[0]
+        return self.measure(inputs).outputs
 
-    def measure(self, inputs: Arrays) -> tuple[Arrays, dict[str, float]]:
-        """The outputs, and the largest magnitude in each probed tensor."""
+    def measure(self, inputs: Arrays) -> Measurement:
         emulation, binding = self._emulation, self._session.io_binding()
         buffers = []
         for value in emulation.model.graph.input:
@@ -84,7 +92,7 @@ class CpuGraph:
                 shape = list(array.shape)
             buffers.append(array)
             binding.bind_input(value.name, "cpu", 0, declared.elem_type, shape, array.ctypes.data)
-        names = list(dict.fromkeys([*self._outputs, *emulation.probes.values()]))
+        names = list(dict.fromkeys(value.name for value in emulation.model.graph.output))
         for name in names:
             binding.bind_output(name)
         try:
@@ -93,7 +101,10 @@ class CpuGraph:
         except Exception as error:
             raise _refusal(error) from error
         largest = {tensor: float(results[name]) for tensor, name in emulation.probes.items()}
-        return {name: results[name] for name in self._outputs}, largest
+        work = sum(
+            int(results[p.size]) * math.prod(results[p.shape][p.axes].tolist()) for p in emulation.products
+        )
+        return Measurement({name: results[name] for name in self._outputs}, largest, work)
 
 
 def _session(model: onnx.ModelProto) -> Any:

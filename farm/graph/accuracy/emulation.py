@@ -28,6 +28,14 @@ class Noise(NamedTuple):
     products: float = 0.0
 
 
+class Product(NamedTuple):
+    """The added outputs that tell a product's cost: `size` sums, each over these `axes` of `shape`."""
+
+    size: str
+    shape: str
+    axes: slice
+
+
 @dataclass(frozen=True)
 class Emulation:
     """A model that takes its large weights as inputs, so that no copy of them is made.
@@ -39,6 +47,7 @@ class Emulation:
     model: onnx.ModelProto
     weights: dict[str, str]
     probes: dict[str, str]
+    products: list[Product]
 
 
 def emulate(
@@ -54,7 +63,7 @@ def emulate(
     model.CopyFrom(onnx.shape_inference.infer_shapes(skeleton) if rounding or noise else skeleton)
     if not default_opset(model):
         model.opset_import.add(domain="", version=13)
-    emulator = _Emulator(weights, rounding, probed, noise or Noise())
+    emulator = _Emulator(weights, rounding, probed, noise or Noise(), default_opset(model))
     emulator.convert(model.graph)
     for graph in all_graphs(model):
         del graph.value_info[:]
@@ -70,7 +79,12 @@ def emulate(
     model.graph.output.extend(
         helper.make_tensor_value_info(name, _FLOAT, None) for name in emulator.probes.values()
     )
-    return Emulation(model, emulator.keys, emulator.probes)
+    model.graph.output.extend(
+        helper.make_tensor_value_info(name, TensorProto.INT64, None)
+        for product in emulator.products
+        for name in (product.size, product.shape)
+    )
+    return Emulation(model, emulator.keys, emulator.probes, emulator.products)
 
 
 def _is_large(tensor: TensorProto) -> bool:
@@ -97,12 +111,15 @@ def _reads(node: NodeProto) -> Iterator[str]:
 class _Emulator:
     """One conversion of a model, in place, and the inputs and outputs that it adds."""
 
-    def __init__(self, weights: Weights, rounding: bool, probed: Collection[str], noise: Noise) -> None:
+    def __init__(
+        self, weights: Weights, rounding: bool, probed: Collection[str], noise: Noise, opset: int
+    ) -> None:
         self.inputs: list[onnx.ValueInfoProto] = []
         self.keys: dict[str, str] = {}
         self.probes: dict[str, str] = {}
+        self.products: list[Product] = []
         self._weights, self._rounding, self._probed = weights, rounding, probed
-        self._noise = noise
+        self._noise, self._opset = noise, opset
         self._learned: set[str] = set()  # float weights of two or more dimensions
         self._aliases: dict[str, str] = {}
         self._count = 0
@@ -139,6 +156,8 @@ class _Emulator:
                     nodes += self._weight(name, large.pop(name))
             outputs = list(node.output)
             nodes += self._node(node, types)
+            if node.op_type in PRODUCTS and len(node.input) > 1 and not nested:
+                nodes += self._count_work(node)
             for name in outputs:
                 probe(name)
         for value in graph.output:
@@ -150,6 +169,16 @@ class _Emulator:
         del graph.node[:], graph.initializer[:]
         graph.MergeFrom(rebuilt)
         self._aliases, self._learned = outer
+
+    def _count_work(self, node: NodeProto) -> list[NodeProto]:
+        transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
+        axes = slice(1, None) if transposed or node.op_type.startswith("Conv") else slice(-2, -1)
+        self.products.append(product := Product(self._name(), self._name(), axes))
+        counted = node.input[0] if node.op_type == "ConvTranspose" else node.output[0]
+        return [
+            helper.make_node("Size", [counted], [product.size]),
+            helper.make_node("Shape", [node.input[1]], [product.shape]),
+        ]
 
     def _weight(self, name: str, tensor: TensorProto) -> list[NodeProto]:
         key, given = tensor.external_data[0].value, self._name()
@@ -208,10 +237,21 @@ class _Emulator:
         return [node]
 
     def _shaken(self, source: str, result: str, size: float) -> list[NodeProto]:
-        source, factor = self._aliases.get(source, source), self._name()
+        """`result` is `source` with relative noise of that size."""
+        source, make, seed = self._aliases.get(source, source), helper.make_node, self._count
+        factor, half, on, scale, dropped, signed, change = (self._name() for _ in range(7))
+        if self._opset < 22:
+            return [
+                make("RandomNormalLike", [source], [factor], mean=1.0, scale=size, seed=float(seed)),
+                make("Mul", [source, factor], [result]),
+            ]
+        # ONNX Runtime has no later RandomNormalLike. Dropout gives 0 or twice a value, and so a random sign.
         return [
-            helper.make_node(
-                "RandomNormalLike", [source], [factor], mean=1.0, scale=size, seed=float(self._count)
-            ),
-            helper.make_node("Mul", [source, factor], [result]),
+            make("Constant", [], [half], value_float=0.5),
+            make("Constant", [], [on], value=numpy_helper.from_array(np.array(True))),
+            make("Constant", [], [scale], value_float=size),
+            make("Dropout", [source, half, on], [dropped], seed=seed),
+            make("Sub", [dropped, source], [signed]),
+            make("Mul", [signed, scale], [change]),
+            make("Add", [source, change], [result]),
         ]

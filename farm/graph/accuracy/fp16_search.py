@@ -13,8 +13,6 @@ from farm.graph.passes.mixed_precision import HalfNode
 # A quarter of fp16's range: other inputs reach further than those that were tried.
 _NEAR_OVERFLOW = 16_384
 _NEAR_UNDERFLOW = float(np.finfo(np.float16).smallest_normal)
-# Each trial rewrites and runs the graph. After this many, what has not been ruled out stays in fp32.
-_TRIALS = 32
 
 
 def keep_in_fp32(
@@ -42,7 +40,7 @@ def _widen(trials: RoundingTrials, left: Sequence[HalfNode], kept: set[str], run
     def suffices(more: set[str]) -> bool:
         return not trials.run(kept | more, [run])[run].cause
 
-    return _fewest(ordered, suffices) if left and suffices(set(ordered)) else set()
+    return _fewest(ordered, suffices, trials.most_trials(run)) if left and suffices(set(ordered)) else set()
 
 
 def _beyond_help(nodes: Sequence[HalfNode], run: SourceRun, found: Comparison) -> str:
@@ -71,17 +69,17 @@ def _near_underflow(nodes: Iterable[HalfNode], runs: Iterable[SourceRun]) -> set
     return _touching(nodes, runs, lambda largest: 0 < largest < _NEAR_UNDERFLOW)
 
 
-def _fewest(candidates: Sequence[str], suffices: Callable[[set[str]], bool]) -> set[str]:
+def _fewest(candidates: Sequence[str], suffices: Callable[[set[str]], bool], most_trials: int) -> set[str]:
     """A small set of `candidates` that suffices, given that some are needed and all would do.
 
     This is Junker's QuickXplain: it halves the candidates, and finds k of n in about k log n trials.
-    It prefers early candidates.
+    It prefers early candidates. After `most_trials` it keeps all that it has not ruled out.
     """
     trials = 0
 
     def needed(kept: set[str], among: Sequence[str], may_suffice: bool) -> set[str]:
         nonlocal trials
-        if trials >= _TRIALS:
+        if trials >= most_trials:
             return set(among)
         if may_suffice:
             trials += 1

@@ -21,7 +21,7 @@ from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
 from farm.graph.accuracy.sample_files import Samples, numpy_dtype
 from farm.graph.accuracy.shapes import small_shapes
-from farm.graph.accuracy.source_graph import SourceGraph, SourceRun
+from farm.graph.accuracy.source_graph import DRAWS, SourceGraph, SourceRun
 from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import GraphInfo, Source
 from farm.graph.passes.mixed_precision import named_nodes
@@ -114,26 +114,33 @@ def _compute(
     kind: InputKind = "samples" if cases else "synthetic"
     maker = InputMaker(info, input_domains(graph), cases[0].inputs if cases else None)
     bases: list[SourceRun] = []
+    finite = True  # whether ordinary inputs have given finite outputs so far
     for name, index, sizes in points(profiles):
+        if not original.budget.allows(name, inputs := maker.ordinary(sizes), 1 + DRAWS):
+            cases.append(Case(name, index, inputs, None, judged=finite))
+            continue
         try:
             run = original.run(name, maker.attempts(sizes))
         except CannotRun as reason:
-            missed[name] = str(reason)
-            cases.append(Case(name, index, maker.ordinary(sizes), None, judged=False))
+            missed[name], finite = str(reason), False
+            cases.append(Case(name, index, inputs, None, judged=False))
         else:
             cases.append(Case(name, index, run.inputs, run.outputs, original.stability(run).sensitivity))
+            retried = not all(np.array_equal(run.inputs[key], array) for key, array in inputs.items())
+            finite &= not (retried or original.finite_or_not(run))
             bases += [run] if index == 0 else []
-    with contextlib.suppress(CannotRun):
-        bases.insert(0, original.run("small", maker.attempts(small_shapes(info, profiles[0]))))
-    cases += _edge_cases(original, maker, bases[0]) if bases else ()
-    if not missed:
-        return CheckReference(cases, kind)
+    small = small_shapes(info, profiles[0])
+    if original.budget.allows("the edge inputs", maker.ordinary(small), 2 + DRAWS):
+        with contextlib.suppress(CannotRun):
+            bases.insert(0, original.run("small", maker.attempts(small)))
+        cases += _edge_cases(original, maker, bases[0]) if bases else ()
     extent = f" on {', '.join(missed)}" if any(case.expected for case in cases) else ""
-    return CheckReference(cases, kind, f"Not compared{extent}: on the CPU, {next(iter(missed.values()))}")
+    notes = [f"Not compared{extent}: on the CPU, {reason}." for reason in missed.values()][:1]
+    return CheckReference(cases, kind, " ".join([*notes, original.budget.note]).strip())
 
 
 def _edge_cases(original: SourceGraph, maker: InputMaker, base: SourceRun) -> Iterator[Case]:
-    for run in original.edges(maker, base):
+    for run in original.edges(maker, base, runs_each=1 + DRAWS):
         if original.holds_in_own_types(run):
             stability = original.stability(run)
             expected = original.finite_or_not(run) if stability.chaotic else original.expected(run)

@@ -15,6 +15,7 @@ from farm.graph.passes.pipeline import apply_precision, rewrite_errors
 
 # A GPU rounds in other places than the emulation does, so this share of a check's tolerance must do.
 _MARGIN = 0.5
+_MOST_TRIALS, _FEWEST_TRIALS = 32, 8
 
 
 class RoundingTrials:
@@ -38,6 +39,10 @@ class RoundingTrials:
             model = named_nodes(apply_precision(self._model, self._weights, self._rewrites, kept))
         rounding = CpuGraph(model, self._weights, rounding=True)
         return {run: self._compare(rounding, run) for run in runs}
+
+    def most_trials(self, run: SourceRun) -> int:
+        """How many a search may take to mend `run`."""
+        return self._original.budget.most_runs(run.inputs, _MOST_TRIALS, _FEWEST_TRIALS)
 
     def _compare(self, rounding: CpuGraph, run: SourceRun) -> Comparison:
         try:

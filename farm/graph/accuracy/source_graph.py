@@ -14,12 +14,13 @@ from farm.graph.accuracy.cpu import CannotRun, CpuGraph
 from farm.graph.accuracy.emulation import Noise
 from farm.graph.accuracy.sample_files import Arrays, is_float
 from farm.graph.accuracy.synthetic import InputMaker, is_signal
+from farm.graph.accuracy.work_budget import WorkBudget
 from farm.graph.info import GraphInfo
 from farm.graph.lazy_weights import Weights
 from farm.graph.walk import all_nodes
 
 # Noise of this relative size on the inputs moves the outputs about as far as fp16 does.
-_NOISE, _DRAWS = 1e-3, 3
+_NOISE, DRAWS = 1e-3, 3
 # TF32 rounds both sides of every product, so not even an fp32 engine is free of this much.
 _PRODUCT_NOISE = 4e-4
 # Where that noise moves an output's RMS by more, a wrong engine cannot be told from a right one.
@@ -56,19 +57,25 @@ class SourceGraph:
         self._model, self._weights, self._info = model, weights, info
         self._cpu = CpuGraph(model, weights, probed=probed)
         self._selects = any(node.op_type in _SELECTORS for node in all_nodes(model))
+        self.budget = WorkBudget()
         self._stability: dict[SourceRun, Stability] = {}
 
     def run(self, name: str, attempts: Iterable[Arrays]) -> SourceRun:
         """The first of `attempts` that gives no NaN."""
         for inputs in attempts:
-            outputs, largest = self._cpu.measure(inputs)
+            outputs, largest, multiplications = self._cpu.measure(inputs)
+            self.budget.record(inputs, multiplications)
             if not _any(np.isnan, outputs):
                 return SourceRun(name, inputs, outputs, largest)
         raise CannotRun("the graph gives NaN")
 
-    def edges(self, maker: InputMaker, base: SourceRun) -> Iterator[SourceRun]:
-        """The edge inputs that the graph takes."""
-        for name, inputs in maker.edges(base.inputs):
+    def edges(
+        self, maker: InputMaker, base: SourceRun, *, runs_each: int, least: int = 0
+    ) -> Iterator[SourceRun]:
+        """The edge inputs that the graph takes: the first `least`, and those that the budget allows."""
+        for index, (name, inputs) in enumerate(maker.edges(base.inputs)):
+            if not self.budget.allows(name, inputs, runs_each, regardless=index < least):
+                continue
             try:
                 run = self.run(name, [inputs])
             except CannotRun:
@@ -125,7 +132,7 @@ class SourceGraph:
         limit = _CHAOTIC_IF_QUANTISED if self._info.quantised else _CHAOTIC
         sensitivity: Arrays = {}
         chaotic = False
-        for _ in range(_DRAWS if expected else 0):
+        for _ in range(self.budget.most_runs(run.inputs, DRAWS, 1) if expected else 0):
             try:
                 moved = noisy.run(self._noisy(run, rng))
             except CannotRun:

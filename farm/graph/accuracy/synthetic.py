@@ -16,7 +16,7 @@ _Shape = tuple[int, ...]
 
 # Ranges for a graph that gives NaN on normally distributed floats, as one with an Asin or an Acosh does.
 _OTHER_RANGES = ((0.1, 0.9), (-0.1, 0.1), (1.1, 2.0))
-_LEVELS = {"quiet": 1e-3, "very quiet": 1e-5, "loud": 10.0}
+_LEVELS = {"loud": 10.0, "very quiet": 1e-5, "quiet": 1e-3}
 # Tokenizers put padding, start, end and unknown among this many ids at either end of a vocabulary.
 _SPECIAL_IDS = 4
 
@@ -65,7 +65,7 @@ class InputMaker:
             yield self._typed(first | {name: rng.uniform(low, high, first[name].shape) for name in floats})
 
     def edges(self, base: Arrays) -> Iterator[tuple[str, Arrays]]:
-        """Named variations of ordinary inputs. Each changes one kind of input, and leaves the others."""
+        """Named variations of ordinary inputs, the most telling first. Each changes one kind of input."""
         rng = np.random.default_rng(1)
         for name, changes in (*self._tokens(base, rng), *self._signals(base, rng)):
             if any(array.size for array in changes.values()):

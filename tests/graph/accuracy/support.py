@@ -69,7 +69,7 @@ def rows(net, path, width=64, dtype=FLOAT, **options):
     return net.save(path, {"x": (dtype, ["batch", 64])}, {"y": (dtype, ["batch", width])}, **options)
 
 
-def special_token(path, token, length=8):
+def special_token(path, token, length=8, **options):
     """One embedding among 5,000 overflows the layer after it."""
     net = Network()
     table = net.random(5000, 16)
@@ -79,7 +79,9 @@ def special_token(path, token, length=8):
     summed = net.Add(embedded, net.MatMul(up, net.random(64, 16, scale=2), name="down"))
     normed = net.LayerNormalization(summed, np.ones(16, np.float32))
     net.MatMul(normed, net.random(16, 128, scale=0.2), name="head", out="y")
-    return net.save(path, {"ids": (INT64, ["batch", length])}, {"y": (FLOAT, ["batch", length, 128])})
+    return net.save(
+        path, {"ids": (INT64, ["batch", length])}, {"y": (FLOAT, ["batch", length, 128])}, **options
+    )
 
 
 def log_mel(path):

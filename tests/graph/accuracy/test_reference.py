@@ -8,12 +8,12 @@ from onnx import TensorProto
 from farm.errors import IntegrityError
 from farm.graph.accuracy.compare import TOLERANCES, compare_case
 from farm.graph.accuracy.reference import read_reference
-from tests.graph.accuracy.support import evaluate, log_mel, reference, rows, special_token
+from tests.graph.accuracy.support import analyze, evaluate, log_mel, reference, rows, special_token
 from tests.support import graphs
 from tests.support.networks import FLOAT, INT64, Network, behind_links
 
 X = np.random.default_rng(7).standard_normal((4, 64), dtype=np.float32)
-SIGNAL_EDGES = ["quiet", "very quiet", "loud", "pause", "zeros", "constant"]
+SIGNAL_EDGES = ["loud", "very quiet", "quiet", "pause", "zeros", "constant"]
 
 
 @pytest.fixture
@@ -104,6 +104,14 @@ def test_an_fp8_graph_has_a_reference(path, dtype):
     np.testing.assert_allclose(case.expected["y"], x @ weight.astype(np.float32) / 4, atol=1e-4)
 
 
+@pytest.mark.parametrize("opset", [7, 13, 21, 22, 24])
+def test_noise_and_probes_work_in_every_opset(path, opset):
+    case = reference(doubling(path, opset=opset, ir_version=10)).cases[0]
+    assert 1e-3 < case.sensitivity["y"][1, 0] < 4e-3 and analyze(path).errors["y"].max_rel < 1e-3
+    special_token(path, 1, opset=max(opset, 17))
+    assert 0 < reference(path).cases[0].sensitivity["y"].max() < 0.05
+
+
 def test_doubles_inside_a_graph(path):
     net = Network()
     wide = net.Mul(net.Cast("x", to=TensorProto.DOUBLE), np.linspace(0, 1, 64))
@@ -124,7 +132,7 @@ def test_a_narrow_domain_gets_other_inputs_or_no_verdict(path):
     net = Network()
     net.Sqrt(net.Sub("x", 1000.0), out="y")
     found = reference(rows(net, path))
-    assert found.note == "Not compared: on the CPU, the graph gives NaN"
+    assert found.note == "Not compared: on the CPU, the graph gives NaN."
     for case in found.cases:
         verdict = compare_case(case, {"y": evaluate(path, case.inputs)}, "fp32")
         assert (verdict.errors, verdict.failure) == ({}, None)

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+from farm.graph import lazy_weights
+from farm.graph.accuracy import work_budget
+from farm.graph.accuracy.cpu import CpuGraph
+from farm.graph.info import Rewrites
+from tests.graph.accuracy.support import analyze, reference, rows, special_token
+from tests.support.networks import FLOAT, Network
+
+ROW = 64 * 64
+
+
+@pytest.fixture
+def path(tmp_path):
+    net = Network()
+    net.MatMul("x", net.random(64, 64), out="y")
+    return rows(net, tmp_path / "graph/m.onnx")
+
+
+def test_multiplications_are_counted(path):
+    net = Network()
+    flat = net.Flatten(net.Conv("x", net.random(5, 3, 3, 3)))
+    net.MatMul(net.Gemm(flat, net.random(7, 180), transB=1), net.random(7, 4), out="y")
+    net.save(path, {"x": (FLOAT, [2, 3, 8, 8])}, {"y": (FLOAT, [2, 4])})
+    found = CpuGraph(*lazy_weights.load(path)).measure({"x": np.ones((2, 3, 8, 8))})
+    assert found.multiplications == 2 * (180 * 27 + 7 * 180 + 4 * 7)
+
+
+def test_a_costly_graph_that_is_not_converted_runs_once(path, monkeypatch):
+    monkeypatch.setattr(work_budget, "MULTIPLICATIONS", ROW / 2)
+    assert analyze(path, Rewrites()).note == "Too costly to run on a CPU, and left out: a larger batch."
+
+
+def test_a_costly_fp16_conversion_still_meets_its_special_tokens(path, monkeypatch):
+    monkeypatch.setattr(work_budget, "MULTIPLICATIONS", 1)
+    result = analyze(special_token(path, 4999), batch=(1, 1, 1))
+    assert "down" in result.kept_fp32 and result.note.endswith("left out: padding.")
+
+
+@pytest.mark.parametrize(
+    ("budget", "compared", "left_out"),
+    [(1, ["min"], "opt, max, the edge inputs."), (9 * ROW, ["min", "opt"], "max, the edge inputs.")],
+)
+def test_a_costly_reference_has_its_smallest_cases(path, monkeypatch, budget, compared, left_out):
+    monkeypatch.setattr(work_budget, "MULTIPLICATIONS", budget)
+    found = reference(path)
+    assert [case.name for case in found.cases] == ["min", "opt", "max"]
+    assert [case.name for case in found.cases if case.expected and case.sensitivity] == compared
+    assert found.note == f"Too costly to run on a CPU, and left out: {left_out}"
