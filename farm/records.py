@@ -145,6 +145,21 @@ class Check(Value):
     note: str = ""
 
 
+class Quantisation(Value):
+    """How the farm quantised an fp32 graph. `ranges` is the file that makes the same graph again.
+
+    `layers` counts those that are quantised, and `unquantised` names the others. `rms` is each output's
+    root mean square error on the `judged_on` held-out samples, as a share of its own.
+    """
+
+    ranges: Blob
+    layers: int
+    unquantised: tuple[str, ...] = ()
+    calibrated_on: int
+    judged_on: int
+    rms: dict[str, float] = {}
+
+
 class Analysis(Value):
     """What a run of the graph on the CPU found, with the rounding of the engine's precision.
 
@@ -156,6 +171,11 @@ class Analysis(Value):
     errors: dict[str, Deviation] = {}
     kept_fp32: tuple[str, ...] = ()
     note: str = ""
+    quantisation: Quantisation | None = None
+
+
+def ranges_of(analysis: Analysis | None) -> Blob | None:
+    return analysis.quantisation.ranges if analysis and analysis.quantisation else None
 
 
 class Verification(Value):
@@ -242,10 +262,16 @@ class Entry(EngineArtifact):
     def slot(self) -> Slot:
         return Slot(self.model, self.precision, self.variant, self.target, self.target_version)
 
+    @property
+    def ranges(self) -> Blob | None:
+        """The file of ranges, if the farm quantised its graph."""
+        return ranges_of(self.analysis)
+
     def blobs(self) -> Iterator[Blob]:
         """Every blob that this entry names, but for the private ones."""
         yield self
         yield from self.files
+        yield from filter(None, [self.ranges])
         yield from (check.kernel_cache for check in self.checks if check.kernel_cache)
         if self.verify:
             yield from filter(None, (self.verify.inputs, self.verify.outputs))
@@ -348,10 +374,17 @@ class KeyedRecord(TaskRecord):
 
 
 class AnalysisRecord(KeyedRecord):
-    """An analysis, or the `failure` that it found in the graph."""
+    """An analysis, or the `failure` that it found in the graph.
+
+    gc keeps `private_calibration` as long as an entry names the ranges that came of it.
+    """
 
     analysis: Analysis | None = None
     failure: str | None = None
+    private_calibration: tuple[Blob, ...] = ()
+
+    def needs(self) -> tuple[Blob, ...]:
+        return tuple(filter(None, [ranges_of(self.analysis)]))
 
 
 class ReferenceRecord(KeyedRecord):

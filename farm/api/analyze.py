@@ -1,6 +1,7 @@
 """Analysing graphs on this machine's CPU, as a submit does before it builds."""
 
 import shutil
+import tempfile
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -15,9 +16,9 @@ from farm.driver.resolve import resolve_submit
 from farm.driver.results import BuildState
 from farm.errors import BadInput, FarmError
 from farm.graph.sources.resolve import materialise
-from farm.records import Analysis, Value
+from farm.records import Analysis, Value, ranges_of
 from farm.store.signing import KeyPath, load_keys
-from farm.store.store import open_store
+from farm.store.store import Store, open_store
 from farm.util.extras import require
 from farm.util.files import replacing
 from farm.util.progress import Progress, silent
@@ -86,7 +87,7 @@ def analyze(
         report = _report(state)
         if out is not None and state.build.recipe and not report.error:
             path = Path(out).expanduser().absolute() / report.model / report.precision / "model.onnx"
-            _write_graph(state, path, options)
+            _write_graph(state, path, options, direct)
             report = report.model_copy(update={"path": path})
         reports.append(report)
     return AnalyzeResult(analyses=tuple(reports))
@@ -108,7 +109,7 @@ def _report(state: BuildState) -> AnalysisReport:
     )
 
 
-def _write_graph(state: BuildState, path: Path, options: SubmitOptions) -> None:
+def _write_graph(state: BuildState, path: Path, options: SubmitOptions, store: Store) -> None:
     from farm.graph.inspect import read_summary
     from farm.graph.passes.pipeline import rewritten
 
@@ -117,7 +118,11 @@ def _write_graph(state: BuildState, path: Path, options: SubmitOptions) -> None:
     original = materialise(source, token=options.api_key, progress=options.progress)
     if path.exists() and path.samefile(original):
         raise BadInput(f"--out would overwrite the graph {original} itself. Choose another folder.")
-    graph = rewritten(original, source.sha256, recipe.rewrites, state.kept_fp32)
+    with tempfile.TemporaryDirectory() as folder:
+        ranges = None
+        if blob := ranges_of(state.analysis):
+            store.get_file(blob.sha256, ranges := Path(folder, "ranges.json"))
+        graph = rewritten(original, source.sha256, recipe.rewrites, state.kept_fp32, ranges)
     data = read_summary(graph, str(graph)).info.data_files
     try:
         for origin, copy in [*((graph.parent / name, path.parent / name) for name in data), (graph, path)]:

@@ -105,6 +105,13 @@ class ModelConfig(NamedConfig, ProfileConfig):
     )
     truncate_long_and_double: bool = False
     keep_fp32: fields.Texts = Field((), description="Operator types and node name patterns to leave in fp32.")
+    calibration: fields.Text | None = Field(
+        None,
+        description="Real inputs to quantise an fp32 graph to int8 or fp8 with: an .npz file or a folder.",
+    )
+    float_precision: fields.FloatPrecision | None = Field(
+        None, description="fp16 or fp32, for what a quantised engine computes in floats."
+    )
     analyze: bool = Field(True, description="false: build without first running the graph on the CPU.")
     targets: fields.Names = Field((), description="Default: every declared target.")
     files: fields.Texts = Field((), description="Files to ship and pull beside the engine.")
@@ -120,6 +127,10 @@ class ModelConfig(NamedConfig, ProfileConfig):
         if isinstance(self.onnx, dict):
             for precision in set(self.precision) - self.onnx.keys():
                 raise ValueError(f"lists the precision {precision}, but onnx has no graph for it.")
+        if self.calibration and not self.analyze:
+            raise ValueError("has calibration with analyze: false, but the analysis calibrates. Remove one.")
+        if self.float_precision == "bf16":
+            raise ValueError("has float_precision: bf16. Around quantised nodes, use fp16 or fp32.")
         if self.verify.outputs and not self.verify.inputs:
             raise ValueError("has verify.outputs without the verify.inputs that give them.")
         return self

@@ -161,6 +161,7 @@ def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
         update={
             "onnx": onnx,
             "files": paths(model.files),
+            "calibration": model.calibration and local_path(model.calibration, folder),
             "builder": model.builder.model_copy(update={"plugins": plugins}),
             "verify": model.verify.model_copy(update=samples),
         }

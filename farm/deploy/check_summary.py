@@ -79,5 +79,7 @@ def describe_analysis(analysis: Analysis) -> str:
         return analysis.note or f"it runs on {_INPUTS[analysis.inputs]}"
     count = len(analysis.kept_fp32)
     kept = f", {count} {'node' if count == 1 else 'nodes'} kept in fp32" if count else ""
+    if found := analysis.quantisation:
+        kept = f", {found.layers} of {found.layers + len(found.unquantised)} layers quantised{kept}"
     note = f". {analysis.note}" if analysis.note else ""
     return f"{worst:.2%} off at most on {_INPUTS[analysis.inputs]}{kept}{note}"

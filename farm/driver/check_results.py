@@ -126,7 +126,8 @@ class CheckResults:
             progress(Event("check", task.name, finished=True, detail=detail))
 
         if task.source and task.entry.profiles:
-            references.request(task.entry.model, task.source, task.entry.profiles, task.entry.verify, start)
+            entry = task.entry
+            references.request(entry.model, task.source, entry.profiles, entry.verify, start, entry.ranges)
         else:
             start(None)
 

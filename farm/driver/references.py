@@ -29,11 +29,13 @@ class References:
         profiles: tuple[Profile, ...],
         verify: Verification | None,
         then: Callable[[Blob | None], object] = lambda reference: None,
+        ranges: Blob | None = None,
     ) -> None:
         """`then` gets the reference's private blob, or None if no worker could make it."""
         verify = verify or Verification()
         shapes = [{name: [r.min, r.opt, r.max] for name, r in profile.items()} for profile in profiles]
         key = hash_value([source.sha256, shapes, verify.samples, ANALYSIS_VERSION, COMPARE_VERSION])
+        key = hash_value([key, ranges.sha256]) if ranges else key
         is_first = key not in self._found
         if is_first:
             self._found[key] = self._look_up(key)
@@ -41,7 +43,7 @@ class References:
             then(self._found[key])
             return
         estimate = Estimate(0, analysis_memory(source), source.sha256)
-        task = ReferenceTask(key, model, Requirements(None), estimate, source, profiles, verify)
+        task = ReferenceTask(key, model, Requirements(None), estimate, source, profiles, verify, ranges)
 
         def ended(result: Result[ReferenceRecord]) -> None:
             made = isinstance(result, Completed)

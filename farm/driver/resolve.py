@@ -21,6 +21,7 @@ from farm.planner.dependent_dims import dimension_names
 from farm.planner.plan import Build, ResolvedModel, plan_builds
 from farm.planner.plugins import TargetPlugins, target_plugins
 from farm.planner.profiles import ResolvedProfiles, resolve_profiles
+from farm.planner.quantisation import CALIBRATED, Calibration, can_calibrate
 from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
 from farm.records import Blob, SideFile, Verification
 from farm.store.metadata import METADATA_FILE, split_metadata
@@ -38,7 +39,8 @@ _RESERVED_FILES = (ENGINE_FILE, "entry.json", "kernel.cache", METADATA_FILE)
 class ResolvedSubmit:
     """A submit with its job files read and its graphs pinned to their hashes.
 
-    `targets` is None for all of them. `uploads` has the path of each side file and sample by its hash.
+    `targets` is None for all of them. `uploads` has the path of each side file, sample and calibration
+    file by its hash.
     """
 
     options: RunOptions
@@ -70,7 +72,8 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
     sources = _Sources(options, selection.models, progress)
     _require_known_dims(shape_options, sources.sources, selection.models)
     models, files = [], _Files()
-    for config in selection.models:
+    for listed in selection.models:
+        config = _with_fp16_as_the_rest(listed, sources, progress)
         own = tuple(target for each in selection.targets[config.name] for target in targets[each.name])
         side_files = _about(config, files.side_files)
         plugins = _about(config, partial(files.plugins, own, selection.local))
@@ -85,10 +88,12 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
             rank = ranked.index(name) if name in ranked else len(ranked)
             metadata, large = split_metadata(source.info.metadata)
             shipped = (*side_files, files.side_file(large)) if large else side_files
-            models.append(
-                ResolvedModel(
-                    config, name, rank, variant, source, shapes, own, shipped, verify, metadata, plugins
-                )
+            calibration = _about(config, partial(files.calibration, source, name))
+            about = (config, name, rank, variant, source, shapes, own, shipped, verify, metadata, plugins)
+            models.append(ResolvedModel(*about, calibration))
+        if config.calibration and not {*config.precisions, *options.precisions}.intersection(CALIBRATED):
+            progress(
+                Event("warning", f"{config.subject} has calibration, but neither int8 nor fp8 in precision.")
             )
     for warning in filter(None, dict.fromkeys(model.shapes.warning for model in models)):
         progress(Event("warning", warning))
@@ -143,6 +148,19 @@ class _Sources:
         return self._sources[model.graph(precision)]
 
 
+def _with_fp16_as_the_rest(model: ModelConfig, sources: _Sources, progress: Progress) -> ModelConfig:
+    """One quantised graph cannot give an fp16 engine, so `[int8, fp16]` means int8 with fp16 around it."""
+    if not isinstance(model.onnx, str) or "fp16" not in model.precision or model.float_precision == "fp32":
+        return model
+    info = sources.of(model, None).info
+    if not info.quantised or info.precision not in model.precision:
+        return model
+    said = f"its graph is quantised, so it gets one {info.precision} engine with the rest in fp16"
+    progress(Event("note", f"{model.subject}: {said}."))
+    others = tuple(each for each in model.precision if each != "fp16")
+    return model.model_copy(update={"precision": others, "float_precision": "fp16"})
+
+
 def _copies(addresses: Iterable[str], folder: Path) -> dict[str, str]:
     """Repositories may have the same layout, and one file must not stand for two graphs."""
     places = {address: on_disk(address, folder) for address in addresses if "://" in address}
@@ -160,7 +178,7 @@ def _require_known_patterns(
     source: Source, token: str | None, progress: Progress, model: ModelConfig
 ) -> None:
     """A slip in `keep_fp32` would leave in fp16 what its writer knows to overflow."""
-    if model.keep_fp32 and source.info.precision == "fp32":
+    if model.keep_fp32 and (source.info.precision == "fp32" or model.float_precision == "fp16"):
         from farm.graph.passes.mixed_precision_patterns import unmatched_patterns
 
         graph = materialise(source, token=token, progress=progress)
@@ -199,6 +217,7 @@ class _Files:
     def __init__(self) -> None:
         self.paths: dict[str, str] = {}
         self._blobs: dict[str, Blob] = {}
+        self._counts: dict[tuple[str, str], int] = {}
 
     def _blob(self, path: str) -> Blob:
         if path not in self._blobs:
@@ -241,6 +260,29 @@ class _Files:
                 )
             taken.add(file.name.lower())
         return files
+
+    def calibration(self, source: Source, precision: str, model: ModelConfig) -> Calibration | None:
+        """A file that is there twice counts once, or its samples would be both used and held out."""
+        if not model.calibration or not can_calibrate(source.info, precision):
+            return None
+        from farm.graph.quantisation.data import calibration_files, samples_in
+
+        blobs = {
+            blob.sha256: blob
+            for blob in map(self._blob, map(str, calibration_files(Path(model.calibration))))
+        }
+        for digest in (digest for digest in blobs if (source.sha256, digest) not in self._counts):
+            samples = samples_in(source.info, Path(self.paths[digest]))
+            self._counts[source.sha256, digest] = sum(1 for _ in samples)
+        count = sum(self._counts[source.sha256, digest] for digest in blobs)
+        if count < 2:
+            raise BadInput(
+                f"{model.calibration} holds one sample, and another is needed to judge the result.\n"
+                "Save more rows, or give a folder of files. A few hundred samples are usual."
+            )
+        return Calibration(
+            tuple(map(blobs.__getitem__, sorted(blobs))), count, model.verify.atol, model.verify.rtol
+        )
 
     def verification(
         self, model: ModelConfig, source: Source, shapes: ResolvedProfiles

@@ -105,7 +105,9 @@ class Rewrites:
     node names to leave in fp32. `truncate` makes int64 and double inputs and outputs 32 bits wide, and
     doubles inside the graph floats. `unname_dims` are dimension names that do not mean "equal".
     `open_batch` are inputs whose fixed axis 0 becomes dynamic, `repairs` the passes that remove
-    obstacles, and `io_types` the inputs and outputs that get another precision.
+    obstacles, and `io_types` the inputs and outputs that get another precision. `quantised` is the
+    precision of a graph that is quantised: with `calibrate` by the farm, else beforehand. `precision`
+    is then that of the rest.
     """
 
     precision: str | None = None
@@ -115,3 +117,5 @@ class Rewrites:
     open_batch: tuple[str, ...] = ()
     repairs: tuple[str, ...] = ()
     io_types: tuple[tuple[str, str], ...] = ()
+    quantised: str | None = None
+    calibrate: bool = False

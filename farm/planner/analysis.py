@@ -14,4 +14,5 @@ def analysis_key(build: Build) -> str | None:
     shapes = analysis_shapes(model.source.info, build.recipe.profiles)
     samples = model.verify.samples[0] if model.verify else None
     rewrites = build.recipe.parts["rewrites"]
-    return hash_value([model.source.sha256, rewrites, shapes, samples, ANALYSIS_VERSION, REWRITE_VERSION])
+    request = [model.source.sha256, rewrites, shapes, samples, ANALYSIS_VERSION, REWRITE_VERSION]
+    return hash_value([*request, model.calibration.digest] if model.calibration else request)

@@ -15,6 +15,7 @@ from farm.graph.obstacles import repairs_for
 from farm.planner.io_types import io_types
 from farm.planner.plugins import TargetPlugins
 from farm.planner.profiles import ResolvedProfiles
+from farm.planner.quantisation import Calibration, can_calibrate, halves_the_rest
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.planner.requirements import Requirements
 from farm.planner.targets import ResolvedTarget
@@ -39,6 +40,7 @@ class ResolvedModel:
     verify: Verification | None = None
     metadata: dict[str, str] = field(default_factory=dict)
     plugins: dict[str, TargetPlugins] = field(default_factory=dict)
+    calibration: Calibration | None = None
 
     @property
     def name(self) -> str:
@@ -150,21 +152,29 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
     _require_true_precision(model)
     _require_known_types(model, target)
     options = _options(model, target)
-    halve = options.strongly_typed and model.precision != info.precision and model.precision not in QUANTISED
+    calibrate, quantised = model.calibration is not None, model.precision in QUANTISED
+    if quantised:
+        halve = halves_the_rest(config, info, calibrate=calibrate, strongly_typed=options.strongly_typed)
+    else:
+        halve = options.strongly_typed and model.precision != info.precision
+    half = ("fp16" if quantised else model.precision) if halve else None
     wide = info.doubles or any(tensor.dtype == "int64" for tensor in (*info.inputs, *info.outputs))
     ccs = () if target.config.ampere_plus else tuple(sorted({str(each.cc) for each in targets}, key=numbers))
-    measured = halve and model.precision == "fp16" and config.analyze
+    measured = calibrate or (half == "fp16" and config.analyze)
+    data = [model.calibration.digest] if model.calibration else []
     samples = model.verify.samples[0] if model.verify else None
     return Recipe(
         graph=model.source.sha256,
         rewrites=Rewrites(
-            precision=model.precision if halve else None,
-            keep_fp32=tuple(sorted(config.keep_fp32)) if halve else (),
+            precision=half,
+            keep_fp32=tuple(sorted(config.keep_fp32)) if halve or calibrate else (),
             truncate=config.truncate_long_and_double and bool(wide),
             unname_dims=model.shapes.unname_dims,
             open_batch=model.shapes.open_batch,
             repairs=repairs_for(info, target.runtime, target.version),
             io_types=io_types(config, info),
+            quantised=model.precision if quantised and (halve or calibrate) else None,
+            calibrate=calibrate,
         ),
         profiles=model.shapes.profiles,
         options=options,
@@ -173,25 +183,27 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
         compatibility=_compatibility(target),
         plugins=model.plugins_of(target).for_build,
         fixed=model.shapes.fixed,
-        analysis=hash_value([samples, ANALYSIS_VERSION]) if measured else None,
+        analysis=hash_value([samples, ANALYSIS_VERSION, *data]) if measured else None,
     )
 
 
 def _require_true_precision(model: ResolvedModel) -> None:
     info, precision, subject = model.source.info, model.precision, model.config.subject
     if precision in QUANTISED:
-        if precision not in info.quantised:
+        if precision not in info.quantised and not model.calibration:
+            own = "\nOr have the farm do it, with real inputs:  calibration: FILE.npz"
             raise BadInput(
                 f"{subject} asks for {precision}, but its graph is {info.precision}, not "
                 f"quantised to {precision}.\n"
                 "Quantise it first (NVIDIA's Model Optimizer can), then:  onnx: "
-                f"{{{precision}: quantised.onnx}}"
+                f"{{{precision}: quantised.onnx}}{own if can_calibrate(info, precision) else ''}"
             )
     elif info.precision not in (precision, "fp32"):
         raise BadInput(
             f"{subject} asks for {precision}, but its graph is {info.precision}; only an fp32 "
             "graph is converted.\n"
             f"Use:  precision: {info.precision}"
+            + ("\nFor fp16 around its quantised nodes, add:  float_precision: fp16" if info.quantised else "")
         )
 
 

@@ -12,7 +12,7 @@ from farm.errors import FarmError, Transient
 from farm.graph.info import GraphTensor, Source
 from farm.graph.passes.pipeline import rewritten
 from farm.planner.recipe import Recipe
-from farm.records import RTX, Analysis, BuildRecord, BuiltFor, EngineArtifact, Tensor
+from farm.records import RTX, Analysis, Blob, BuildRecord, BuiltFor, EngineArtifact, Tensor, ranges_of
 from farm.store import layout
 from farm.system.cuda import Gpu
 from farm.system.host import host_l4t, host_os
@@ -44,6 +44,10 @@ class BuildTask(Task[BuildRecord]):
     def kept_fp32(self) -> tuple[str, ...]:
         return self.analysis.kept_fp32 if self.analysis else ()
 
+    @property
+    def ranges(self) -> Blob | None:
+        return ranges_of(self.analysis)
+
     def place(self, record: BuildRecord) -> str:
         return build_place(self.recipe, self.requirements.version)
 
@@ -63,7 +67,8 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
 
         if doubt := confirm_rewrites(original, task.source, recipe.rewrites, recipe.profiles[0]):
             context.progress(Event("warning", f"{task.name}: {doubt}"))
-    graph = rewritten(original, task.source.sha256, recipe.rewrites, task.kept_fp32)
+    ranges = context.fetch(task.ranges, "ranges.json") if task.ranges else None
+    graph = rewritten(original, task.source.sha256, recipe.rewrites, task.kept_fp32, ranges)
     for plugin in recipe.plugins:
         context.fetch(plugin, plugin.name)
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]
@@ -100,7 +105,7 @@ def _convert(
         "valued": task.valued,
         "plugins": [plugin.name for plugin in recipe.plugins],
         "forward_compatible": recipe.compatibility.forward,
-        "network": hash_value([alike, task.kept_fp32]) if recipe.platform.runtime == RTX else None,
+        "network": hash_value([alike, str(graph)]) if recipe.platform.runtime == RTX else None,
     }
     return context.builder.call(
         context.toolchain,

@@ -16,7 +16,7 @@ from farm.graph.accuracy.reference import CheckReference, read_reference, withou
 from farm.records import RTX, Check, CheckRecord, Entry, Latency, Verification
 from farm.util.progress import Event
 from farm.worker.check import CheckTask, check_key
-from farm.worker.reference import REFERENCE_FILE, fetch_samples
+from farm.worker.reference import REFERENCE_FILE, fetch_ranges, fetch_samples
 from farm.worker.task_context import TaskContext
 
 Arrays = dict[str, NDArray[Any]]
@@ -99,7 +99,8 @@ def _reference(entry: Entry, task: CheckTask, context: TaskContext) -> CheckRefe
     graph, path = context.graph(task.source), context.folder / REFERENCE_FILE
     samples = fetch_samples(context, entry.verify or Verification())
     try:
-        write_reference(graph, task.source, entry.profiles, path, **samples)
+        ranges = fetch_ranges(context, entry.ranges)
+        write_reference(graph, task.source, entry.profiles, path, ranges=ranges, **samples)
     except GraphTooLarge as reason:
         return without_reference(graph, task.source, entry.profiles, str(reason), **samples)
     return read_reference(path)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from farm.errors import FarmError
 from farm.graph.info import Source
-from farm.records import Profile, ReferenceRecord, Verification
+from farm.records import Blob, Profile, ReferenceRecord, Verification
 from farm.store import layout
 from farm.util.progress import Event
 from farm.worker.task_context import TaskContext
@@ -20,11 +20,15 @@ def reference_place(key: str) -> str:
 
 @dataclass(frozen=True)
 class ReferenceTask(Task[ReferenceRecord]):
-    """Run a graph on the CPU at its profiles' shapes. Every precision and GPU is checked against that."""
+    """Run a graph on the CPU at its profiles' shapes. Every precision and GPU is checked against that.
+
+    Only an engine that the farm quantised has one of its own, made with its `ranges`.
+    """
 
     source: Source
     profiles: tuple[Profile, ...]
     verify: Verification
+    ranges: Blob | None = None
 
     def place(self, record: ReferenceRecord) -> str:
         return reference_place(self.key)
@@ -34,13 +38,18 @@ class ReferenceTask(Task[ReferenceRecord]):
 
         context.progress(Event("reference", self.name))
         graph, path = context.graph(self.source), context.folder / REFERENCE_FILE
-        note = write_reference(graph, self.source, self.profiles, path, **fetch_samples(context, self.verify))
+        samples, ranges = fetch_samples(context, self.verify), fetch_ranges(context, self.ranges)
+        note = write_reference(graph, self.source, self.profiles, path, ranges=ranges, **samples)
         context.require_unchanged(self.source, graph)
         context.free()
         blob = context.upload(path, self.name, private=True)
         return ReferenceRecord(
             key=self.key, source=self.source.sha256, reference=blob, samples=self.verify.samples[0], note=note
         )
+
+
+def fetch_ranges(context: TaskContext, ranges: Blob | None) -> Path | None:
+    return context.fetch(ranges, "ranges.json") if ranges else None
 
 
 def fetch_samples(context: TaskContext, verify: Verification) -> dict[str, Path | None]:

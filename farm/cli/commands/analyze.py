@@ -1,6 +1,7 @@
 """`farm analyze`."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from textwrap import indent
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from farm.api.analyze import AnalysisReport, AnalyzeResult, analyze
 from farm.cli.building import PLAN, RUN, WHAT, interruptible, with_options
 from farm.cli.common import Outcome, plain, print_table, say
 from farm.cli.display import showing_progress
+from farm.records import Quantisation
 
 _SHOWN_NODES = 40
 _OPTIONS = {
@@ -41,16 +43,30 @@ def _row(report: AnalysisReport) -> list[object]:
     return [*row, analysis.inputs, len(analysis.kept_fp32), errors or "-"]
 
 
+def _listed(nodes: tuple[str, ...]) -> str:
+    more = f" and {len(nodes) - _SHOWN_NODES} more, which --json lists" if len(nodes) > _SHOWN_NODES else ""
+    return ", ".join(nodes[:_SHOWN_NODES]) + more
+
+
+def _describe(found: Quantisation) -> Iterator[str]:
+    yield f"Layers quantised: {found.layers} of {found.layers + len(found.unquantised)}"
+    yield f"Samples: {found.calibrated_on} to calibrate, {found.judged_on} held out"
+    yield f"RMS error on those held out: {', '.join(f'{name} {rms:.2%}' for name, rms in found.rms.items())}"
+    if found.unquantised:
+        yield f"Left unquantised: {_listed(found.unquantised)}"
+
+
 def _show(result: AnalyzeResult) -> None:
     headings = ("model", "precision", "status", "inputs", "kept in fp32", "largest error")
     print_table(headings, map(_row, result.analyses))
     for report in result.analyses:
         kept = report.analysis.kept_fp32 if report.analysis else ()
-        more = f" and {len(kept) - _SHOWN_NODES} more, which --json lists" if len(kept) > _SHOWN_NODES else ""
+        quantisation = report.analysis and report.analysis.quantisation
         lines = [
             report.reason and f"Skipped: {report.reason}.",
             report.analysis and report.analysis.note,
-            kept and f"Kept in fp32: {', '.join(kept[:_SHOWN_NODES])}{more}",
+            *(_describe(quantisation) if quantisation else ()),
+            kept and f"Kept in fp32: {_listed(kept)}",
             report.path and f"Written to {report.path}",
         ]
         if text := "\n".join(str(line) for line in lines if line):

@@ -15,6 +15,7 @@ from farm.planner.requirements import Requirements
 from farm.records import AnalysisRecord
 from farm.util.progress import Event
 from farm.worker.analysis import AnalysisTask, analysis_place
+from farm.worker.quantisation import QuantisationTask
 from farm.worker.tasks import Completed, Estimate, Result
 
 # Builds wait for an analysis, so it goes before them however long they are.
@@ -75,7 +76,7 @@ def _task(key: str, state: BuildState) -> AnalysisTask:
     model, recipe = state.build.model, state.build.recipe
     assert recipe is not None
     source = model.source
-    return AnalysisTask(
+    request = (
         key,
         f"{model.name} {model.precision}",
         Requirements(None),
@@ -85,6 +86,7 @@ def _task(key: str, state: BuildState) -> AnalysisTask:
         analysis_shapes(source.info, recipe.profiles),
         model.verify.private_inputs if model.verify else None,
     )
+    return QuantisationTask(*request, model.calibration) if model.calibration else AnalysisTask(*request)
 
 
 def _queue(run: SubmitRun, task: AnalysisTask) -> None:
@@ -104,9 +106,9 @@ def _ended(run: SubmitRun, task: AnalysisTask, result: Result[AnalysisRecord]) -
             _take(state, result.record)
         elif state.status == "to-build" and state.build.recipe and state.build.recipe.analysis:
             state.awaited_analysis = None
-            cause = (
-                f"Its analysis did not finish: {result.error}\nTo build it unmeasured, add:  analyze: false"
-            )
+            cause = f"Its analysis did not finish: {result.error}"
+            if not state.build.model.calibration:
+                cause += "\nTo build it unmeasured, add:  analyze: false"
             state.refuse(replace(result, error=cause))
         else:
             # This engine's bytes do not depend on the analysis, and its entry will show none.

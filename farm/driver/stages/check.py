@@ -6,6 +6,7 @@ from dataclasses import replace
 from farm.compat.failures import narrowed, what_is_left
 from farm.driver.results import FINISHED, BuildState
 from farm.driver.run import SubmitRun
+from farm.records import ranges_of
 
 
 def check(run: SubmitRun) -> None:
@@ -35,7 +36,8 @@ def prepare_reference(run: SubmitRun, state: BuildState) -> None:
     """Have the reference made during the build, if a GPU is at hand to check the engine."""
     model, ccs = state.build.model, {*state.ccs, *state.build.requirements.ccs}
     if any(gpu.cc in ccs for node in run.pools.gpu_nodes() for gpu in node.gpus):
-        run.references.request(model.name, model.source, model.shapes.profiles, model.verify)
+        ranges = ranges_of(state.analysis)
+        run.references.request(model.name, model.source, model.shapes.profiles, model.verify, ranges=ranges)
 
 
 def queue_checks(run: SubmitRun, states: Iterable[BuildState]) -> None:

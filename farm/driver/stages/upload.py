@@ -1,4 +1,4 @@
-"""Putting side files, plugins and samples into the store, before any worker or manifest names them."""
+"""Putting side files, plugins, samples and calibration data into the store, before anything names them."""
 
 from pathlib import Path
 
@@ -18,6 +18,7 @@ def upload_files(resolved: ResolvedSubmit, store: Store) -> None:
         files += (*plugins.for_build, *plugins.shipped)
     verified = (model.verify for model in resolved.models if model.verify)
     samples = [blob for each in verified for blob in (each.private_inputs, each.private_outputs) if blob]
+    samples += (blob for model in resolved.models if model.calibration for blob in model.calibration.files)
     for blobs, private in ((files, False), (samples, True)):
         for digest in store.missing(blobs, private=private):
             path = Path(resolved.uploads[digest])

@@ -13,7 +13,7 @@ from farm.graph.accuracy.fp16_search import keep_in_fp32
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
 from farm.graph.accuracy.rounding_trials import RoundingTrials
-from farm.graph.accuracy.sample_files import read_inputs
+from farm.graph.accuracy.sample_files import Arrays, read_inputs
 from farm.graph.accuracy.shapes import AnalysisShapes, Shapes
 from farm.graph.accuracy.soundness import refuse_impossible_shapes, refuse_nan_weights
 from farm.graph.accuracy.source_graph import SourceGraph, SourceRun
@@ -27,7 +27,12 @@ _FP16_EDGES = 2
 
 
 def analyze_graph(
-    graph: Path, source: Source, rewrites: Rewrites, shapes: AnalysisShapes, *, samples: Path | None = None
+    graph: Path,
+    source: Source,
+    rewrites: Rewrites,
+    shapes: AnalysisShapes,
+    *,
+    samples: Path | Arrays | None = None,
 ) -> GraphAnalysis:
     """Run the graph at `graph` on the CPU. Only with `rewrites.precision` fp16 are any nodes kept.
 
@@ -48,7 +53,8 @@ def analyze_graph(
     runs, notes = [], []
     if samples:
         try:
-            runs.append(original.run("samples", [read_inputs(info, samples)]))
+            given = read_inputs(info, samples) if isinstance(samples, Path) else samples
+            runs.append(original.run("samples", [given]))
         except CannotRun as reason:
             notes.append(f"The samples were left out: {reason}.")
     maker = InputMaker(info, input_domains(graph), runs[0].inputs if runs else None)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import GraphInfo, Source
 from farm.graph.passes.mixed_precision import named_nodes
 from farm.graph.passes.pipeline import rewrite_errors
+from farm.graph.passes.quantise import Quantiser, read_ranges
 from farm.graph.passes.truncate import truncate
 from farm.records import Profile
 from farm.util.files import replacing
@@ -53,12 +54,20 @@ def write_reference(
     *,
     inputs: Path | None = None,
     outputs: Path | None = None,
+    ranges: Path | None = None,
 ) -> str:
-    """Compute a reference, save it and give its note. Raises `GraphTooLarge` if memory is short here."""
+    """Compute a reference, save it and give its note. Raises `GraphTooLarge` if memory is short here.
+
+    With `ranges` it is that of the graph as the farm quantised it, which clips what lies beyond them.
+    """
     require_memory(source)
     with rewrite_errors(graph):
         model, weights = lazy_weights.load(graph)
         model = named_nodes(model)
+        if ranges:
+            precision, layers = read_ranges(ranges)
+            model = Quantiser(model, weights, precision).quantised(layers)
+            source = replace(source, info=replace(source.info, quantised=(precision,)))
     try:
         original = _source_graph(model, weights, source.info)
     except CannotRun as reason:

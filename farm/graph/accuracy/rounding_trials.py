@@ -30,7 +30,7 @@ class RoundingTrials:
         self._path, self._model, self._weights = path, model, weights
         self._rewrites, self._original = rewrites, original
         self.is_fp16 = rewrites.precision == "fp16"
-        self.precision = (
+        self.precision = rewrites.quantised or (
             "bf16" if "bf16" in (rewrites.precision, *dict(rewrites.io_types).values()) else "fp16"
         )
 

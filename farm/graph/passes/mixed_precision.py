@@ -20,7 +20,7 @@ _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 # Large enough to swallow a score as the fp32 mask does, with room left to add that score and to
 # scale by log2(e), as softmax kernels do.
 _MASK_LIMITS = {ir.DataType.FLOAT16: 40_000.0, ir.DataType.BFLOAT16: 1e30}
-_KEEP = "farm.keep_fp32"
+KEEP = "farm.keep_fp32"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def to_half(
     ids, kept = _node_ids(model), set(kept_fp32)
     if unknown := kept - set(ids.values()):
         raise FarmError(f'The analysis keeps node "{min(unknown)}" in fp32, but the graph has no such node.')
-    _apply(model, choose(model, weights, dtype, lambda n: n.doc_string == _KEEP or ids[n] in kept), dtype)
+    _apply(model, choose(model, weights, dtype, lambda n: n.doc_string == KEEP or ids[n] in kept), dtype)
     _drop_unused_constants(model)
     return ir.serde.serialize_model(model)
 
@@ -55,7 +55,7 @@ def to_half(
 def half_nodes(proto: onnx.ModelProto, weights: Weights, keep_fp32: tuple[str, ...]) -> list[HalfNode]:
     """The nodes that `to_half` puts in fp16 unless an analysis keeps them, in the graph's order."""
     model = _typed(_flattened(proto, keep_fp32), ir.DataType.FLOAT16)
-    choice = choose(model, weights, ir.DataType.FLOAT16, lambda node: node.doc_string == _KEEP)
+    choice = choose(model, weights, ir.DataType.FLOAT16, lambda node: node.doc_string == KEEP)
     # Masked scores are huge only in fp32: the rewrite clamps the mask.
     masked: set[ir.Value | None] = set()
     nodes = []
@@ -75,9 +75,12 @@ def half_nodes(proto: onnx.ModelProto, weights: Weights, keep_fp32: tuple[str, .
     return nodes
 
 
-def named_nodes(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """The model sorted and without local functions, as `to_half` sees it, each node named by its id."""
-    model = _inlined(proto, ())
+def named_nodes(proto: onnx.ModelProto, keep_fp32: tuple[str, ...] = ()) -> onnx.ModelProto:
+    """The model sorted and without local functions, as `to_half` sees it, each node named by its id.
+
+    The nodes that `keep_fp32` names get `KEEP` as their doc string, which `to_half` honours.
+    """
+    model = _inlined(proto, keep_fp32)
     for node, name in _node_ids(model).items():
         node.name = name
     return ir.serde.serialize_model(model)
@@ -114,8 +117,8 @@ def _inlined(proto: onnx.ModelProto, keep_fp32: tuple[str, ...]) -> ir.Model:
         InlinePass()(model)
     # Inlining hands a call's metadata to its nodes; ONNX's opset converter keeps only doc strings.
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        if node.metadata_props.pop(_KEEP, None):
-            node.doc_string = _KEEP
+        if node.metadata_props.pop(KEEP, None):
+            node.doc_string = KEEP
     return model
 
 
@@ -124,7 +127,7 @@ def _mark(nodes: list[ir.Node], pattern: str) -> None:
     if not found:
         raise BadInput(unmatched_message(pattern, nodes))
     for node in found:
-        node.metadata_props[_KEEP] = "true"
+        node.metadata_props[KEEP] = "true"
 
 
 def _typed(proto: onnx.ModelProto, dtype: ir.DataType) -> ir.Model:

@@ -10,7 +10,7 @@ from farm.errors import FarmError
 from farm.graph.passes.edit import operator
 from farm.graph.walk import all_graphs, all_nodes, default_opset
 
-_IR_VERSIONS = {13: 7, 22: 10}
+_IR_VERSIONS = {13: 7, 19: 9, 22: 10}
 
 
 @cache
@@ -44,7 +44,11 @@ def allows(op_type: str, opset: int, parameter: str, dtype: ir.DataType) -> bool
 def for_bfloat16(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model in an operator set whose matrix products, and convolutions if any, take bf16."""
     convolves = any(node.op_type == "Conv" for node in all_nodes(model))
-    old, new = default_opset(model), 22 if convolves else 13
+    return raise_opset(model, 22 if convolves else 13, "bf16")
+
+
+def raise_opset(model: onnx.ModelProto, new: int, purpose: str) -> onnx.ModelProto:
+    old = default_opset(model)
     if old == 0 or old >= new:
         return model
     try:
@@ -54,7 +58,7 @@ def for_bfloat16(model: onnx.ModelProto) -> onnx.ModelProto:
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         cause = str(error).strip().splitlines()[0].rpartition("failed: ")[2].rstrip(".")
         raise FarmError(
-            f"bf16 needs opset {new}, and the graph cannot be raised from {old}: {cause}. "
+            f"{purpose} needs opset {new}, and the graph cannot be raised from {old}: {cause}. "
             f"Export it with opset {new}, or build fp16."
         ) from error
     if old < 10:

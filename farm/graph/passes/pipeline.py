@@ -13,7 +13,7 @@ from farm.graph.info import REWRITE_VERSION, Rewrites
 from farm.graph.inspect import read_summary
 from farm.util.extras import require
 from farm.util.files import TEMPORARY_PREFIX, cache_root
-from farm.util.hashing import fingerprint, hash_value
+from farm.util.hashing import fingerprint, hash_file, hash_value
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -23,19 +23,28 @@ if TYPE_CHECKING:
 _GRAPH_FILE = "model.onnx"
 
 
-def rewritten(path: Path, source_sha256: str, rewrites: Rewrites, kept_fp32: Collection[str] = ()) -> Path:
+def rewritten(
+    path: Path,
+    source_sha256: str,
+    rewrites: Rewrites,
+    kept_fp32: Collection[str] = (),
+    ranges: Path | None = None,
+) -> Path:
     """The graph at `path` after `rewrites`, with any external data beside it.
 
-    `kept_fp32` has the nodes that an analysis of the same graph and rewrites keeps out of fp16.
+    `kept_fp32` has the nodes that an analysis of the same graph and rewrites keeps out of fp16, and
+    `ranges` is the file that it wrote for a graph that the farm quantises.
     """
     if rewrites == Rewrites():
         return path
     request = {"source": source_sha256, "rewrites": asdict(rewrites), "version": REWRITE_VERSION}
+    assert bool(ranges) == rewrites.calibrate
+    request |= {"ranges": hash_file(ranges)} if ranges else {}
     key = hash_value(request | {"kept": sorted(kept_fp32)} if kept_fp32 else request)
     result = cache_root() / "rewrites" / key / _GRAPH_FILE
     if not result.is_file():
         try:
-            _make_once(path, rewrites, kept_fp32, result)
+            _make_once(path, rewrites, kept_fp32, ranges, result)
         except OSError as error:
             raise FarmError(
                 f"{path}: cannot be rewritten into {result.parent.parent}: {error}. "
@@ -48,7 +57,9 @@ def _fingerprints(files: list[Path]) -> list[list[int] | None]:
     return [fingerprint(file) if file.exists() else None for file in files]
 
 
-def _make_once(path: Path, rewrites: Rewrites, kept_fp32: Collection[str], result: Path) -> None:
+def _make_once(
+    path: Path, rewrites: Rewrites, kept_fp32: Collection[str], ranges: Path | None, result: Path
+) -> None:
     from filelock import FileLock
 
     before = _fingerprints([path])
@@ -65,7 +76,7 @@ def _make_once(path: Path, rewrites: Rewrites, kept_fp32: Collection[str], resul
             shutil.rmtree(leftover, ignore_errors=True)
         draft.mkdir()
         try:
-            _rewrite(path, rewrites, kept_fp32, draft / _GRAPH_FILE)
+            _rewrite(path, rewrites, kept_fp32, ranges, draft / _GRAPH_FILE)
             # Other weights under this source's hash would go into every later build of it.
             if _fingerprints([path, *data]) != before:
                 raise Transient(f"{path} changed while it was being rewritten.")
@@ -74,13 +85,15 @@ def _make_once(path: Path, rewrites: Rewrites, kept_fp32: Collection[str], resul
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def _rewrite(path: Path, rewrites: Rewrites, kept_fp32: Collection[str], destination: Path) -> None:
+def _rewrite(
+    path: Path, rewrites: Rewrites, kept_fp32: Collection[str], ranges: Path | None, destination: Path
+) -> None:
     require("build", "onnx", "onnx_ir")
     from farm.graph import lazy_weights
 
     with rewrite_errors(path):
         model, weights = lazy_weights.load(path)
-        model = apply_precision(prepare(model, weights, rewrites), weights, rewrites, kept_fp32)
+        model = apply_precision(prepare(model, weights, rewrites), weights, rewrites, kept_fp32, ranges)
         weights.save(model, destination)
 
 
@@ -103,12 +116,20 @@ def prepare(model: "ModelProto", weights: "Weights", rewrites: Rewrites) -> "Mod
 
 
 def apply_precision(
-    model: "ModelProto", weights: "Weights", rewrites: Rewrites, kept_fp32: Collection[str]
+    model: "ModelProto",
+    weights: "Weights",
+    rewrites: Rewrites,
+    kept_fp32: Collection[str],
+    ranges: Path | None = None,
 ) -> "ModelProto":
     """The passes that round. They leave `model` as it is: an analysis tries them again and again."""
-    from farm.graph.passes import io_precision, mixed_precision
+    from farm.graph.passes import io_precision, mixed_precision, quantise
 
-    if rewrites.precision:
+    if rewrites.quantised:
+        half = bool(rewrites.precision)
+        quantiser = quantise.Quantiser(model, weights, rewrites.quantised, rewrites.keep_fp32, half=half)
+        model = quantiser.rewrite(quantise.read_ranges(ranges)[1] if ranges else {}, kept_fp32)
+    elif rewrites.precision:
         model = mixed_precision.to_half(model, weights, rewrites.precision, rewrites.keep_fp32, kept_fp32)
     if rewrites.io_types:
         model = io_precision.set_io_types(model, dict(rewrites.io_types))
