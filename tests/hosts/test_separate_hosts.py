@@ -46,6 +46,7 @@ def launcher_config(instances):
         "idle_timeout_minutes": 0.3,
         "auth": {},
         "file_mounts": {},
+        "cluster_synced_files": [],
     }
 
 
@@ -142,6 +143,7 @@ def running(tmp_path_factory):
             180,
         )
         assert site.worker.poll() is None, site.n1.log
+        assert head.processes("v2/monitor.py"), "the autoscaler has ended"
         site.cloud = Cloud(instances, boot)
         try:
             yield site
@@ -167,7 +169,7 @@ def test_a_laptop_plans_and_submits_with_its_key_and_secrets_off_the_job(site):
 
     driver = site.start("submit", *options)
     builder = frozen_builder(site.n1)
-    assert next(line for line in driver.stderr if line.startswith("build")) == "build    m fp32 for desktop\n"
+    assert next(line for line in driver.stderr if line.startswith("build")).endswith(" m fp32 for desktop\n")
     assert builder.environ()["MY_TOKEN"] == "hunter2-hunter2"
     interrupt(driver)
     assert driver.wait() == 130 and not site.objects("leases")

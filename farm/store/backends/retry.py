@@ -177,7 +177,7 @@ class RetryingBackend(Backend):
 
     def delete(self, key: str) -> None:
         if key.startswith(layout.LEASES):
-            return briefly(lambda: self.inner.delete(key), self.url)
+            return self.inner.delete(key)
         return self._retried(lambda: self.inner.delete(key))
 
     def move(self, key: str, destination: str) -> None:
