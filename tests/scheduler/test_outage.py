@@ -15,8 +15,6 @@ from farm.errors import StoreUnavailable
 from farm.planner.requirements import Requirements
 from farm.scheduler.pool import LocalPool
 from farm.scheduler.scheduler import Scheduler
-from farm.store.backends.retry import RetryingBackend
-from farm.store.store import open_backend
 from farm.util.progress import silent
 from farm.worker.options import RunOptions
 from farm.worker.settings import RunSettings
@@ -79,16 +77,6 @@ def test_a_kept_engine_that_was_damaged_is_built_again(proxy):
     engine.write_bytes(engine.read_bytes()[::-1])
     proxy.rule, events = lambda *request: None, []
     assert farm.build(progress=events.append).ok and len(started(events)) == 1 and farm.fsck().ok
-
-
-def test_patience_is_spent_once_for_an_outage_and_hints_get_none(proxy, s3_url):
-    backend, proxy.rule = RetryingBackend(open_backend(s3_url)), lambda *request: 503
-    counts = []
-    for key in ("hints/a", "builds/a", "builds/b"):
-        with pytest.raises(StoreUnavailable):
-            backend.read(key)
-        counts.append(sum(path.endswith(key) for _, path in proxy.requests))
-    assert counts[0] == 1 and counts[2] <= 1
 
 
 def test_ctrl_c_ends_the_wait_for_the_store(proxy):

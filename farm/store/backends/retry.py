@@ -40,7 +40,7 @@ def briefly(call: Callable[[], T], url: str) -> T:
 class RetryingBackend(Backend):
     """A back end that tries each call again until an outage has lasted `FARM_STORE_PATIENCE` (2m).
 
-    After that, calls fail at once for a while, since a silent server makes each try slow.
+    After that a call gets one try, or none while the last one, to a silent server, was slow and recent.
     The probe and the lease with which a writer begins are tried once, so that a wrong address is
     reported at once. A lease is renewed on a clock of its own, and hints are not worth waiting for.
     """
@@ -84,7 +84,7 @@ class RetryingBackend(Backend):
         since, self._last_failure = self._down_since or silent_since, now
         pause = min(_FIRST_PAUSE + now - since, _LONGEST_PAUSE)
         if now + pause > since + self._patience or self._interrupted.wait(pause):
-            self._given_up = error, now + min(self._patience, _LONGEST_PAUSE)
+            self._given_up = error, now + min(now - silent_since, _LONGEST_PAUSE)
             raise error
 
     def _retried(self, call: Callable[[], T], last_sign: Callable[[], float] = float) -> T:

@@ -50,7 +50,9 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def backend(clock):
-    return RetryingBackend(Breaking(Path("store")))
+    backend = RetryingBackend(Breaking(Path("store")))
+    backend._interrupted.wait = clock.sleep
+    return backend
 
 
 def test_transfers_go_on_where_they_broke_and_count_each_byte_once(backend):
@@ -79,8 +81,21 @@ def test_patience_is_counted_for_the_outage_and_starts_anew_after_it(backend, cl
     assert backend.read("a/b").data == b"new"
 
 
-def test_a_lease_is_tried_once(backend, clock):
+def test_a_silent_store_is_not_asked_again_at_once_and_a_later_outage_gets_new_patience(backend, clock):
+    fail, backend.inner.faults = backend.inner._fault, 1000
+    backend.inner._fault = lambda: (clock.sleep(80), fail())
+    for _ in range(3):
+        with pytest.raises(StoreUnavailable):
+            backend.write("a/b", b"")
+    assert backend.inner.faults == 998
+    clock.sleep(3600)
+    backend.inner.faults = 1
+    backend.write("a/b", b"")
+
+
+@pytest.mark.parametrize("key", ["leases/mine.json", "hints/durations.json"])
+def test_leases_and_hints_are_tried_once(backend, clock, key):
     backend.inner.faults = 1
     with pytest.raises(StoreUnavailable):
-        backend.write("leases/mine.json", b"")
+        backend.write(key, b"")
     assert clock.now == 1.0
