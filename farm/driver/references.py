@@ -54,9 +54,8 @@ class References:
         self._runner.add(task, ended, again=True)
 
     def _look_up(self, key: str) -> Blob | None:
-        """One that lacks outputs, as for want of memory, is worth another try."""
         place = reference_place(key)
         record = self._cache.read(ReferenceRecord, [place]).get(place)
-        if record is None or record.note or self._cache.store.missing([record.reference], private=True):
+        if record is None or self._cache.store.missing([record.reference], private=True):
             return None
         return record.reference
