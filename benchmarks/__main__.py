@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from farm.builder.toolchain import find_gpus
@@ -17,6 +18,9 @@ NEEDS = {
     "simulation": None,
     "scaling": None if host_cpus() >= 16 else "16 cores",
     "runtime": None if find_gpus() else "a GPU",
+    "engines": None
+    if find_gpus() and all(map(find_spec, ("torch", "timm", "transformers")))
+    else "a GPU, torch, timm and transformers",
 }
 
 for name in sys.argv[1:]:

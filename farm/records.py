@@ -78,6 +78,8 @@ class Range(Value):
 
 
 Profile = dict[str, Range]
+# By input, its shape, or for a shape tensor its values.
+Shapes = dict[str, tuple[int, ...]]
 
 
 class SourceRef(Value):
@@ -126,6 +128,12 @@ class Latency(Value):
     p99: float
 
 
+class HotLatency(Latency):
+    """The time of one inference at the shapes of an exact profile."""
+
+    shapes: Shapes
+
+
 class Check(Value):
     """What one GPU found when it ran an engine. `note` says what was left unchecked, and why.
 
@@ -140,6 +148,7 @@ class Check(Value):
     inputs: InputKind | None = None
     errors: dict[str, Deviation] = {}
     latency_ms: Latency | None = None
+    hot_latency_ms: tuple[HotLatency, ...] = ()
     device_memory: int | None = None
     kernel_cache: Blob | None = None
     note: str = ""
@@ -176,6 +185,29 @@ class Analysis(Value):
 
 def ranges_of(analysis: Analysis | None) -> Blob | None:
     return analysis.quantisation.ranges if analysis and analysis.quantisation else None
+
+
+class Trial(Value):
+    """One candidate of a tuning: its median time at each of the shapes, and in `note` why it was out."""
+
+    name: str
+    key: str | None = None
+    size: int | None = None
+    latency_ms: tuple[float, ...] = ()
+    note: str = ""
+
+
+class Tuning(Value):
+    """The candidates that were timed for an entry, the plain one first, and the name of the chosen one.
+
+    `noise` is the share by which one had to be faster to count as faster.
+    """
+
+    gpu: str
+    chosen: str
+    shapes: tuple[Shapes, ...]
+    noise: float
+    candidates: tuple[Trial, ...]
 
 
 class Verification(Value):
@@ -257,6 +289,7 @@ class Entry(EngineArtifact):
     imported: bool = False
     stale: bool = False
     batch_axis: bool = False
+    tuning: Tuning | None = None
 
     @property
     def slot(self) -> Slot:
@@ -396,6 +429,24 @@ class ReferenceRecord(KeyedRecord):
     reference: Blob
     samples: Digest | None = None
     note: str = ""
+
+
+class EngineTiming(Value):
+    """An engine's median time at each shape, or the `error` that kept it from running.
+
+    `spread` is the interquartile range of its rounds, as a share of their median.
+    """
+
+    latency_ms: tuple[float, ...] = ()
+    spread: float = 0.0
+    error: str = ""
+
+
+class TimingRecord(KeyedRecord):
+    """The times of several engines of a graph, by their hashes, as one GPU ran them in turn."""
+
+    gpu: str
+    engines: dict[str, EngineTiming]
 
 
 class LogRecord(Record):

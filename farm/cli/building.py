@@ -46,6 +46,9 @@ PLAN = {
     "trt_same_cc_compatible": _option(bool, "By default, build engines for every GPU of the same CC."),
     "upgrade": _flag("--upgrade", "Move partial versions to the newest TensorRT found."),
     "rebuild": _flag("--rebuild", "Build even what is cached."),
+    "tune": _option(
+        bool | None, "Publish the fastest of several builds, or the plain one.", "--tune/--no-tune"
+    ),
     "compilation_mode": _option(
         str, "auto takes a local toolchain, else an image.", metavar="auto|container|python"
     ),

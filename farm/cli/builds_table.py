@@ -12,6 +12,7 @@ from farm.cli.common import Outcome, plain, print_table, say
 from farm.cli.display import showing_progress
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_levels
+from farm.deploy.tuning_summary import describe_tuning
 from farm.driver.results import FINISHED, BuildReport, SubmitResult
 from farm.store.store import store_url
 from farm.util.text import format_size, precision_title
@@ -61,6 +62,12 @@ def show_builds(result: SubmitResult, store: str | None = None, planned: bool = 
     for note in dict.fromkeys(_note(build) for build in result.builds):
         if note:
             say(note)
+    for build in result.builds:
+        subject = f"{_title(build)} {build.precision} for {', '.join(build.targets)}"
+        if build.tuning:
+            say(f"Tuned {subject}: {describe_tuning(build.tuning)}.")
+        elif build.untuned:
+            say(f"Not tuned{' yet' if planned else ''}: {subject}: {build.untuned}.")
     sys.stdout.flush()
     _show_errors(result.builds, store)
     counts = ", ".join(

@@ -142,6 +142,16 @@ def _by_input(value: object) -> object:
     return {name: _without_name(name, item) for name, item in value.items()}
 
 
+def _hot_shapes(value: object) -> list[dict[str, tuple[int, ...]]]:
+    shapes = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        named = _by_input(item)
+        if not isinstance(named, dict) or not named:
+            raise BadInput("give each hot shape by dimension or input, like {batch: 1} or {x: [1, 3, 8, 8]}.")
+        shapes.append({str(name): _integers(sizes) for name, sizes in named.items()})
+    return shapes
+
+
 def _float_precision(value: object) -> str:
     if (precision := clean_precision(_text(value))) not in ("fp32", "fp16", "bf16"):
         raise BadInput(f"an input or output can be fp32, fp16 or bf16, not {precision}.")
@@ -213,5 +223,11 @@ Dim = Annotated[tuple[int, int, int] | str, cleaned(clean_dim), _schema(_WORD, _
 Shapes = Annotated[Span, cleaned(lambda value: _three(value, _sizes)), _RANGED]
 Values = Annotated[Span, cleaned(lambda value: _three(value, _integers)), _RANGED]
 _BY_INPUT = _schema({"type": "object", "additionalProperties": _RANGED.json_schema}, _WORD, _LIST)
+_HOT = {"type": "object", "additionalProperties": _SOME.json_schema}
+HotShapes = Annotated[
+    tuple[dict[str, tuple[int, ...]], ...],
+    cleaned(_hot_shapes),
+    _schema(_HOT, _WORD, {"type": "array", "items": {"anyOf": [_HOT, _WORD]}}),
+]
 ShapesByInput = Annotated[dict[str, Shapes], cleaned(_by_input), _BY_INPUT]
 ValuesByInput = Annotated[dict[str, Values], cleaned(_by_input), _BY_INPUT]

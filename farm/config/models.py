@@ -100,6 +100,10 @@ class ModelConfig(NamedConfig, ProfileConfig):
     )
     precision: fields.Precisions = Field((), description="Preferred first. Default: as the graph is.")
     profiles: tuple[ProfileConfig, ...] = ()
+    hot: fields.HotShapes = Field((), description="Shapes that each get an exact profile, like {batch: 1}.")
+    tune: bool | None = Field(
+        None, description="Publish the fastest of several builds; false: the plain one."
+    )
     io_precision: dict[str, fields.FloatPrecision] = Field(
         {}, description="The type of float inputs and outputs, by name or pattern."
     )

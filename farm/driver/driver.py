@@ -8,12 +8,14 @@ from farm.driver.pools import Pools
 from farm.driver.resolve import ResolvedSubmit
 from farm.driver.results import BuildState, SubmitResult
 from farm.driver.run import SubmitRun
+from farm.driver.slower_precisions import warn_of_slower_precisions
 from farm.driver.stages.analyze import analyze, look_up_analyses
 from farm.driver.stages.build import build, queue_builds, refuse_unsettled
 from farm.driver.stages.check import check, judge
 from farm.driver.stages.look_up import look_up
 from farm.driver.stages.plan import plan, plan_again
 from farm.driver.stages.publish import publish
+from farm.driver.stages.tune import tune
 from farm.driver.stages.upload import upload
 from farm.planner.requirements import Requirements
 from farm.store.channels import read_channel, require_trusted, require_writable
@@ -38,7 +40,17 @@ def follow_nodes(run: SubmitRun) -> None:
 
 _TO_THE_QUEUE: tuple[Stage, ...] = (look_up, refuse_unsettled, look_up_analyses, analyze, queue_builds)
 PLAN_STAGES: tuple[Stage, ...] = (plan, look_up, look_up_analyses, judge)
-SUBMIT_STAGES: tuple[Stage, ...] = (plan, upload, *_TO_THE_QUEUE, follow_nodes, build, check, publish)
+SUBMIT_STAGES: tuple[Stage, ...] = (
+    plan,
+    upload,
+    *_TO_THE_QUEUE,
+    follow_nodes,
+    build,
+    tune,
+    check,
+    publish,
+    warn_of_slower_precisions,
+)
 
 
 def run_plan(

@@ -97,6 +97,10 @@ class Pools:
             self._progress(Event("warning", f"{error} No further checks were made."))
             return []
 
+    @property
+    def is_reachable(self) -> bool:
+        return not self._unreachable
+
     def await_gpu_nodes(self) -> None:
         """Give GPU nodes that are slow to answer their probe the chance to make a check."""
         if self.is_remote and not self._unreachable:

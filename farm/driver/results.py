@@ -9,7 +9,7 @@ from farm.graph.info import Rewrites
 from farm.planner.batch_axis import has_batch_axis
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
-from farm.records import Analysis, EngineArtifact, Entry, InputKind, SourceRef, Value
+from farm.records import Analysis, EngineArtifact, Entry, InputKind, SourceRef, Tuning, Value
 from farm.worker.tasks import Failed, Unschedulable
 
 Status = Literal["to-build", "built", "cached", "failed", "unschedulable", "external", "skipped"]
@@ -21,7 +21,8 @@ FAILURES = ("failed", "unschedulable")
 class BuildReport:
     """What became of one build. `reason` says why it is not cached, or skipped. `log` is for `farm logs`.
 
-    `repairs` are the passes that let TensorRT take the graph. `weights` is that of its entries.
+    `repairs` are the passes that let TensorRT take the graph. `weights` and `tuning` are those of its
+    entries. `untuned` says why a build that was to be tuned is not, or not yet.
     """
 
     model: str
@@ -44,6 +45,8 @@ class BuildReport:
     analysis: Analysis | None = None
     weights: str | None = None
     repairs: tuple[str, ...] = ()
+    tuning: Tuning | None = None
+    untuned: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,12 +83,17 @@ def _listed(value: Any) -> Any:
     return [_listed(item) for item in value] if isinstance(value, tuple) else value
 
 
+def _request(recipe: Recipe) -> dict[str, str]:
+    return {name: digest[:12] for name, digest in recipe.parts.items()}
+
+
 @dataclass(eq=False)
 class BuildState:
     """A build on its way through a submit. `entries` are the slots that its engine would fill.
 
     `released` is what the checks leave of them. `awaited_analysis` is the key of one that it still lacks,
-    and `unsound` says that its analysis found the graph at fault.
+    and `unsound` says that its analysis found the graph at fault. While it `awaits_tuning`, it is not
+    checked, as another engine may take its place.
     """
 
     build: Build
@@ -99,6 +107,8 @@ class BuildState:
     analysis: Analysis | None = None
     awaited_analysis: str | None = None
     unsound: bool = False
+    awaits_tuning: bool = False
+    untuned: str | None = None
 
     @property
     def name(self) -> str:
@@ -107,7 +117,8 @@ class BuildState:
         version = f" {self.build.targets[0].written}" if len(self.build.targets[0].config.version) > 1 else ""
         split = any(len(target.config.cc) > len(self.ccs) for target in self.build.targets)
         ccs = f" (CC {', '.join(self.ccs)})" if split else ""
-        return f"{model.name} {model.precision}{variant} for {', '.join(targets)}{version}{ccs}"
+        candidate = f" [{self.build.candidate}]" if self.build.candidate else ""
+        return f"{model.name} {model.precision}{variant} for {', '.join(targets)}{version}{ccs}{candidate}"
 
     @property
     def ccs(self) -> tuple[str, ...]:
@@ -116,6 +127,22 @@ class BuildState:
     @property
     def kept_fp32(self) -> tuple[str, ...]:
         return self.analysis.kept_fp32 if self.analysis else ()
+
+    @property
+    def tuning(self) -> Tuning | None:
+        return self.entries[0].tuning if self.entries else None
+
+    def set_tuning(self, tuning: Tuning | None) -> None:
+        """A tuned entry has the plain build's `request`, which is what the next job file is held against."""
+        assert self.build.recipe is not None
+        changes = {"tuning": tuning, "request": _request(self.build.recipe)} if tuning else {"tuning": None}
+        self.entries = tuple(entry.model_copy(update=changes) for entry in self.entries)
+
+    def take(self, candidate: "BuildState", tuning: Tuning | None) -> None:
+        """Go on with a candidate's engine, or with its failure."""
+        self.status, self.error, self.log = candidate.status, candidate.error, candidate.log
+        self.entries, self.analysis, self.seconds = candidate.entries, candidate.analysis, candidate.seconds
+        self.set_tuning(tuning)
 
     def set_analysis(self, analysis: Analysis | None) -> None:
         self.analysis = analysis
@@ -154,7 +181,7 @@ class BuildState:
                 source=SourceRef(
                     address=model.source.address, revision=model.source.revision, sha256=model.source.sha256
                 ),
-                request={name: digest[:12] for name, digest in recipe.parts.items()},
+                request=_request(recipe),
                 files=(*model.plugins[name].shipped, *model.files),
                 batch_axis=has_batch_axis(model.source.info, model.shapes),
                 verify=model.verify,
@@ -187,6 +214,10 @@ class BuildState:
             log=self.log,
             check_inputs={check.cc: inputs_of(check, entry) for check in entry.checks} if entry else {},
             analysis=self.analysis,
+            tuning=self.tuning,
+            untuned="a submit will time its candidates"
+            if self.awaits_tuning and not self.error
+            else self.untuned,
             weights=build.model.source.info.weights,
             repairs=(*(["open_batch"] if rewrites.open_batch else ()), *rewrites.repairs),
         )

@@ -90,5 +90,9 @@ class SubmitRun:
         """Whether this run may make the engine: an external target's is made on its device."""
         return build.recipe is not None and (self.pools.on_device or not build.external)
 
+    def tunes(self, build: Build) -> bool | None:
+        """None if nobody says: then an engine that was tuned stays, and no other is tuned."""
+        return build.model.config.tune if self.options.tune is None else self.options.tune
+
     def share(self, source: Source) -> None:
         self.pools.share(source, self.store)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 Dimension = int | str | None
+NORMS = frozenset(("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"))
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class GraphInfo:
     `float_precision` is fp32, fp16 or bf16: what most floating-point weights are. `quantised` holds
     those of fp8, fp4 and int8 that the graph quantises to. `doubles` names tensors of that type,
     inputs and outputs first. `data_files` are the external data, relative to the graph's folder.
-    `weights` is int4 if the graph stores them so and computes in floats.
+    `weights` is int4 if the graph stores them so and computes in floats. `has_norms` tells of any of `NORMS`.
     """
 
     inputs: tuple[GraphTensor, ...]
@@ -54,6 +55,7 @@ class GraphInfo:
     weights: str | None = None
     metadata: dict[str, str] = field(default_factory=dict, hash=False)
     obstacles: tuple[Obstacle, ...] = ()
+    has_norms: bool = False
 
     @property
     def precision(self) -> str:
@@ -107,7 +109,7 @@ class Rewrites:
     `open_batch` are inputs whose fixed axis 0 becomes dynamic, `repairs` the passes that remove
     obstacles, and `io_types` the inputs and outputs that get another precision. `quantised` is the
     precision of a graph that is quantised: with `calibrate` by the farm, else beforehand. `precision`
-    is then that of the rest.
+    is then that of the rest. With `half_norms`, the operators in `NORMS` take and give `precision` too.
     """
 
     precision: str | None = None
@@ -119,3 +121,4 @@ class Rewrites:
     io_types: tuple[tuple[str, str], ...] = ()
     quantised: str | None = None
     calibrate: bool = False
+    half_norms: bool = False

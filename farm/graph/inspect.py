@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from farm.errors import BadInput
 from farm.graph.external_data import check_data_files, data_file_name
 from farm.graph.file_type import lookalike, read_head
-from farm.graph.info import Dimension, GraphInfo, GraphTensor
+from farm.graph.info import NORMS, Dimension, GraphInfo, GraphTensor
 from farm.graph.summary import GraphSummary, reading_graph
 from farm.util.extras import require
 
@@ -54,6 +54,7 @@ def read_summary(path: Path, shown: str) -> GraphSummary:
         doubles=contents.doubles(),
         data_files=tuple(lengths),
         opset=max((used.version for used in model.opset_import if used.domain in ("", "ai.onnx")), default=0),
+        has_norms=any(node.op_type in NORMS for node in contents.nodes),
         weights="int4" if contents.has_int4_weights() else None,
         metadata={_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props},
         obstacles=find_obstacles(model),

@@ -19,6 +19,8 @@ models:
     dims:                    # [min, opt, max]
       batch_size: [1, 8, 32]
       sequence_length: [1, 128, 256]
+    # hot: [{batch_size: 1, sequence_length: 128}]  # shapes that get faster profiles of their own
+    # tune: true             # with a GPU of the target at hand, publish the fastest of several builds
 """
 
 
@@ -38,7 +40,23 @@ def model_text(name: str, address: str, info: GraphInfo, guess: Guess, doubt: st
         if items:
             lines.append(f"{key}:  # min, opt and max {remark}: set them to your real sizes")
             lines += [f"  {as_key(item)}: {_value(value)}" for item, value in items.items()]
+    lines += _speed_hints(guess)
     return f"models:\n  {as_key(name)}:\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _speed_hints(guess: Guess) -> list[str]:
+    """Commented keys. The hot shape is the smallest of the first range."""
+    ranges = {name: value for items in guess.keys().values() for name, value in items.items()}
+    least = {
+        name: value["min"] if isinstance(value, dict) else value[0]
+        for name, value in ranges.items()
+        if isinstance(value, dict | list)
+    }
+    hot = [f"{as_key(name)}: {sizes}" for name, sizes in least.items()][:1]
+    return [
+        *(f"# hot: [{{{each}}}]  # shapes that get faster profiles of their own" for each in hot),
+        "# tune: true  # with a GPU of the target at hand, publish the fastest of several builds",
+    ]
 
 
 def _value(value: object) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations
 
 from farm.compat.gpus import RTX_CCS
@@ -12,6 +13,7 @@ from farm.errors import BadInput
 from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import Rewrites, Source
 from farm.graph.obstacles import repairs_for
+from farm.planner.hot_shapes import hot_profiles
 from farm.planner.io_types import io_types
 from farm.planner.plugins import TargetPlugins
 from farm.planner.profiles import ResolvedProfiles
@@ -19,7 +21,7 @@ from farm.planner.quantisation import Calibration, can_calibrate, halves_the_res
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.planner.requirements import Requirements
 from farm.planner.targets import ResolvedTarget
-from farm.records import RTX, SideFile, Verification
+from farm.records import RTX, Profile, SideFile, Verification
 from farm.util.hashing import hash_value
 
 _LIBRARY_TACTICS = {"cublas", "cublas_lt", "cudnn"}
@@ -46,19 +48,27 @@ class ResolvedModel:
     def name(self) -> str:
         return self.config.name
 
+    @cached_property
+    def hot(self) -> tuple[Profile, ...]:
+        return hot_profiles(self.config, self.source.info.inputs, self.shapes, is_variant=bool(self.variant))
+
     def plugins_of(self, target: ResolvedTarget) -> TargetPlugins:
         return self.plugins.get(target.config.name, TargetPlugins())
 
 
 @dataclass(frozen=True, eq=False)
 class Build:
-    """One engine, and the targets of a model that it serves. `skipped` says why there can be none."""
+    """One engine, and the targets of a model that it serves. `skipped` says why there can be none.
+
+    `candidate` names a build that tuning tries in the place of the plain one.
+    """
 
     model: ResolvedModel
     targets: tuple[ResolvedTarget, ...]
     recipe: Recipe | None
     requirements: Requirements
     skipped: str | None = None
+    candidate: str | None = None
 
     @property
     def target_names(self) -> tuple[str, ...]:
@@ -183,6 +193,7 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
         compatibility=_compatibility(target),
         plugins=model.plugins_of(target).for_build,
         fixed=model.shapes.fixed,
+        added=model.hot,
         analysis=hash_value([samples, ANALYSIS_VERSION, *data]) if measured else None,
     )
 

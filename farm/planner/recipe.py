@@ -66,7 +66,8 @@ class Recipe:
     """All that decides an engine's bytes, but for the exact TensorRT. Its field names are in the keys.
 
     `fixed` are inputs whose shapes the graph fixes, which the command need not mention. `analysis`
-    hashes what an analysis is given, where that chooses the nodes that stay in fp32.
+    hashes what an analysis is given, where that chooses the nodes that stay in fp32. `added` are
+    profiles within `profiles`, for speed alone: they come last in the engine, and no analysis sees them.
     """
 
     graph: str
@@ -79,6 +80,11 @@ class Recipe:
     plugins: tuple[SideFile, ...] = ()
     fixed: tuple[str, ...] = ()
     analysis: str | None = None
+    added: tuple[Profile, ...] = ()
+
+    @property
+    def all_profiles(self) -> tuple[Profile, ...]:
+        return (*self.profiles, *self.added)
 
     @cached_property
     def parts(self) -> dict[str, str]:
@@ -87,7 +93,7 @@ class Recipe:
         inputs = {
             "graph or weights": self.graph,
             "rewrites": [_chosen(self.rewrites, Rewrites()), REWRITE_VERSION] if rewritten else None,
-            "shapes": [{n: [r.min, r.opt, r.max] for n, r in profile.items()} for profile in self.profiles],
+            "shapes": [{n: [r.min, r.opt, r.max] for n, r in each.items()} for each in self.all_profiles],
             "builder options": _chosen(self.options, Options()),
             "plugins": [plugin.sha256 for plugin in self.plugins],
             "GPU": _chosen(self.hardware, Hardware()),
@@ -122,7 +128,7 @@ class Recipe:
         if self.plugins:
             words += ["--plugins", *(f"./{plugin.name}" for plugin in self.plugins)]
         words += options.extra_args
-        for profile in self.profiles:
+        for profile in self.all_profiles:
             ranges = {name: sizes for name, sizes in profile.items() if name not in self.fixed}
             for bound in ("min", "opt", "max") if ranges else ():
                 words.append(f"--trt-{bound}-shapes")

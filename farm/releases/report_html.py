@@ -10,6 +10,7 @@ from importlib.resources import files
 from farm.compat.failures import what_is_left
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_analysis, inputs_of, summarize
+from farm.deploy.tuning_summary import describe_shapes, describe_trial, describe_tuning
 from farm.records import Check, Entry, Step, Value
 from farm.store.channel_memory import LostPolicy, Policy
 from farm.store.logs import BuildLog
@@ -203,6 +204,10 @@ def _engine(entry: Entry) -> _Html:
     if entry.analysis:
         lines.append(_tag("div.check", _tag("span.quiet", "CPU: "), describe_analysis(entry.analysis)))
     lines += (_check(check, entry) for check in entry.checks)
+    if tuning := entry.tuning:
+        summary = _tag("summary", _tag("span.quiet", "Tuned: "), describe_tuning(tuning))
+        trials = (_tag("div", describe_trial(trial, tuning)) for trial in tuning.candidates)
+        lines.append(_tag("div.check", _tag("details", summary, *trials)))
     return _tag("div.engine", title, *lines, title=f"sha256 {entry.sha256}")
 
 
@@ -210,6 +215,7 @@ def _check(check: Check, entry: Entry) -> _Html:
     facts = []
     if check.latency_ms:
         facts.append(f"{check.latency_ms.median:.3g} ms (p99 {check.latency_ms.p99:.3g})")
+    facts += (f"{hot.median:.3g} ms at {describe_shapes(hot.shapes)}" for hot in check.hot_latency_ms)
     if check.errors:
         absolute = max(error.max_abs for error in check.errors.values())
         relative = max(error.max_rel for error in check.errors.values())

@@ -66,8 +66,11 @@ class Executor:
             self._resources = resources.pop_all()
 
     def warm(self) -> None:
+        """Have every profile ready, unless each context would take scratch memory of its own."""
+        count = len(self._signature.profiles) if self._program.borrows_scratch else 1
         with self._turn():
-            self._context(0)
+            for profile in range(count or 1):
+                self._context(profile)
 
     def close(self) -> None:
         self._resources.close()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from farm.compat.profiles import tightest_profile
 from farm.errors import BadInput
 from farm.records import Profile, Range, Tensor
 from farm.runtime.arrays import Library, dtype_name, library_of, numpy_dtype
@@ -56,18 +57,22 @@ class EngineSignature:
         return Call(tuple(arguments), common)
 
     def profile_for(self, arguments: Sequence[Argument]) -> int:
-        """Of the profiles that hold the arguments, the one tuned for the nearest sizes."""
+        """The tightest of the profiles that hold the arguments."""
         given = {t.name: argument.sizes for t, argument in zip(self.inputs, arguments, strict=True)}
-        distances = {}
-        misses = []
-        for index, profile in enumerate(self.profiles or ({},)):
-            ranges = {t.name: profile.get(t.name) or _fixed(t.shape) for t in self.inputs}
-            if tensor := next((t for t in self.inputs if not ranges[t.name].holds(given[t.name])), None):
-                misses.append(_miss(tensor, given[tensor.name], ranges[tensor.name]))
-            else:
-                distances[index] = sum(_distance(ranges[name].opt, sizes) for name, sizes in given.items())
-        if distances:
-            return min(distances, key=distances.__getitem__)
+        profiles = [
+            {t.name: profile.get(t.name) or _fixed(t.shape) for t in self.inputs}
+            for profile in self.profiles or ({},)
+        ]
+        if (index := tightest_profile(profiles, given)) is not None:
+            return index
+        misses = [
+            next(
+                _miss(t, given[t.name], ranges[t.name])
+                for t in self.inputs
+                if not ranges[t.name].holds(given[t.name])
+            )
+            for ranges in profiles
+        ]
         if len(misses) == 1:
             raise BadInput(f"{self.model}: {misses[0]}")
         reasons = "".join(f"\n  profile {index}: {miss}" for index, miss in enumerate(misses))
@@ -134,10 +139,6 @@ class EngineSignature:
 
 def _fixed(shape: Shape) -> Range:
     return Range(min=shape, opt=shape, max=shape)
-
-
-def _distance(tuned: Shape, sizes: Shape) -> float:
-    return sum(abs(math.log((abs(a) + 1) / (abs(b) + 1))) for a, b in zip(tuned, sizes, strict=True))
 
 
 def _miss(tensor: Tensor, sizes: Shape, allowed: Range) -> str:

@@ -19,11 +19,12 @@ PINS = "pins/"
 PRIVATE = "private/sha256/"
 PROBES = "probes/"
 REFERENCES = "references/"
+TIMINGS = "timings/"
 GC_LOCK = "locks/gc.json"
 # Whatever else shares the folder or the prefix is not the store's, and is never touched.
 FOLDERS = (
     *(BLOBS, PRIVATE, CHANNELS, PINS, DAMAGED),
-    *(ANALYSES, BUILDS, CHECKS, REFERENCES, LOGS, HINTS),
+    *(ANALYSES, BUILDS, CHECKS, REFERENCES, TIMINGS, LOGS, HINTS),
     *(LEASES, PROBES, "locks/"),
 )
 

@@ -14,6 +14,7 @@ from farm.records import (
     Manifest,
     Record,
     ReferenceRecord,
+    TimingRecord,
     Value,
 )
 from farm.store import layout
@@ -23,6 +24,7 @@ from farm.store.store import Store
 CACHES: dict[str, type[Record]] = {
     layout.ANALYSES: AnalysisRecord,
     layout.REFERENCES: ReferenceRecord,
+    layout.TIMINGS: TimingRecord,
     layout.BUILDS: BuildRecord,
     layout.CHECKS: CheckRecord,
     layout.LOGS: LogRecord,

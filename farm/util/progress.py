@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activity = Literal[
-    "download", "analyze", "reference", "rewrite", "build", "upload", "check", "note", "warning"
+    "download", "analyze", "reference", "rewrite", "build", "upload", "check", "time", "note", "warning"
 ]
 
 

@@ -84,7 +84,7 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
         command=recipe.command(),
         inputs=_tensors(network["inputs"], task.source.info.inputs),
         outputs=_tensors(network["outputs"], outputs),
-        profiles=recipe.profiles,
+        profiles=recipe.all_profiles,
         analysis=task.analysis,
         built_for=built_for(recipe, context.toolchain, context.gpu),
     )

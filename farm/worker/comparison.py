@@ -1,6 +1,7 @@
 """One check: run an engine on the worker's GPU and compare its outputs with the graph's."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (it gives NumPy the names bfloat16 and float8_e4m3fn)
@@ -8,19 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm.builder.process import ENGINE_FILE, LOG_FILE
+from farm.compat.profiles import is_exact_profile, opt_shapes, tightest_profile
 from farm.errors import EngineFault
 from farm.graph.accuracy.cases import Case
 from farm.graph.accuracy.compare import Comparison, compare_case, worst_errors
 from farm.graph.accuracy.findings import GraphTooLarge
 from farm.graph.accuracy.reference import CheckReference, read_reference, without_reference, write_reference
-from farm.records import RTX, Check, CheckRecord, Entry, Latency, Verification
+from farm.records import RTX, Check, CheckRecord, Entry, HotLatency, Latency, Shapes, Verification
 from farm.util.progress import Event
 from farm.worker.check import CheckTask, check_key
+from farm.worker.engine_requests import call_builder, write_inputs
 from farm.worker.reference import REFERENCE_FILE, fetch_ranges, fetch_samples
 from farm.worker.task_context import TaskContext
 
 Arrays = dict[str, NDArray[Any]]
 _KERNELS_FILE = "kernel.cache"
+_POINTS = {"min", "opt", "max"}
 
 
 def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
@@ -40,6 +44,7 @@ def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
     try:
         entry = entry if entry.profiles else _with_signature(entry, _run(entry, context, []))
         reference = _reference(entry, task, context)
+        reference = replace(reference, cases=_as_served(entry, reference.cases))
         ran = _run(entry, context, reference.cases)
     except EngineFault as error:
         cause = context.settings.redacted(f"It does not run on {context.gpu.name}: {error}")
@@ -70,6 +75,10 @@ def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
         "inputs": reference.inputs,
         "errors": errors,
         "latency_ms": Latency(**ran["latency_ms"]) if ran["latency_ms"] else None,
+        "hot_latency_ms": tuple(
+            HotLatency(**latency, shapes=_sizes(entry, reference.cases[index]))
+            for index, latency in zip(_hot(entry, reference.cases), ran["hot_latency_ms"], strict=True)
+        ),
         "device_memory": ran["device_memory"],
         "kernel_cache": kernels,
         "note": " ".join([reference.note, *(f"TensorRT warns: {each}" for each in ran["warnings"])]).strip(),
@@ -78,8 +87,21 @@ def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
 
 
 def _run(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str, Any]:
-    request, timeout = _request(entry, context, cases), context.settings.options.timeout_seconds
-    return context.builder.call(context.toolchain, request, context.folder, timeout=timeout, keep_warm=False)
+    inputs = write_inputs(entry, context.folder, (case.inputs for case in cases))
+    request = {
+        "op": "check",
+        "engine": str(context.folder / ENGINE_FILE),
+        "cases": [
+            {"profile": case.profile, "inputs": files} for case, files in zip(cases, inputs, strict=True)
+        ],
+        "timed_case": _at_opt(entry, cases),
+        "hot_cases": _hot(entry, cases),
+        "out": str(context.folder),
+        "kernel_cache": str(context.folder / _KERNELS_FILE)
+        if entry.built_for.runtime == RTX and cases
+        else None,
+    }
+    return call_builder(entry, context, request)
 
 
 def _with_signature(entry: Entry, ran: dict[str, Any]) -> Entry:
@@ -122,36 +144,44 @@ def _ones(entry: Entry) -> list[Case]:
     return [Case("opt", 0, inputs, None, judged=False)]
 
 
-def _request(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str, Any]:
-    dtypes = {tensor.name: tensor.dtype for tensor in entry.inputs}
-    described = []
-    for number, case in enumerate(cases):
-        inputs = {}
-        for index, (name, array) in enumerate(case.inputs.items()):
-            path = context.folder / f"input-{number}-{index}"
-            path.write_bytes(array.astype(dtypes.get(name, array.dtype)).tobytes())
-            inputs[name] = {"path": str(path), "shape": array.shape}
-        described.append({"profile": case.profile, "inputs": inputs})
+def _sizes(entry: Entry, case: Case) -> Shapes:
+    values = {tensor.name for tensor in entry.inputs if tensor.shape_tensor}
     return {
-        "op": "check",
-        "engine": str(context.folder / ENGINE_FILE),
-        "host_code": entry.built_for.host_code,
-        "built_for": entry.built_for.to_json(),
-        "plugins": [
-            str(context.fetch(file, f"plugin-{file.sha256}.so")) for file in entry.files if file.plugin
-        ],
-        "cases": described,
-        "timed_case": _at_opt(cases),
-        "out": str(context.folder),
-        "kernel_cache": str(context.folder / _KERNELS_FILE)
-        if entry.built_for.runtime == RTX and cases
-        else None,
+        name: tuple(array.ravel().tolist()) if name in values else array.shape
+        for name, array in case.inputs.items()
     }
 
 
-def _at_opt(cases: list[Case]) -> int:
-    """Latency is taken at the first profile's opt shapes."""
-    return next((index for index, case in enumerate(cases) if (case.name, case.profile) == ("opt", 0)), 0)
+def _as_served(entry: Entry, cases: list[Case]) -> list[Case]:
+    """Each case once more under the profile that `farm.load` would take, unless it runs there already."""
+    served = list(cases)
+    for case in cases if len(entry.profiles) > 1 else ():
+        profile = tightest_profile(entry.profiles, sizes := _sizes(entry, case))
+        alike = {case.name} if case.name not in _POINTS else _POINTS
+        there = any(c.profile == profile and c.name in alike and _sizes(entry, c) == sizes for c in served)
+        if profile is not None and not there:
+            served.append(replace(case, profile=profile))
+    return served
+
+
+def _at_opt(entry: Entry, cases: list[Case]) -> int:
+    """Latency is taken at the first profile's opt shapes, under the profile that serves them."""
+    if not cases:
+        return 0
+    opt = opt_shapes(entry.profiles[0])
+    wanted = (tightest_profile(entry.profiles, opt), opt)
+    return next(
+        (i for i, c in enumerate(cases) if c.name in _POINTS and (c.profile, _sizes(entry, c)) == wanted), 0
+    )
+
+
+def _hot(entry: Entry, cases: list[Case]) -> list[int]:
+    """The case of each exact profile after the first."""
+    return [
+        index
+        for index, case in enumerate(cases)
+        if case.name == "opt" and case.profile and is_exact_profile(entry.profiles[case.profile])
+    ]
 
 
 def _read(outputs: dict[str, dict[str, Any]]) -> Arrays:

@@ -26,6 +26,7 @@ class RunOptions:
     trt_same_cc_compatible: bool = False
     upgrade: bool = False
     rebuild: bool = False
+    tune: bool | None = None
 
     compilation_mode: str = "auto"
     image: str | None = None

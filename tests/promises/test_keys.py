@@ -33,6 +33,8 @@ CHANGES = {
     "plugins": (SideFile(sha256="2" * 64, size=1, name="libmine.so", plugin=True),),
     "fixed": ("x",),
     "analysis": "5" * 64,
+    "added": ({"x": Range(min=(3, 4), opt=(3, 4), max=(3, 4))},),
+    "rewrites.half_norms": True,
     "rewrites.open_batch": ("x",),
     "rewrites.repairs": ("fold_constants",),
     "rewrites.io_types": (("x", "fp16"),),

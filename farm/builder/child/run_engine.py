@@ -1,9 +1,10 @@
 """Run an engine on given inputs in the toolchain that built it, and time it."""
 
+import fcntl
 import math
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,10 +25,11 @@ _errors = Errors()
 def run_engine(request: dict[str, Any]) -> dict[str, Any]:
     """Run every case on device 0. Errors have TensorRT's or CUDA's words.
 
-    request: {runtime, engine, host_code, built_for, plugins,
-              cases: [{profile, inputs: {name: {path, shape}}}], timed_case, out, kernel_cache}
-    result:  {cases: [{name: {path, shape, dtype}}], latency_ms: {median, p99}, device_memory, kernel_cache,
-              warnings, signature: {inputs, outputs, profiles}, or null if there are cases}
+    request: {runtime, engine, host_code, built_for, plugins, lock,
+              cases: [{profile, inputs: {name: {path, shape}}}], timed_case, hot_cases, out, kernel_cache}
+    result:  {cases: [{name: {path, shape, dtype}}], latency_ms: {median, p99}, hot_latency_ms: [the same],
+              device_memory, kernel_cache, warnings,
+              signature: {inputs, outputs, profiles}, or null if there are cases}
 
     The files of tensors hold raw bytes in C order, in the engine's types.
     """
@@ -35,19 +37,13 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as resources:
         gpu = CudaDevice(resources)
-        path, built_for = Path(request["engine"]), request.get("built_for", {})
-        plugins = [] if built_for.get("embeds_plugins") else list(map(Path, request["plugins"]))
-
-        def load(host_code: bool) -> LoadedEngine:
-            version = built_for.get("version")
-            return LoadedEngine(path, request["runtime"], plugins, host_code, _errors, "WARNING", version)
-
-        if built_for.get("forward_compatible"):
-            _require_embedded_runtime(load(False))
-        loaded = load(request["host_code"])
-        runner = _EngineRunner(loaded, gpu)
+        if request.get("built_for", {}).get("forward_compatible"):
+            _require_embedded_runtime(load_engine(request, False))
+        loaded = load_engine(request, request["host_code"])
+        resources.callback(loaded.close)
+        runner = EngineRunner(loaded, gpu)
         resources.callback(runner.close)
-        runner.prepare(path, resources)
+        runner.prepare(Path(request["engine"]), resources)
         cases = []
         for index, case in enumerate(request["cases"]):
             with ExitStack() as buffers:
@@ -55,18 +51,18 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
                 runner.enqueue()
                 cases.append(runner.save_outputs(out, index))
         cached = bool(request["kernel_cache"]) and runner.save_kernels(request["kernel_cache"])
-        latency = None
-        if cases:
-            timed = request["cases"][request["timed_case"]]
-            runner.bind(timed, resources)
-            runner.enqueue()
-            # A deploy host replays a repeated call as a CUDA graph, so that is what is timed.
-            latency = _latency(gpu, runner.capture(timed, resources) or runner.enqueue)
+        latencies = {}
+        for index in dict.fromkeys([request["timed_case"], *request.get("hot_cases", ())] if cases else ()):
+            with ExitStack() as buffers:
+                work = runner.replay(request["cases"][index], buffers)
+                with timing_turn(request):
+                    latencies[index] = _latency(gpu, work)
         return {
             "signature": None if cases else loaded.describe(),
             "warnings": loaded.warnings,
             "cases": cases,
-            "latency_ms": latency,
+            "latency_ms": latencies.get(request["timed_case"]),
+            "hot_latency_ms": [latencies[index] for index in request.get("hot_cases", ())],
             "device_memory": runner.device_memory,
             "kernel_cache": cached,
         }
@@ -82,17 +78,34 @@ def _require_embedded_runtime(without_host_code: LoadedEngine) -> None:
         )
 
 
-def _latency(gpu: CudaDevice, work: Callable[[], None]) -> dict[str, float]:
-    def sample(seconds: float, runs: int) -> list[float]:
-        deadline = time.monotonic() + seconds
-        times = [gpu.milliseconds(work)]
-        while len(times) < runs and time.monotonic() < deadline:
-            times.append(gpu.milliseconds(work))
-        return times
+def load_engine(request: dict[str, Any], host_code: bool) -> LoadedEngine:
+    built_for = request.get("built_for", {})
+    plugins = [] if built_for.get("embeds_plugins") else list(map(Path, request["plugins"]))
+    path, version = Path(request["engine"]), built_for.get("version")
+    return LoadedEngine(path, request["runtime"], plugins, host_code, _errors, "WARNING", version)
 
-    times = sample(_WARM_UP_SECONDS, _WARM_UP_RUNS)
+
+@contextmanager
+def timing_turn(request: dict[str, Any]) -> Iterator[None]:
+    """Hold the file `lock`, so that two runs of farm on one machine never time on a GPU at once."""
+    with ExitStack() as held:
+        if path := request.get("lock"):
+            fcntl.flock(held.enter_context(open(path, "rb")), fcntl.LOCK_EX)
+        yield
+
+
+def sample_times(gpu: CudaDevice, work: Callable[[], None], seconds: float, runs: int) -> list[float]:
+    deadline = time.monotonic() + seconds
+    times = [gpu.milliseconds(work)]
+    while len(times) < runs and time.monotonic() < deadline:
+        times.append(gpu.milliseconds(work))
+    return times
+
+
+def _latency(gpu: CudaDevice, work: Callable[[], None]) -> dict[str, float]:
+    times = sample_times(gpu, work, _WARM_UP_SECONDS, _WARM_UP_RUNS)
     if min(times) < _TIMED_SECONDS * 1000:
-        times = sample(_TIMED_SECONDS, _TIMED_RUNS)
+        times = sample_times(gpu, work, _TIMED_SECONDS, _TIMED_RUNS)
     return {"median": float(np.median(times)), "p99": float(np.percentile(times, 99))}
 
 
@@ -106,8 +119,8 @@ class _Output:
     allocator: Any = None
 
 
-class _EngineRunner:
-    """The only holder of the context, so that `close` frees it even while a traceback lives."""
+class EngineRunner:
+    """The only holder of one context of an engine, so that `close` frees it even while a traceback lives."""
 
     def __init__(self, loaded: LoadedEngine, gpu: CudaDevice) -> None:
         self._loaded, self._trt, self._gpu = loaded, loaded.trt, gpu
@@ -121,17 +134,24 @@ class _EngineRunner:
     def _engine(self) -> Any:
         return self._loaded.engine
 
-    def prepare(self, path: Path, resources: ExitStack) -> None:
+    def prepare(self, path: Path, resources: ExitStack, kernels: bytes | None = None) -> None:
         self._expect(self._engine is not None, "load the engine")
         if self._loaded.is_rtx:
             # Check, time and cache the kernels that `farm.load` runs: the general ones, for every shape.
-            self._loaded.configure_rtx()
+            self._loaded.configure_rtx(kernels)
         size = self._loaded.scratch_size
         if self._loaded.borrows_scratch:
             self._scratch = self._gpu.allocate(size, resources), size
         self._renew_context()
         # Where TensorRT does not tell the size of the weights, the file is the nearest measure.
         self.device_memory = (self._loaded.weights_size() or path.stat().st_size) + size
+
+    def with_new_context(self) -> "EngineRunner":
+        """Another runner of the engine, which shares this one's scratch memory."""
+        other = EngineRunner(self._loaded, self._gpu)
+        other._scratch = self._scratch
+        other._renew_context()
+        return other
 
     def _renew_context(self) -> None:
         self._context = self._loaded.new_context(self._scratch)
@@ -194,15 +214,17 @@ class _EngineRunner:
     def enqueue(self) -> None:
         self._expect(self._context.execute_async_v3(self._gpu.stream), "run the engine")
 
-    def capture(self, case: dict[str, Any], buffers: ExitStack) -> Callable[[], None] | None:
-        """A function that replays the bound `case` as a CUDA graph; None if it runs only without one."""
+    def replay(self, case: dict[str, Any], buffers: ExitStack) -> Callable[[], None]:
+        """A function that runs `case` as a deploy host runs a repeated call: if it can, as a CUDA graph."""
+        self.bind(case, buffers)
+        self.enqueue()
         if not self._may_be_captured():
-            return None
+            return self.enqueue
         replay = self._gpu.capture(self.enqueue)
         if replay is None:  # the attempt may have left the context half-way through a call
             self._renew_context()
             self.bind(case, buffers)
-        return replay
+        return replay or self.enqueue
 
     def _may_be_captured(self) -> bool:
         if any(output.allocator or name in self._on_host for name, output in self._outputs.items()):
@@ -232,7 +254,6 @@ class _EngineRunner:
 
     def close(self) -> None:
         self._context = None
-        self._loaded.close()
 
     def _names(self, mode: Any) -> list[str]:
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]

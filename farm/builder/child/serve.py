@@ -69,6 +69,10 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
             from farm.builder.child.merge_timings import merge_timings
 
             return {"result": merge_timings(request)}
+        if request["op"] == "time":
+            from farm.builder.child.time_engines import time_engines
+
+            return {"result": time_engines(request)}
         from farm.builder.child.run_engine import run_engine
 
         return {"result": run_engine(request)}

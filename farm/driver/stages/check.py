@@ -35,13 +35,13 @@ def check(run: SubmitRun) -> None:
 def prepare_reference(run: SubmitRun, state: BuildState) -> None:
     """Have the reference made during the build, if a GPU is at hand to check the engine."""
     model, ccs = state.build.model, {*state.ccs, *state.build.requirements.ccs}
-    if any(gpu.cc in ccs for node in run.pools.gpu_nodes() for gpu in node.gpus):
-        ranges = ranges_of(state.analysis)
-        run.references.request(model.name, model.source, model.shapes.profiles, model.verify, ranges=ranges)
+    if not state.awaits_tuning and any(gpu.cc in ccs for node in run.pools.gpu_nodes() for gpu in node.gpus):
+        profiles, ranges = (*model.shapes.profiles, *model.hot), ranges_of(state.analysis)
+        run.references.request(model.name, model.source, profiles, model.verify, ranges=ranges)
 
 
 def queue_checks(run: SubmitRun, states: Iterable[BuildState]) -> None:
-    for state in (state for state in states if state.status in FINISHED):
+    for state in (state for state in states if state.status in FINISHED and not state.awaits_tuning):
         source = state.build.model.source
         for entry in state.entries:
             if state.status == "built" or run.checks.is_open(entry):

@@ -1,32 +1,72 @@
 """Finding the engines that were built before, and what GPUs have found out about them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from farm.compat.failures import as_built
 from farm.driver.cache_miss import CacheMisses
 from farm.driver.results import BuildState
 from farm.driver.run import SubmitRun
+from farm.planner.candidates import candidates, timed_shapes
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
-from farm.records import BuildRecord, EngineArtifact
+from farm.records import BuildRecord, EngineArtifact, Tuning
 from farm.worker.build import build_place
 
 
 def look_up(run: SubmitRun) -> None:
+    new = _new_states(run)
+    if not run.options.rebuild:
+        _from_tunings(run, new)
+    find_engines(run, new)
+    for state in new:
+        state.awaits_tuning = state.status in ("to-build", "cached") and _needs_tuning(run, state)
+
+
+def find_engines(run: SubmitRun, states: list[BuildState]) -> None:
     """The manifest answers first, so that a submit with nothing to do reads no record."""
     rebuild = run.options.rebuild
-    new = _new_states(run)
-    known = [state for state in new if state.build.key and not (rebuild and run.is_ours(state.build))]
-    _from_manifest(run, known)
+    known = [state for state in states if state.build.key and not (rebuild and run.is_ours(state.build))]
+    _from_manifest(run, [(state, state.build) for state in known if not state.entries])
     _from_records(run, [state for state in known if not state.entries])
     misses = CacheMisses(run.published)
-    for state in new:
+    for state in states:
         if state.build.recipe and not state.entries:
             state.status = "to-build" if run.is_ours(state.build) else "external"
             state.reason = "--rebuild" if rebuild else misses.why_not_cached(state.build)
     if run.lease:
         _leave_to_other_devices(run)
-    run.checks.load({entry.sha256 for state in new for entry in state.entries}, run.published)
+    run.checks.load({entry.sha256 for state in states for entry in state.entries}, run.published)
+
+
+def _from_tunings(run: SubmitRun, states: list[BuildState]) -> None:
+    """A published engine that was tuned stands for the build of which it is a candidate."""
+    tunings: dict[tuple[str, str], dict[str | None, Tuning]] = defaultdict(dict)
+    for entry in run.published:
+        if entry.tuning:
+            tunings[entry.model, entry.precision][entry.key] = entry.tuning
+    wanted = []
+    for state in (state for state in states if state.build.key and run.tunes(state.build) is not False):
+        if own := tunings.get((state.build.model.name, state.build.model.precision)):
+            version = state.build.requirements.version
+            for build in candidates(state.build).values():
+                wanted += [(state, build) for recipe in _recipes(build) if recipe.key(version) in own][:1]
+    _from_manifest(run, wanted)
+    for state in (state for state in states if state.entries):
+        entry = state.entries[0]
+        state.set_tuning(tunings[entry.model, entry.precision].get(entry.key))
+
+
+def _needs_tuning(run: SubmitRun, state: BuildState) -> bool:
+    build, tuning = state.build, state.tuning
+    if not (run.tunes(build) and run.is_ours(build)):
+        return False
+    names = list(candidates(build))
+    if len(names) == 1:
+        state.untuned = "its shapes are exact, and there is nothing else to try"
+        return False
+    tried = tuning and ([trial.name for trial in tuning.candidates], tuning.shapes)
+    return tried != (names, timed_shapes(build))
 
 
 def _new_states(run: SubmitRun) -> list[BuildState]:
@@ -70,13 +110,12 @@ def _recipes(build: Build) -> Iterator[Recipe]:
     yield from build.wider_recipes()
 
 
-def _from_manifest(run: SubmitRun, states: list[BuildState]) -> None:
+def _from_manifest(run: SubmitRun, wanted: list[tuple[BuildState, Build]]) -> None:
     by_key = {entry.key: entry for entry in run.published}
     own = {(entry.model, entry.key): entry for entry in run.published}
     graphs = {entry.source.sha256 for entry in run.published if entry.source}
     hits = []
-    for state in states:
-        build = state.build
+    for state, build in wanted:
         for recipe in _recipes(build) if build.model.source.sha256 in graphs else ():
             key = recipe.key(build.requirements.version)
             if entry := own.get((build.model.name, key)) or by_key.get(key):

@@ -45,7 +45,11 @@ def analyze_graph(
         refuse_nan_weights(model, weights)
         model = prepare(model, weights, rewrites)
         named = named_nodes(model)
-        nodes = half_nodes(model, weights, rewrites.keep_fp32) if rewrites.precision == "fp16" else []
+        nodes = (
+            half_nodes(model, weights, rewrites.keep_fp32, rewrites.half_norms)
+            if rewrites.precision == "fp16"
+            else []
+        )
     try:
         original = SourceGraph(named, weights, info, {name for node in nodes for name in node.tensors})
     except CannotRun as reason:

@@ -124,7 +124,12 @@ def _compute(
     maker = InputMaker(info, input_domains(graph), cases[0].inputs if cases else None)
     bases: list[SourceRun] = []
     finite = True  # whether ordinary inputs have given finite outputs so far
+    first_at: dict[object, int] = {}
     for name, index, sizes in points(profiles):
+        # An exact profile often has the shapes of a range's min or opt.
+        if (first := first_at.setdefault(tuple(sizes.items()), len(cases))) < len(cases):
+            cases.append(replace(cases[first], name=name, profile=index))
+            continue
         if not original.budget.allows(name, inputs := maker.ordinary(sizes), 1 + DRAWS):
             cases.append(Case(name, index, inputs, None, judged=finite))
             continue

@@ -38,6 +38,7 @@ def to_half(
     precision: str,
     keep_fp32: tuple[str, ...],
     kept_fp32: Collection[str] = (),
+    half_norms: bool = False,
 ) -> onnx.ModelProto:
     """`keep_fp32` has the user's patterns, and `kept_fp32` the ids of nodes that an analysis keeps."""
     if precision not in _TYPES:
@@ -47,15 +48,18 @@ def to_half(
     ids, kept = _node_ids(model), set(kept_fp32)
     if unknown := kept - set(ids.values()):
         raise FarmError(f'The analysis keeps node "{min(unknown)}" in fp32, but the graph has no such node.')
-    _apply(model, choose(model, weights, dtype, lambda n: n.doc_string == KEEP or ids[n] in kept), dtype)
+    choice = choose(model, weights, dtype, lambda n: n.doc_string == KEEP or ids[n] in kept, half_norms)
+    _apply(model, choice, dtype)
     _drop_unused_constants(model)
     return ir.serde.serialize_model(model)
 
 
-def half_nodes(proto: onnx.ModelProto, weights: Weights, keep_fp32: tuple[str, ...]) -> list[HalfNode]:
+def half_nodes(
+    proto: onnx.ModelProto, weights: Weights, keep_fp32: tuple[str, ...], half_norms: bool = False
+) -> list[HalfNode]:
     """The nodes that `to_half` puts in fp16 unless an analysis keeps them, in the graph's order."""
     model = _typed(_flattened(proto, keep_fp32), ir.DataType.FLOAT16)
-    choice = choose(model, weights, ir.DataType.FLOAT16, lambda node: node.doc_string == KEEP)
+    choice = choose(model, weights, ir.DataType.FLOAT16, lambda node: node.doc_string == KEEP, half_norms)
     # Masked scores are huge only in fp32: the rewrite clamps the mask.
     masked: set[ir.Value | None] = set()
     nodes = []

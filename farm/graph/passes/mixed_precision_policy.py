@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from farm.graph.info import NORMS
 from farm.graph.lazy_weights import Weights
 from farm.graph.passes.edit import constant, operator, subgraphs, tensor_dtype
 from farm.graph.passes.opset import allows, type_parameters
@@ -34,7 +35,6 @@ _GROWING = _words("""
     Pow Exp Sinh Cosh Tan Reciprocal CumSum Range
     ReduceMean ReduceSum ReduceSumSquare ReduceProd ReduceL1 ReduceL2
 """)
-_NORMS = _words("LayerNormalization RMSNormalization GroupNormalization InstanceNormalization")
 # The inputs in which a rounding error becomes another size, index or phase.
 _EXACT_INPUTS = {
     "Resize": slice(1, None),
@@ -72,9 +72,15 @@ class PrecisionChoice:
 
 
 def choose(
-    model: ir.Model, weights: Weights, dtype: ir.DataType, kept: Callable[[ir.Node], bool]
+    model: ir.Model,
+    weights: Weights,
+    dtype: ir.DataType,
+    kept: Callable[[ir.Node], bool],
+    half_norms: bool = False,
 ) -> PrecisionChoice:
-    return _Chooser(model, weights, dtype, kept).choice
+    return _Chooser(
+        model, weights, dtype, lambda node: kept(node) or (operator(node) in NORMS and not half_norms)
+    ).choice
 
 
 def _is_float(value: ir.Value | None) -> bool:
@@ -219,11 +225,13 @@ class _Chooser:
         """The inputs that change type with the node; none if ONNX or TensorRT has no such node."""
         op = operator(node)
         parameters = type_parameters(node, self._opset)
-        if parameters is None or not (op in PRODUCTS or op in MOVES or op in _ARITHMETIC):
+        if parameters is None or not (op in PRODUCTS or op in MOVES or op in _ARITHMETIC or op in NORMS):
             return []
         if any(
             value is not None and value.name and not value.type for value in (*node.inputs, *node.outputs)
         ):
+            return []
+        if op in NORMS and len(node.outputs) > 1:  # its statistics are fp32, whatever comes in
             return []
         if op in _NOT_IN_BF16 and self._dtype == ir.DataType.BFLOAT16:
             return []
@@ -289,7 +297,7 @@ class _Chooser:
             return self._widest([value for value in _floats(node) if self._is_fixed(value)])
         if op in _BOUNDED or op in ("Log", "Sin", "Cos"):
             return _Span.ORDINARY
-        if op in _NORMS or self._normalises(node):
+        if op in NORMS or self._normalises(node):
             return _Span.NORMALISED
         if op in _GROWING or _counts(node) or self._is_square_to_sum(node):
             return max(widest, _Span.WIDE)

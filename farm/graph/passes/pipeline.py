@@ -130,7 +130,9 @@ def apply_precision(
         quantiser = quantise.Quantiser(model, weights, rewrites.quantised, rewrites.keep_fp32, half=half)
         model = quantiser.rewrite(quantise.read_ranges(ranges)[1] if ranges else {}, kept_fp32)
     elif rewrites.precision:
-        model = mixed_precision.to_half(model, weights, rewrites.precision, rewrites.keep_fp32, kept_fp32)
+        model = mixed_precision.to_half(
+            model, weights, rewrites.precision, rewrites.keep_fp32, kept_fp32, rewrites.half_norms
+        )
     if rewrites.io_types:
         model = io_precision.set_io_types(model, dict(rewrites.io_types))
     return model

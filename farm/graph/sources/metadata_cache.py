@@ -11,7 +11,7 @@ from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import hash_value
 
 # Raise this whenever inspection would say something else of the same file.
-MEMO_VERSION = 2
+MEMO_VERSION = 3
 
 T = TypeVar("T")
 

@@ -17,6 +17,7 @@ from farm.records import (
     Record,
     ReferenceRecord,
     Step,
+    TimingRecord,
 )
 from farm.store import layout
 from farm.store.backends.base import ObjectInfo
@@ -72,7 +73,7 @@ def _summary(info: ObjectInfo, record: Record) -> _Cached:
             subject = blob_key(record.engine) if record.engine else _about(record.key)
         case ReferenceRecord():
             subject = _about(record.source, record.samples)
-        case AnalysisRecord():
+        case AnalysisRecord() | TimingRecord():
             subject = next((blob_key(ranges.sha256) for ranges in record.needs()), _about(record.source))
     return _Cached(info, subject, tuple(names), isinstance(record, CheckRecord) and bool(record.failure))
 

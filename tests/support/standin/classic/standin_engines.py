@@ -1,6 +1,7 @@
 """The runtime of the stand-in TensorRT. It runs an engine's graph with onnx.reference, so fp16 overflows.
 
 If `STANDIN_TROUBLE` says "cannot load", "cannot run" or "cannot be captured", that step fails with it.
+An exact profile after the first takes half the time, and with "wrong when exact" it gives zeros.
 """
 
 import ctypes
@@ -185,7 +186,9 @@ class Context:
         shapes, addresses = dict(self.shapes), dict(self.addresses)
         # The values of shape tensors are read now, and stay as they are in a captured graph.
         values = {n: self._read(n, shapes, addresses) for n in self.inputs if self.engine.tensors[n][2]}
-        driver.submit(stream, partial(self._run, shapes, addresses, values))
+        index = self.active_optimization_profile
+        exact = index and all(low == high for low, _, high in self.engine.profiles[index].values())
+        driver.submit(stream, partial(self._run, shapes, addresses, values, exact))
         return True
 
     def _read(self, name, shapes, addresses):
@@ -197,15 +200,16 @@ class Context:
     def _checked(self, name, address, size):
         return address if self.engine.tensors[name][2] else driver.on_device(address, size)
 
-    def _run(self, shapes, addresses, values):
+    def _run(self, shapes, addresses, values, exact):
         feeds = {n: values[n] if n in values else self._read(n, shapes, addresses) for n in self.inputs}
         # A check repeats one call a thousand times to time it.
         if (key := [(array.shape, array.tobytes()) for array in feeds.values()]) != self.last[0]:
             with np.errstate(all="ignore"):
                 self.last = key, self.engine.evaluator.run(None, feeds)
-        driver.milliseconds += _MILLISECONDS
+        driver.milliseconds += _MILLISECONDS / 2 if exact else _MILLISECONDS
         for name, array in zip(self.engine.outputs, self.last[1], strict=True):
             data = np.asarray(array, self.engine.dtype(name)).tobytes()
+            data = bytes(len(data)) if exact and _trouble("wrong when exact") else data
             if -1 in shapes[name] or name not in addresses:
                 allocator = self.allocators[name]
                 address = allocator.reallocate_output(name, 0, len(data), 256)

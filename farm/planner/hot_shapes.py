@@ -1,0 +1,118 @@
+"""From `hot` in a job file to exact profiles."""
+
+from collections.abc import Mapping, Sequence
+
+from farm.compat.profiles import exact_profile, opt_shapes, tightest_profile
+from farm.config.formulas import Sizes
+from farm.config.models import ModelConfig, ProfileConfig
+from farm.errors import BadInput
+from farm.graph.info import GraphTensor
+from farm.planner.dependent_dims import DependentDims, dimension_names
+from farm.planner.profiles import ResolvedProfiles, is_named
+from farm.records import Profile, Shapes
+from farm.util.text import suggest
+
+HotShape = Mapping[str, tuple[int, ...]]
+
+
+def hot_profiles(
+    model: ModelConfig, inputs: Sequence[GraphTensor], resolved: ResolvedProfiles, *, is_variant: bool
+) -> tuple[Profile, ...]:
+    """What a hot shape leaves unsaid is at the opt of the first range in which it then lies.
+
+    A variant has other ranges than the job file, and goes without the hot shapes that lie outside them.
+    """
+    asked = model.profiles or (model,)
+    found: list[Profile] = []
+    for hot in model.hot:
+        try:
+            tried = [
+                _Filler(inputs, resolved, config, profile).shapes(hot)
+                for config, profile in zip(asked, resolved.profiles, strict=True)
+            ]
+            shapes = next((s for s in tried if tightest_profile(resolved.profiles, s) is not None), None)
+            if shapes is None and not is_variant:
+                raise BadInput(_outside(tried[0], resolved.profiles[0]))
+        except BadInput as error:
+            written = ", ".join(f"{name}: {s[0] if len(s) == 1 else list(s)}" for name, s in hot.items())
+            raise BadInput(f"{model.subject}: the hot shape {{{written}}} {error}") from None
+        if shapes is not None and exact_profile(shapes) not in (*resolved.profiles, *found):
+            found.append(exact_profile(shapes))
+    return tuple(found)
+
+
+def _outside(shapes: Shapes, profile: Profile) -> str:
+    name, allowed = next((name, each) for name, each in profile.items() if not each.holds(shapes[name]))
+    return (
+        f'gives input "{name}" {list(shapes[name])}, outside its range of {list(allowed.min)} to '
+        f"{list(allowed.max)}.\nWiden the range, or change the hot shape."
+    )
+
+
+class _Filler:
+    """The maker of whole shapes from hot ones, within one range. Its errors continue a sentence."""
+
+    def __init__(
+        self,
+        inputs: Sequence[GraphTensor],
+        resolved: ResolvedProfiles,
+        asked: ProfileConfig,
+        profile: Profile,
+    ) -> None:
+        self._opt = opt_shapes(profile)
+        self._names = dimension_names(inputs, asked.dims)
+        self._loose = resolved.unname_dims
+        self._axes = {
+            (tensor.name, axis): size
+            for tensor in inputs
+            for axis, size in enumerate(tensor.shape or ())
+            if isinstance(size, str) and tensor.name not in resolved.valued
+        }
+        self._ranges: dict[str, Sizes] = {n: r for n, r in asked.dims.items() if not isinstance(r, str)}
+        for (name, axis), dimension in self._axes.items():
+            if dimension not in self._loose:
+                allowed = profile[name]
+                self._ranges[dimension] = allowed.min[axis], allowed.opt[axis], allowed.max[axis]
+        self._dependent = DependentDims(inputs, asked.dims)
+        # This only settles what a name like "past + 1" means. The ranges were found to agree before.
+        if asked.dims or asked.shapes:
+            self._dependent.reconcile(self._ranges)
+
+    def shapes(self, hot: HotShape) -> Shapes:
+        whole = {name: sizes for name, sizes in hot.items() if len(sizes) == len(self._opt.get(name, ()))}
+        dims = self._dimensions(hot, whole)
+        return {
+            name: whole.get(name)
+            or tuple(dims.get(self._axes.get((name, axis), ""), size) for axis, size in enumerate(opt))
+            for name, opt in self._opt.items()
+        }
+
+    def _dimensions(self, hot: HotShape, whole: HotShape) -> dict[str, int]:
+        """The sizes that it gives by name or within an input's shape, and those that follow from them."""
+        dims = {name: sizes[0] for name, sizes in hot.items() if name in self._names and len(sizes) == 1}
+        for name in (name for name in hot if name not in dims and name not in whole):
+            raise BadInput(self._misfit(name))
+
+        def settle(dimension: str, size: int) -> None:
+            if dims.setdefault(dimension, size) != size:
+                raise BadInput(
+                    f'gives dimension "{dimension}" the sizes {dims[dimension]} and {size}.\n'
+                    "Give it one, or leave out what follows from the rest."
+                )
+
+        for (name, axis), dimension in self._axes.items():
+            if name in whole and is_named(dimension) and dimension not in self._loose:
+                settle(dimension, whole[name][axis])
+        sizes = {name: allowed[1] for name, allowed in self._ranges.items()} | dims
+        points = {name: (size, size, size) for name, size in sizes.items()}
+        for dimension, derived in self._dependent.derive(points, spared=self._loose).items():
+            settle(dimension, derived[1])
+        return dims
+
+    def _misfit(self, name: str) -> str:
+        if name in self._opt:
+            return f'needs a whole shape for input "{name}", like {list(self._opt[name])}.'
+        if name in self._names:
+            return f'needs one size for dimension "{name}".'
+        known = [*self._names, *self._opt]
+        return f'names "{name}", but the graph has no such dimension or input. {suggest(name, known)}'

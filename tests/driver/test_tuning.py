@@ -1,0 +1,125 @@
+"""Tuning, over the stand-in GPU, on which an exact profile takes half the time."""
+
+from pathlib import Path
+
+import pytest
+
+import farm
+from farm.driver.ranking import noise_of, ranked
+from farm.driver.slower_precisions import slower_precisions
+from farm.records import Check, EngineTiming, Latency
+from farm.store import layout
+from farm.store.store import open_store
+from tests.support import graphs
+from tests.support.cli import farm_cli
+from tests.support.jobs import entries, model, statuses, write_jobs
+from tests.support.releases import make_entry
+from tests.support.toolchains import set_all, standin_machine
+
+L4 = {"l4": {"runtime": "tensorrt", "gpu": "L4", "version": "10"}}
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    set_all(monkeypatch, standin_machine(tmp_path, "NVIDIA L4:8.9"))
+    graph = graphs.relu(Path("m.onnx"))
+    return lambda **keys: write_jobs({"m": model(graph, analyze=False, **keys)}, L4)
+
+
+def build(**options):
+    """The result, and the kinds of task that ran for it."""
+    events = []
+    result = farm.build(progress=events.append, **options)
+    return result, [event.activity for event in events if event.finished and event.activity != "upload"]
+
+
+def test_the_fastest_is_published_and_stays(job):
+    job(hot=[{"n": 3}])
+    assert farm.plan(tune=True).builds[0].untuned == "a submit will time its candidates"
+    assert not list(open_store(None).backend.list(layout.BUILDS))
+
+    _, ran = build(tune=True)
+    assert [ran.count(kind) for kind in ("build", "time", "check")] == [4, 1, 1]
+    (entry,) = entries()
+    assert (entry.tuning.chosen, entry.tuning.shapes) == (
+        "exact profiles",
+        tuple({"x": (n, 4)} for n in (2, 1, 3)),
+    )
+    assert {trial.name: trial.latency_ms for trial in entry.tuning.candidates} == {
+        "plain": (0.25, 0.25, 0.125),
+        "exact profiles": (0.125, 0.125, 0.125),
+        "low opt": (0.25, 0.125, 0.125),
+        "exact profiles, level 5": (0.125, 0.125, 0.125),
+    }
+    (check,) = entry.checks
+    assert (check.level, check.latency_ms.median) == ("compared", 0.125)
+    assert [(hot.shapes["x"][0], hot.median) for hot in check.hot_latency_ms] == [
+        (n, 0.125) for n in (3, 2, 1)
+    ]
+
+    for tune in (True, None):
+        again, ran = build(tune=tune)
+        assert (statuses(again), again.moved, ran) == (["cached"], False, [])
+    assert "2.00x at 2x4 and 2.00x at 1x4 and 1.00x at 3x4" in farm_cli("plan", "--tune").out
+    assert build(tune=True, channel="other")[1] == []
+    assert entries(channel="other") == [entry]
+
+    farm_cli("report", "--out", "report.html")
+    assert "low opt: 0.25 ms at 2x4; 0.125 ms at 1x4" in Path("report.html").read_text()
+    farm_cli("pull", "m", "--target", "l4", "--triton", "models")
+    config = Path("models/m/config.pbtxt").read_text()
+    assert "max_batch_size: 4\n" in config
+    assert 'profile: ["0", "1", "2", "3"]' in config
+
+    assert build(tune=False)[1] == ["reference", "check"]
+    assert (entries()[0].tuning, entries()[0].key) == (None, entry.tuning.candidates[0].key)
+
+    timings = open_store(None).backend.list
+    farm.gc(keep=1, grace=0, yes=True)
+    assert len(list(timings(layout.TIMINGS))) == 1
+    farm_cli("fsck")
+    for channel in ("latest", "other"):
+        farm_cli("rm", "m", "--channel", channel)
+    farm.gc(keep=1, grace=0, yes=True)
+    assert not list(timings(layout.TIMINGS))
+
+
+def test_a_faster_candidate_that_fails_its_check_gives_way(job, monkeypatch):
+    monkeypatch.setenv("STANDIN_TROUBLE", "wrong when exact")
+    job(tune=True, dims={"n": [1, 4, 4]}, builder={"optimization_level": 3})
+    result, ran = build()
+    (entry,) = entries()
+    assert (result.ok, ran.count("check"), entry.tuning.chosen) == (True, 2, "plain")
+    assert "It gives wrong results on NVIDIA L4" in entry.tuning.candidates[1].note
+    assert build()[1] == []
+
+
+def test_without_a_gpu_the_plain_engine_is_built_and_the_submit_says_so():
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")), analyze=False, tune=True)})
+    shown = farm_cli("build").out
+    assert "Not tuned: m fp32 for desktop: no GPU of CC 8.6 or 8.9 with its TensorRT is at hand." in shown
+    assert (entries()[0].tuning, len(entries()[0].profiles)) == (None, 1)
+    assert not farm.build(tune=False).moved
+
+
+@pytest.mark.parametrize(
+    ("incumbent", "spread", "order"), [(None, 0, "bca"), ("c", 0, "cba"), ("a", 0, "bca"), ("a", 0.3, "abc")]
+)
+def test_only_more_than_the_noise_beats_the_published_or_a_simpler_engine(incumbent, spread, order):
+    times = {"a": (1.2, 4.8), "b": (1.0, 4.05), "c": (1.0, 4.0)}
+    timings = {name: EngineTiming(latency_ms=each, spread=spread) for name, each in times.items()}
+    assert "".join(ranked(timings, incumbent, noise_of(timings.values()))) == order
+
+
+def test_a_preferred_precision_that_measured_slower_on_the_same_gpu_gets_a_warning():
+    def timed(precision, rank, median, gpu="L4"):
+        latency = Latency(median=median, p99=median)
+        check = Check(key="k", cc="8.9", gpu=gpu, version="1", level="compared", latency_ms=latency)
+        return make_entry(open_store(None), precision=precision, rank=rank, checks=(check,))
+
+    assert list(slower_precisions([timed("fp32", 2, 2), timed("fp8", 0, 4), timed("fp16", 1, 1)])) == [
+        'Model "m" prefers fp8 to fp16, but on L4 fp8 took 4 ms and fp16 1 ms. '
+        "List fp16 first, or pull with --fastest."
+    ]
+    for later in (timed("fp16", 1, 3.9), timed("fp16", 1, 1, gpu="L40S")):
+        assert not list(slower_precisions([timed("fp8", 0, 4), later]))

@@ -1,0 +1,87 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.helper import make_node
+
+from farm.driver.options import SubmitOptions
+from farm.driver.resolve import resolve_submit
+from farm.graph.passes.pipeline import rewritten
+from farm.planner.analysis import analysis_key
+from farm.planner.candidates import candidates, timed_shapes
+from farm.util.progress import silent
+from tests.support import graphs
+from tests.support.jobs import DESKTOP, write_jobs
+from tests.support.networks import bert_like
+
+CLASSIC = {"l4": {"runtime": "tensorrt", "gpu": "L4", "version": "10"}}
+
+
+def planned(graph, dims, targets=DESKTOP, **keys):
+    write_jobs({"m": {"onnx": str(graph), "dims": dims, **keys}}, targets)
+    return resolve_submit(SubmitOptions(), silent).builds[0]
+
+
+def spans(build):
+    return [
+        tuple(sizes[0] for sizes in (r.min, r.opt, r.max))
+        for r in (p["x"] for p in build.recipe.all_profiles)
+    ]
+
+
+def test_hot_shapes_change_the_engine_and_not_the_analysis_and_tune_changes_neither():
+    graph, dims = graphs.matmul(Path("m.onnx")), {"n": [1, 8, 32]}
+    plain, hot, tuned = (
+        planned(graph, dims, precision="fp16", **k) for k in ({}, {"hot": {"n": 3}}, {"tune": True})
+    )
+    assert spans(hot) == [(1, 8, 32), (3, 3, 3)]
+    assert hot.recipe.command().count("--trt-opt-shapes") == 2
+    assert plain.recipe.digest == tuned.recipe.digest != hot.recipe.digest
+    assert {analysis_key(each) for each in (hot, *candidates(hot).values())} == {analysis_key(plain)}
+
+
+def test_every_candidate_keeps_the_range_and_the_hot_shapes_in_front():
+    found = candidates(planned(graphs.relu(Path("m.onnx")), {"n": [1, 8, 32]}, hot={"n": 3}))
+    assert {name: spans(build)[2:] for name, build in found.items()} == {
+        "plain": [],
+        "exact profiles": [(8, 8, 8), (1, 1, 1)],
+        "low opt": [(1, 1, 1), (1, 1, 8)],
+    }
+    assert all(spans(build)[:2] == [(1, 8, 32), (3, 3, 3)] for build in found.values())
+
+
+@pytest.mark.parametrize(
+    ("sizes", "targets", "keys", "names"),
+    [
+        ([1, 8, 8], DESKTOP, {}, ["plain", "exact profiles"]),
+        (4, DESKTOP, {}, ["plain"]),
+        (4, CLASSIC, {}, ["plain", "level 5"]),
+        (4, CLASSIC, {"builder": {"optimization_level": 2}}, ["plain"]),
+    ],
+)
+def test_what_could_not_differ_is_not_tried(sizes, targets, keys, names):
+    assert list(candidates(planned(graphs.relu(Path("m.onnx")), {"n": sizes}, targets, **keys))) == names
+
+
+def test_only_the_batch_goes_to_its_smallest():
+    build = planned(bert_like(Path("m.onnx")), {"batch": [1, 8, 32], "sequence": [1, 16, 64]})
+    assert [shapes["input_ids"] for shapes in timed_shapes(build)] == [(8, 16), (1, 16)]
+
+
+def test_norms_become_fp16_only_in_a_candidate_that_an_analysis_measures():
+    node = make_node("LayerNormalization", ["x", "scale"], ["y"])
+    ends = ([graphs.tensor(name, graphs.FLOAT, ("n", 4))] for name in "xy")
+    graph = graphs.save(Path("m.onnx"), [node], *ends, {"scale": np.ones(4, np.float32)})
+    assert list(candidates(planned(graph, {"n": 4}, precision="fp16", analyze=False))) == ["plain"]
+    found = candidates(planned(graph, {"n": 4}, precision="fp16"))
+
+    def scale_type(build):
+        model = onnx.load(rewritten(graph, build.model.source.sha256, build.recipe.rewrites))
+        return onnx.TensorProto.DataType.Name(model.graph.initializer[0].data_type)
+
+    assert {name: scale_type(build) for name, build in found.items()} == {
+        "plain": "FLOAT",
+        "fp16 norms": "FLOAT16",
+    }
+    assert analysis_key(found["plain"]) != analysis_key(found["fp16 norms"])
