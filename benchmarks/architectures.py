@@ -80,7 +80,9 @@ def export(model, inputs, opt, folder):
         opset_version=20,
         dynamo=False,
     )
-    (folder / "dims.json").write_text(json.dumps({name: [1, size, 2 * size] for name, size in opt.items()}))
+    (folder / "dims.json").write_text(
+        json.dumps({name: [1, size, size * 5 // 4] for name, size in opt.items()})
+    )
 
 
 if __name__ == "__main__":

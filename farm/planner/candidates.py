@@ -37,7 +37,7 @@ def candidates(build: Build) -> dict[str, Build]:
         recipe = _with_profiles(plain, [*map(exact_profile, shapes[1:]), rising])
         if tightest_profile(recipe.all_profiles, opt) == len(recipe.all_profiles) - 1:
             recipes["low opt"] = recipe
-    if plain.analysis and info.has_norms:
+    if plain.analysis and info.has_norms and not plain.rewrites.quantised:
         rewrites = replace(plain.rewrites, half_norms=True)
         recipes |= {f"{name}, fp16 norms": replace(each, rewrites=rewrites) for name, each in recipes.items()}
     if plain.platform.runtime != RTX and plain.options.optimization_level is None:

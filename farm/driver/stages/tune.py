@@ -142,8 +142,8 @@ def _queue_timing(run: SubmitRun, contest: _Contest) -> None:
     task = TimingTask(key, name, contest.gpu, estimate, tuple(entries.values()), model.source, shapes)
     run.runner.add(task, partial(_timed, run, contest), again=run.options.rebuild)
     # Most candidates have the profiles of the first, so its reference will most likely be wanted.
-    for each in running[1:2]:
-        run.references.request(model.name, model.source, each.entries[0].profiles, model.verify)
+    for entry in (each.entries[0] for each in running[1:2]):
+        run.references.request(model.name, model.source, entry.profiles, model.verify, ranges=entry.ranges)
 
 
 def _is_measured(state: BuildState) -> bool:
