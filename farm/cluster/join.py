@@ -9,8 +9,14 @@ from contextlib import suppress
 
 from farm.cluster.connection import explain_refusal, require_listening, why_silent
 from farm.cluster.labels import Labels
-from farm.cluster.local_head import LOCAL_ONLY
+from farm.cluster.local_head import LOCAL_ONLY, agent_ports
 from farm.errors import FarmError
+
+_PORT_OPTIONS = {
+    "runtime-env-agent-port": "runtime_env_agent_port",
+    "dashboard-agent-grpc-port": "metrics_agent_port",
+    "metrics-export-port": "metrics_export_port",
+}
 
 
 def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> str:
@@ -19,6 +25,8 @@ def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> 
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={address}"]
     command += [f"--num-gpus={gpus}", f"--num-cpus={cpus}", *(["--block"] if block else [])]
     command += ["--labels", ",".join(f"{key}={value}" for key, value in labels.items())]
+    ports = agent_ports()
+    command += [f"--{option}={ports[name]}" for option, name in _PORT_OPTIONS.items()]
     environment = {"RAY_USAGE_STATS_ENABLED": LOCAL_ONLY["RAY_USAGE_STATS_ENABLED"], **os.environ}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
@@ -34,7 +42,7 @@ def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> 
     if code == 0 and not block:
         return f"This node stays in the cluster at {address} until:  ray stop"
     if "Ray runtime started" not in said:
-        raise explain_refusal(address, FarmError("\n".join(said.splitlines()[-8:])))
+        raise explain_refusal(address, FarmError(_last_words(said)))
     if why_silent(address):
         raise FarmError(f"This node has left the cluster, because its head at {address} no longer answers.")
     if not code:
@@ -44,6 +52,12 @@ def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> 
         f"This node has left the cluster at {address}, because a process of Ray ended: {crashed}.\n"
         "Ray's logs say why, by default in /tmp/ray/session_latest/logs."
     )
+
+
+def _last_words(output: str) -> str:
+    """The end of what Ray said, without the frames of a traceback."""
+    after_frames = re.split(r"(?m)^  File .*\n(?:    .*\n)*", output)[-1]
+    return "\n".join(after_frames.splitlines()[-8:])
 
 
 def _outlast_the_node(process: "subprocess.Popen[bytes]") -> int | None:

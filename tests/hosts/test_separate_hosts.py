@@ -5,6 +5,7 @@ The tests share the cluster, and the last one ends it. GPUs and classic TensorRT
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -24,7 +25,7 @@ from tests.support.hosts import Lan, local_network
 from tests.support.jobs import model, statuses, write_jobs
 from tests.support.toolchains import ROOT, standin_machine
 
-pytestmark = [pytest.mark.hosts, pytest.mark.xdist_group("hosts")]
+pytestmark = [pytest.mark.hosts, pytest.mark.timeout(900), pytest.mark.xdist_group("hosts")]
 HEAD, DASHBOARD = "head:6379", "http://head:8265"
 GPUS = {"t4": "Tesla T4:7.5", "l4": "NVIDIA L4:8.9"}
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -113,6 +114,9 @@ def running(tmp_path_factory):
         add_instance(instances, "head", "head", role="head")
         (head.home / "ray_bootstrap_config.yaml").write_text(yaml.safe_dump(launcher_config(instances)))
         options = f"--head --node-ip-address {head.address} --num-cpus 0 --dashboard-host {head.address}"
+        options += (
+            " --dashboard-agent-grpc-port 7001 --metrics-export-port 7002 --runtime-env-agent-port 7003"
+        )
         options += " --autoscaling-config ~/ray_bootstrap_config.yaml --disable-usage-stats"
         settings = {
             "RAY_CLOUD_INSTANCE_ID": "head",
@@ -137,7 +141,10 @@ def running(tmp_path_factory):
         eventually(
             lambda: (
                 site.worker.poll() is not None
-                or any("started" in path.read_text() for path in logs.glob("session_2*/logs/raylet.out"))
+                or any(
+                    re.search("Raylet of id.*started", path.read_text())
+                    for path in logs.glob("session_2*/logs/raylet.out")
+                )
             ),
             "n1",
             180,

@@ -29,6 +29,7 @@ _SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_raylet_start_wait_time_s": "120",
+    "RAY_health_check_failure_threshold": "40",
     "RAY_agent_register_timeout_ms": "120000",
 }
 
