@@ -15,6 +15,7 @@ NEEDS = {
     "builds": None,
     "cached": None,
     "pull": None if shutil.which("minio") else "minio on the PATH",
+    "delta": None if shutil.which("minio") else "minio on the PATH",
     "simulation": None,
     "scaling": None if host_cpus() >= 16 else "16 cores",
     "runtime": None if find_gpus() else "a GPU",
@@ -30,7 +31,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # As in an installed package, each module is compiled once, and not by every process that imports it.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 print(
-    "| work | farm | against | its time | ratio | goal |\n| --- | --- | --- | --- | --- | --- |", flush=True
+    "| work | farm | against | its figure | ratio | goal |\n| --- | --- | --- | --- | --- | --- |", flush=True
 )
 for name in sys.argv[1:] or NEEDS:
     if NEEDS[name]:
@@ -38,8 +39,10 @@ for name in sys.argv[1:] or NEEDS:
         continue
     with tempfile.TemporaryDirectory() as folder:
         for row in import_module(f"benchmarks.{name}").run(Path(folder)):
-            ratio = row["baseline_s"] / row["ours_s"]
-            cells = [row["work"], f"{row['ours_s']:.4g} s", row["baseline"], f"{row['baseline_s']:.4g} s"]
+            unit = row.get("unit", "s")
+            ours, baseline = row[f"ours_{unit}"], row[f"baseline_{unit}"]
+            ratio = baseline / ours
+            cells = [row["work"], f"{ours:.4g} {unit}", row["baseline"], f"{baseline:.4g} {unit}"]
             goal = row.get("goal")
             verdict = f"{goal:.3g}x, {'met' if ratio >= goal else 'missed'}" if goal else ""
             cells += [f"{ratio:.2f}x", verdict]

@@ -20,7 +20,7 @@ _EXPORTS = {
     "farm.api.load": ("load",),
     "farm.api.maintenance": ("fsck", "gc", "pin", "mirror", "FsckResult", "GcResult", "PinResult"),
     "farm.api.policy": ("policy", "PolicyResult"),
-    "farm.api.pull": ("pull",),
+    "farm.api.pull": ("pull", "watch"),
     "farm.api.release": (
         "promote",
         "rollback",
@@ -41,7 +41,8 @@ _EXPORTS = {
     "farm.config.registry": ("register",),
     "farm.deploy.check_summary": ("CheckSummary",),
     "farm.deploy.choose": ("Rejection",),
-    "farm.deploy.results": ("PullResult", "PulledEngine"),
+    "farm.deploy.results": ("PullResult", "PulledEngine", "HeldBack"),
+    "farm.deploy.watch": ("WatchEvent",),
     "farm.driver.results": ("SubmitResult", "BuildReport"),
     "farm.errors": ("FarmError", "BadInput", "NoEngineFits", "IntegrityError", "StoreUnavailable"),
     "farm.graph.info": ("Source",),
@@ -94,6 +95,7 @@ if TYPE_CHECKING:
     from farm.api.policy import PolicyResult as PolicyResult
     from farm.api.policy import policy as policy
     from farm.api.pull import pull as pull
+    from farm.api.pull import watch as watch
     from farm.api.release import DiffResult as DiffResult
     from farm.api.release import HistoryResult as HistoryResult
     from farm.api.release import HistoryStep as HistoryStep
@@ -121,8 +123,10 @@ if TYPE_CHECKING:
     from farm.config.registry import register as register
     from farm.deploy.check_summary import CheckSummary as CheckSummary
     from farm.deploy.choose import Rejection as Rejection
+    from farm.deploy.results import HeldBack as HeldBack
     from farm.deploy.results import PulledEngine as PulledEngine
     from farm.deploy.results import PullResult as PullResult
+    from farm.deploy.watch import WatchEvent as WatchEvent
     from farm.driver.results import BuildReport as BuildReport
     from farm.driver.results import SubmitResult as SubmitResult
     from farm.errors import BadInput as BadInput

@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from farm.builder.process import ENGINE_FILE, LOG_FILE
+from farm.builder.process import LOG_FILE
 from farm.config.addresses import on_disk
 from farm.config.fields import clean_name
 from farm.config.models import LOCAL, ModelConfig, ShapeOptions
 from farm.config.shapes import require_known_settings, variant_name
+from farm.deploy.names import naming_problem
 from farm.driver.options import SubmitOptions
 from farm.driver.selection import Selection, precisions_of, select
 from farm.errors import BadInput
@@ -32,7 +33,6 @@ from farm.util.text import suggest
 from farm.worker.options import RunOptions
 
 T = TypeVar("T")
-_RESERVED_FILES = (ENGINE_FILE, "entry.json", "kernel.cache", METADATA_FILE)
 
 
 @dataclass(frozen=True)
@@ -252,13 +252,10 @@ class _Files:
         """The plugins, if any are given, and then the model's files, which all share one folder."""
         listed = [(path, True) for path in plugins] + [(path, False) for path in model.files]
         files = tuple(self.side_file(Path(path), plugin) for path, plugin in listed)
-        taken = set(_RESERVED_FILES)
-        for file in files:
-            if file.name.lower() in taken or (file.plugin and file.name == LOG_FILE):
-                raise BadInput(
-                    f'the name "{file.name}" is taken in the folder that a pull writes. Rename the file.'
-                )
-            taken.add(file.name.lower())
+        if problem := naming_problem(model.name, (METADATA_FILE, *(file.name for file in files))):
+            raise BadInput(f"{problem}. Rename it.")
+        if any(file.plugin and file.name == LOG_FILE for file in files):
+            raise BadInput(f'the name "{LOG_FILE}" is taken in the folder of a build. Rename the plugin.')
         return files
 
     def calibration(self, source: Source, precision: str, model: ModelConfig) -> Calibration | None:

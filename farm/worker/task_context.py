@@ -62,7 +62,7 @@ class TaskContext:
         self.store.get_file(blob.sha256, self.folder / name, private=private)
         return self.folder / name
 
-    def upload(self, path: Path, name: str, *, private: bool = False) -> Blob:
+    def upload(self, path: Path, name: str | None, *, private: bool = False) -> Blob:
         """Have a file of the task's folder uploaded when `run` has returned, and before its record counts."""
         blob = describe_file(path)
         self.uploads.append(Upload(blob_key(blob.sha256, private=private), str(path), blob, name))

@@ -5,7 +5,12 @@ import subprocess
 
 from tests.support.toolchains import ROOT, standin_python
 
-FILES = ["tests/gpu/test_runtime.py", "tests/builder/test_run_engine.py", "tests/runtime/test_load.py"]
+FILES = [
+    "tests/gpu/test_runtime.py",
+    "tests/builder/test_run_engine.py",
+    "tests/runtime/test_load.py",
+    "tests/gpu/test_watch.py",
+]
 # Device arrays need a real GPU, and hundreds of calls of a whole network would take minutes.
 LEFT_OUT = "not torch and not cupy and not threads"
 
