@@ -10,6 +10,7 @@ from farm.compat.device import Device, DeviceLike
 from farm.compat.precisions import clean_precision
 from farm.compat.versions import clean_runtime, numbers
 from farm.config.fields import clean_name
+from farm.deploy.names import naming_problem
 from farm.deploy.options import find_device
 from farm.errors import BadInput, FarmError
 from farm.records import CLASSIC, RTX, Blob, Entry, Manifest, SideFile, SourceRef
@@ -80,11 +81,14 @@ def import_engine(
             files=tuple(files.values()),
             **describe_file(offered.plan).to_json(),
         )
+        if problem := naming_problem(entry.model, ()):
+            raise BadInput(f"--model: {problem}.")
         opened = open_store(store, single_writer=single_writer)
         known = read_channel(opened, channel)
         require_writable(known, channel, keys)
         with writing(opened, progress) as lease:
             _upload(opened, offered.plan, entry, before, progress)
+            entry = entry.model_copy(update={"chunks": opened.put_index(offered.plan)})
             for side_file in files:
                 opened.put_file(side_file)
             gates = Gates(opened, keys, channel, "import", waivers)

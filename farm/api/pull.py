@@ -99,9 +99,9 @@ def _export(out: Folder | None, triton: Folder | None, watching: bool) -> "Expor
     if out is not None and triton is not None:
         raise BadInput("--out and --triton each name where the engines go. Give one of them.")
     if triton is not None:
-        from farm.deploy.triton_versions import VersionedTritonExport
+        from farm.deploy.triton import TritonExport
 
-        return VersionedTritonExport(Path(triton).expanduser().absolute(), rising=watching)
+        return TritonExport(Path(triton).expanduser().absolute(), rising=watching)
     if out is not None:
         from farm.deploy.export import Export
 

@@ -79,7 +79,6 @@ class Export:
     """The layout of `--out`: `root/<model>/` holds the engine, `entry.json` and the side files."""
 
     root: Path
-    engine_name = ENGINE
     other_names: ClassVar[tuple[str, ...]] = (ENTRY, KERNEL_CACHE)
 
     def documents(self, entry: Entry) -> dict[str, bytes]:
@@ -103,17 +102,17 @@ class Export:
             )
 
     @property
-    def rewrites_notes(self) -> bool:
-        """Whether `entry.json` and the kernel cache are kept up to date beside an engine that stays."""
+    def updates_entry(self) -> bool:
+        """Whether `entry.json` is kept up to date beside an engine that stays."""
         return True
 
     def engine_in(self, folder: Path) -> str:
         """Where in a model's folder its engine lies."""
-        return self.engine_name
+        return ENGINE
 
     def engine_for(self, folder: Path, *, new: bool) -> str:
         """Where in it the engine is to lie."""
-        return self.engine_name
+        return ENGINE
 
     def find(self, entry: Entry) -> PulledEngine | None:
         """The entry's engine and side files, if they are in place."""
@@ -154,7 +153,7 @@ class Export:
         contents = _copies(pulled, engine) | notes
         if changed or _listing(folder) - {KERNEL_CACHE} != contents.keys() - {KERNEL_CACHE}:
             return _Plan(pulled, engine, contents, whole=True, changed=changed)
-        kept = () if self.rewrites_notes else (ENTRY,)
+        kept = () if self.updates_entry else (ENTRY,)
         outdated = {
             n: note for n, note in notes.items() if n not in kept and not _holds(folder, {n: note}, recheck)
         }

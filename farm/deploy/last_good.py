@@ -7,6 +7,7 @@ from typing import Any
 
 from farm.deploy.cache import lock
 from farm.deploy.channel_state import CHANNELS
+from farm.deploy.results import HeldBack
 from farm.records import Entry, Value
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import canonical, hash_value
@@ -28,10 +29,14 @@ class ServedEngine(Value):
 
 
 class PullMemory(Value):
-    """The last good engine of each model, why each bad release is bad, and whose change is unannounced."""
+    """A pull's last good engine of each model, and why each bad release is bad, by a hash of its content.
+
+    `held_back` is set while the newest release is a bad one. `unannounced` models still await `on_change`.
+    """
 
     good: dict[str, ServedEngine] = {}
     bad: dict[str, str] = {}
+    held_back: HeldBack | None = None
     unannounced: tuple[str, ...] = ()
 
 

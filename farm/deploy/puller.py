@@ -126,7 +126,12 @@ class Puller:
             if not self.allow_stale:
                 raise
             outage = error
-        served = self._last_good(patterns, approve, outage)
+        try:
+            served = self._last_good(patterns, approve, outage)
+        except FarmError as error:
+            if error.__cause__ is not outage:
+                self._warn(str(outage))
+            raise
         which = f"step {served.snapshot.sequence}" if served.snapshot.step else "the pinned manifest"
         self._warn(f"{outage}\nServing the last good pull, from {which}.")
         return served

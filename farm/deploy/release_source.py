@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from farm.deploy.channel_state import ChannelState
@@ -27,12 +27,16 @@ MANIFESTS = "manifests"
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A manifest that has passed the checks. A pinned one has no step."""
+    """A manifest that has passed the checks. A pinned one has no step.
+
+    One that is `remembered` comes from the cache, with no word from the store.
+    """
 
     title: str
     digest: str
     manifest: Manifest
     step: Step | None = None
+    remembered: bool = False
 
     @property
     def sequence(self) -> int | None:
@@ -92,7 +96,7 @@ class ReleaseSource:
         self._history.mark()
         for step in self._history.steps():
             if data := _cached(step.manifest):
-                yield self._snapshot(step.manifest, data, step)
+                yield replace(self._snapshot(step.manifest, data, step), remembered=True)
 
     def require_servable(self, snapshot: Snapshot) -> None:
         """A remembered release must pass this before it is served."""

@@ -1,6 +1,7 @@
 """A model repository for Triton Inference Server, with `config.pbtxt` from the manifest."""
 
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
 from farm.deploy.export import Export
@@ -8,6 +9,7 @@ from farm.errors import BadInput
 from farm.records import Entry, Tensor
 
 CONFIG = "config.pbtxt"
+_PLAN = "model.plan"
 _TYPES = {
     "bool": "TYPE_BOOL",
     "uint8": "TYPE_UINT8",
@@ -20,11 +22,26 @@ _TYPES = {
 }
 
 
+@dataclass(frozen=True)
 class TritonExport(Export):
-    """An export that lays engines out as a Triton model repository."""
+    """An export laid out as a Triton model repository. A new engine is version 1, or with `rising` the next.
 
-    engine_name = "1/model.plan"
+    A Triton that polls loads a new version before it drops the old. It also reloads a model if any file
+    in its folder is touched, so with `rising`, `entry.json` is only written along with an engine.
+    """
+
+    rising: bool = False
     other_names = (*Export.other_names, CONFIG)
+
+    @property
+    def updates_entry(self) -> bool:
+        return not self.rising
+
+    def engine_in(self, folder: Path) -> str:
+        return f"{_version(folder) or 1}/{_PLAN}"
+
+    def engine_for(self, folder: Path, *, new: bool) -> str:
+        return f"{_version(folder) + new if self.rising else 1}/{_PLAN}"
 
     def documents(self, entry: Entry) -> dict[str, bytes]:
         return super().documents(entry) | {CONFIG: triton_config(entry).encode()}
@@ -39,6 +56,11 @@ class TritonExport(Export):
                 )
         triton_config(entry)
         super().approve(entry)
+
+
+def _version(folder: Path) -> int:
+    names = (plan.parent.name for plan in folder.glob(f"*/{_PLAN}"))
+    return max((int(name) for name in names if name.isdecimal()), default=0)
 
 
 def server_flags(entry: Entry, folder: Path) -> list[str]:

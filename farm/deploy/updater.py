@@ -77,7 +77,10 @@ class Updater:
 
         def approve(snapshot: Snapshot, entries: Sequence[Entry]) -> None:
             snapshots.append(snapshot)
-            reason = self._memory.read().bad.get(_content(entries))
+            memory = self._memory.read()
+            held, reason = memory.held_back, memory.bad.get(_content(entries))
+            if held and snapshot.remembered and (snapshot.sequence or 0) < (held.sequence or 0):
+                raise _BadRelease(held)  # a trim has taken the bad one
             if reason and not self.puller.recheck:
                 raise _BadRelease(HeldBack(snapshot.digest, snapshot.sequence, reason))
             if self.export:
@@ -92,12 +95,15 @@ class Updater:
             verdict = (content, str(fault))
             self._memory.update(lambda was: {"bad": dict([*was.bad.items(), verdict][-_KEPT_BAD:])})
             raise _BadRelease(HeldBack(result.manifest, result.sequence, str(fault))) from None
-        if placed and self.puller.recheck:
-            self._memory.update(lambda was: {"bad": {k: why for k, why in was.bad.items() if k != content}})
+        if placed:
+            self._memory.update(
+                lambda was: {"held_back": None, "bad": {k: why for k, why in was.bad.items() if k != content}}
+            )
         return placed
 
     def _stay(self, bad: HeldBack) -> PullResult | None:
         """The last good release was current when it was taken, so staying on it is no replay."""
+        self._memory.update(lambda was: {"held_back": bad})
         good = list(self._good().values())
         again = "To try it again, add:  --recheck"
         if not good or not all(matching_models(p, [each.entry for each in good]) for p in self.patterns):

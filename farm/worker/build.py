@@ -14,6 +14,7 @@ from farm.graph.passes.pipeline import rewritten
 from farm.planner.recipe import Recipe
 from farm.records import RTX, Analysis, Blob, BuildRecord, BuiltFor, EngineArtifact, Tensor, ranges_of
 from farm.store import layout
+from farm.store.chunks import make_index
 from farm.system.cuda import Gpu
 from farm.system.host import host_l4t, host_os
 from farm.util.hashing import hash_value
@@ -25,6 +26,7 @@ from farm.worker.timing_cache import SharedTimingCache
 
 # A builder that held a larger graph would sit on memory that is promised to other builds.
 _WARM_UP_TO = 512 << 20
+_INDEX_FILE = "model.chunks"
 
 
 def build_place(recipe: Recipe, version: str) -> str:
@@ -77,10 +79,15 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     context.free()
     context.require_unchanged(task.source, original)
     blob = context.upload(context.folder / ENGINE_FILE, task.name)
+    chunks = None
+    if index := make_index(context.folder / ENGINE_FILE):
+        (context.folder / _INDEX_FILE).write_bytes(index)
+        chunks = context.upload(context.folder / _INDEX_FILE, None)
     # A caller gets each output in the graph's type, unless io_precision chose another.
     outputs = tuple(t for t in task.source.info.outputs if t.name not in dict(recipe.rewrites.io_types))
     return EngineArtifact(
         **dict(blob),
+        chunks=chunks,
         command=recipe.command(),
         inputs=_tensors(network["inputs"], task.source.info.inputs),
         outputs=_tensors(network["outputs"], outputs),

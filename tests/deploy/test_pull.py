@@ -12,8 +12,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 import farm
 from farm.deploy import export
@@ -21,10 +19,19 @@ from farm.deploy.cache import lock
 from farm.deploy.options import PullOptions
 from farm.errors import BadInput, FarmError, IntegrityError, NoEngineFits, StoreUnavailable
 from farm.store.layout import blob_key, channel_key
-from farm.store.signing import Keys
 from farm.store.store import open_store
 from tests.support.cli import FARM, farm_cli
-from tests.support.deploy import CLASSIC_L4, DEVICE, EXAMPLES, L4, check, in_parts, side_file, web_server
+from tests.support.deploy import (
+    CLASSIC_L4,
+    DEVICE,
+    EXAMPLES,
+    L4,
+    check,
+    in_parts,
+    side_file,
+    signing_keys,
+    web_server,
+)
 from tests.support.releases import make_entry, publish
 from tests.support.s3 import proxy_for
 
@@ -255,11 +262,7 @@ def test_an_unmounted_folder_is_an_outage(store):
 
 @pytest.fixture
 def keys(monkeypatch):
-    key = Ed25519PrivateKey.generate()
-    form = (serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-    Path("key.pub").write_bytes(key.public_key().public_bytes(*form))
-    monkeypatch.setenv("FARM_TRUST", "key.pub")
-    return Keys(key, (key.public_key(),))
+    return signing_keys(monkeypatch)
 
 
 def test_trust_refuses_unsigned_altered_and_misplaced_steps(store, keys):

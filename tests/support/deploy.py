@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from farm.records import Check, Entry, Part, SideFile
+from farm.store.signing import load_keys, write_key_pair
 from farm.util.hashing import hash_bytes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -29,6 +30,19 @@ def side_file(store, name, data=b"cat\ndog\n", **fields):
     return SideFile(**store.put_bytes(data).to_json(), name=name, **fields)
 
 
+def indexed(store, entry, data):
+    """The entry with a chunk index, as a build publishes it."""
+    Path("indexed").write_bytes(data)
+    return entry.model_copy(update={"chunks": store.put_index(Path("indexed"))})
+
+
+def signing_keys(monkeypatch):
+    """Keys to publish with, which pulls trust from now on."""
+    write_key_pair(Path("key"))
+    monkeypatch.setenv("FARM_TRUST", "key.pub")
+    return load_keys("key")
+
+
 def in_parts(entry, data, size):
     """The entry as if the store cut its blobs into parts of `size`."""
     pieces = [(offset, data[offset : offset + size]) for offset in range(0, len(data), size)]
@@ -45,9 +59,14 @@ class _Files(BaseHTTPRequestHandler):
         verdict = server.rule(self.path, start) or (None if path.is_file() else 404)
         if isinstance(verdict, int):
             return self.send_error(verdict)
+        if verdict == "hang":
+            return server.closing.wait()
         data = verdict if isinstance(verdict, bytes) else path.read_bytes()
+        if self.headers.get("If-None-Match") == (etag := f'"{hash_bytes(data)}"'):
+            return self.send_error(304)
         body = data[start : int(span[2]) + 1 if span and span[2] else None]
         self.send_response(206 if span else 200)
+        self.send_header("ETag", etag)
         self.send_header("Content-Length", str(len(body)))
         self.send_header(
             "Content-Type", "text/html" if body.startswith(b"<html") else "application/octet-stream"
@@ -71,15 +90,17 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def web_server(root, tls=None):
-    """Serve a folder. `rule(path, offset)` may return a status, other bytes, or "cut" to send half."""
+    """Serve a folder. `rule(path, offset)` may return a status, other bytes, "hang", or "cut" (half)."""
     with _Server(("127.0.0.1", 0), _Files) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.root, server.requests, server.ranges = Path(root), [], True
+        server.closing = threading.Event()
         server.rule = lambda path, offset: None
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
+            server.closing.set()
             server.shutdown()

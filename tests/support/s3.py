@@ -70,7 +70,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.upstream = upstream.removeprefix("http://")
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        self.requests = []
+        self.requests, self.answered_bytes = [], []
         self.rule = lambda method, path, headers: None
 
     def handle_error(self, request, client_address):
@@ -106,6 +106,7 @@ class _Forward(BaseHTTPRequestHandler):
     do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = forward
 
     def answer(self, status, headers, data):
+        self.server.answered_bytes.append(len(data))
         self.send_response_only(status)
         for name, value in headers:
             self.send_header(name, value)
