@@ -79,7 +79,8 @@ def test_the_check_sees_the_new_files_while_the_old_are_in_place(store):
     put(store, "old")
     pull(out="my out")
     put(store, "new", files=(side_file(store, name),))
-    command = 'cat "my out/m/model.engine" "$FARM_ENGINE" > seen; echo "$FARM_FILES" > files; cd "$FARM_MODEL_DIR"; >log'
+    command = 'cat "my out/m/model.engine" "$FARM_ENGINE" > seen; '
+    command += 'echo "$FARM_FILES" > files; cd "$FARM_MODEL_DIR"; >log'
     assert served(pull(out="my out", health_check=command)) == "new" and text("seen") == "oldnew"
     assert list(json.loads(text("files"))) == [name] and not Path("run").exists()
     assert sorted(os.listdir("my out/m")) == [name, "entry.json", "model.engine"]
@@ -247,6 +248,7 @@ def test_the_commands_of_the_unit_and_the_sidecar(store, monkeypatch):
         with subprocess.Popen([*FARM, *words, "--store", "store"], stdout=subprocess.PIPE) as process:
             first = process.stdout.readline()
             process.terminate()
+            process.communicate()
         assert b"At step 1: minilm" in first and process.returncode == 0
     assert text("models/minilm/1/model.plan") == text("var/lib/engines/minilm/model.engine") == "engine"
     assert re.search(
