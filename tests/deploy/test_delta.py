@@ -4,6 +4,7 @@ import random
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import farm
@@ -12,6 +13,8 @@ from farm.store.delta import merge_spans
 from farm.store.layout import blob_key
 from farm.store.store import open_store
 from tests.support.deploy import DEVICE, in_parts, indexed, web_server
+from tests.support.graphs import FLOAT, node, save, tensor
+from tests.support.jobs import model, write_jobs
 from tests.support.releases import make_entry, publish
 
 noise = random.Random(0).randbytes
@@ -127,8 +130,19 @@ def test_an_import_gets_an_index_which_gc_keeps_and_nothing_needs(store):
     Path("m.engine").write_bytes(b"ftrt" + OLD)
     device = {"gpu": "L4", "runtimes": {"tensorrt": "10.16.1.11"}}
     entry = farm.import_engine("m.engine", model="m", precision="fp16", device=device, store=store)
-    farm.gc(store=store, keep=1, grace=0)
+    farm.gc(store=store, keep=1, grace=0, yes=True)
     assert len(store.get_bytes(entry.chunks.sha256)) == entry.chunks.size
     store.backend.delete(blob_key(entry.chunks.sha256))
     farm.promote("latest", "prod", store=store)
     assert not farm.fsck(store=store).problems
+
+
+def test_a_real_engine_with_other_shapes_reuses_its_weights(store):
+    weights = {"w": np.random.default_rng(0).random((512, 512), np.float32)}
+    x, y = (tensor(name, FLOAT, ["n", 512]) for name in "xy")
+    graph = save(Path("m.onnx"), [node("MatMul", ["x", "w"], ["y"])], [x], [y], weights)
+    for most in (4, 64):
+        write_jobs({"m": model(graph, dims={"n": [1, 2, most]}, analyze=False)})
+        assert farm.build(store=store.url).ok
+        [pulled] = pull(store=store).pulled
+    assert pulled.changed and pulled.reused_bytes > 0.8 * pulled.engine.size
