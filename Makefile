@@ -5,7 +5,7 @@ TOOLS := .venv/tools
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-hosts test-classic lint docs bench zoo wheel
+.PHONY: run test test-hosts test-classic lint docs bench zoo quantisation wheel
 
 run: .venv/run.stamp
 	$(BIN)/farm submit --models all
@@ -38,6 +38,11 @@ bench: .venv/dev.stamp
 zoo: .venv/dev.stamp .venv/torch/stamp
 	.venv/torch/bin/python benchmarks/zoo/export.py build/zoo $(ARGS)
 	$(BIN)/python -m benchmarks.zoo build/zoo $(ARGS)
+
+quantisation: .venv/dev.stamp .venv/torch/stamp
+	.venv/torch/bin/python benchmarks/zoo/export.py build/zoo resnet-50
+	.venv/torch/bin/python benchmarks/quantisation/photos.py build/zoo/resnet-50
+	$(BIN)/python -m benchmarks.quantisation build/zoo/resnet-50
 
 .venv/torch/stamp: benchmarks/zoo/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/torch

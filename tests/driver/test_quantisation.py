@@ -146,17 +146,18 @@ def test_a_check_compares_with_the_quantised_graph_which_clips_its_loud_inputs(t
     assert farm.verify(recheck=True).ok
 
 
-@pytest.mark.parametrize("keys", [{"float_precision": "fp16"}, {"precision": ["int8", "fp16"]}])
-def test_a_quantised_graph_can_have_the_rest_in_fp16(keys):
+def test_a_quantised_graph_can_have_the_rest_in_fp16():
     job(perceptron(Path("m.onnx")), calibration=data("c.npz"), float_precision="fp32")
     shutil.copy(analysed().path, "q.onnx")
     job("q.onnx")
     assert hash_file(analysed().path) == hash_file(Path("q.onnx"))
-    job("q.onnx", **keys)
+    job("q.onnx", float_precision="fp16")
     report = analysed()
     assert set(layer_types(report.path).values()) == {("float16", "int8", "int8")}
     assert report.analysis.errors and error_of(report.path, "m.onnx", rows(8, seed=9)) < 0.05
-    assert statuses(farm.build()) == ["built"]
+    (build,) = farm.plan().builds
+    job("q.onnx", precision=["int8", "fp16"])
+    assert [(each.key, each.status) for each in farm.build().builds] == [(build.key, "built")]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from farm.graph.accuracy.sample_files import Samples, numpy_dtype
 from farm.graph.accuracy.shapes import small_shapes
 from farm.graph.accuracy.source_graph import DRAWS, SourceGraph, SourceRun
 from farm.graph.accuracy.synthetic import InputMaker
-from farm.graph.info import GraphInfo, Source
+from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.passes.mixed_precision import named_nodes
 from farm.graph.passes.pipeline import rewrite_errors
 from farm.graph.passes.quantise import Quantiser, read_ranges
@@ -66,7 +66,7 @@ def write_reference(
         model = named_nodes(model)
         if ranges:
             precision, layers = read_ranges(ranges)
-            model = Quantiser(model, weights, precision).quantised(layers)
+            model = Quantiser(model, weights, Rewrites(quantised=precision)).quantised(layers)
             source = replace(source, info=replace(source.info, quantised=(precision,)))
     try:
         original = _source_graph(model, weights, source.info)

@@ -126,8 +126,7 @@ def apply_precision(
     from farm.graph.passes import io_precision, mixed_precision, quantise
 
     if rewrites.quantised:
-        half = bool(rewrites.precision)
-        quantiser = quantise.Quantiser(model, weights, rewrites.quantised, rewrites.keep_fp32, half=half)
+        quantiser = quantise.Quantiser(model, weights, rewrites)
         model = quantiser.rewrite(quantise.read_ranges(ranges)[1] if ranges else {}, kept_fp32)
     elif rewrites.precision:
         model = mixed_precision.to_half(

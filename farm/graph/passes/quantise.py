@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from farm.graph.info import Rewrites
 from farm.graph.lazy_weights import Weights
 from farm.graph.passes.edit import constant, operator
 from farm.graph.passes.half_scales import halve_scales
@@ -32,23 +33,15 @@ class Quantiser:
 
     A layer is a convolution or matrix product of an activation with stored weights. `layers` has the
     activation of each by its id, in the graph's order, and `model` is the graph that has those ids.
-    With `half`, the rest of the graph becomes fp16.
     """
 
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        weights: Weights,
-        precision: str,
-        keep_fp32: tuple[str, ...] = (),
-        *,
-        half: bool = False,
-    ) -> None:
+    def __init__(self, model: onnx.ModelProto, weights: Weights, rewrites: Rewrites) -> None:
+        precision, half = str(rewrites.quantised), bool(rewrites.precision)
         opset = _NARROW_OPSET if half or precision == "fp8" else _PER_CHANNEL_OPSET
         wanted = f"{precision} with fp16 around it" if half else precision
         # The opset converter adds nodes without names.
-        self.model = named_nodes(raise_opset(named_nodes(model, keep_fp32), opset, wanted))
-        self._weights, self._precision, self._half = weights, precision, half
+        self.model = named_nodes(raise_opset(named_nodes(model, rewrites.keep_fp32), opset, wanted))
+        self._weights, self._precision, self._rewrites = weights, precision, rewrites
         self._stored: dict[str, ir.TensorProtocol] = {}
         self._fragments: dict[tuple[str, float], onnx.GraphProto] = {}
         self.layers: dict[str, str] = {}
@@ -59,10 +52,11 @@ class Quantiser:
 
     def rewrite(self, ranges: Mapping[str, float], kept_fp32: Collection[str] = ()) -> onnx.ModelProto:
         model = self.quantised(ranges)
-        if not self._half:
+        if not self._rewrites.precision:
             return model
         present = {node.name for node in all_nodes(model)}
-        halved = to_half(model, self._weights, "fp16", (), present.intersection(kept_fp32))
+        kept = present.intersection(kept_fp32)
+        halved = to_half(model, self._weights, "fp16", (), kept, self._rewrites.half_norms)
         return _pruned(halve_scales(halved, self._weights))
 
     def quantised(self, ranges: Mapping[str, float]) -> onnx.ModelProto:

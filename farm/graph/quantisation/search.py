@@ -60,7 +60,7 @@ def quantise_graph(
     with rewrite_errors(graph):
         model, weights = lazy_weights.load(graph)
         model = prepare(model, weights, rewrites)
-        quantiser = Quantiser(model, weights, precision, rewrites.keep_fp32, half=bool(rewrites.precision))
+        quantiser = Quantiser(model, weights, rewrites)
     try:
         stream = (sample for file in files for sample in samples_in(source.info, file))
         ranges, ranking, judging = _calibrate(quantiser, weights, stream, held_out(count))
@@ -102,9 +102,9 @@ def _calibrate(
         if index in held:
             judging.append(sample)
             continue
-        outputs, magnitudes = cpu.measure(sample)
-        _refuse_nan(outputs)
-        for name, value in magnitudes.items():
+        found = cpu.measure(sample)
+        _refuse_nan(found.outputs)
+        for name, value in found.largest.items():
             largest[name] = max(largest[name], value)
         if len(ranking) < _RANKING_SAMPLES:
             ranking.append(sample)

@@ -8,6 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from farm.graph import lazy_weights
+from farm.graph.info import Rewrites
 from farm.graph.passes.quantise import Quantiser
 from tests.support.graphs import FLOAT, node, save, tensor
 from tests.support.quantisation import layer_types, rms_share, rows
@@ -15,11 +16,12 @@ from tests.support.quantisation import layer_types, rms_share, rows
 INT8 = ("float16", "int8", "int8")
 
 
-def rewrite(nodes, weights, ranges, precision="int8", opset=13):
+def rewrite(nodes, weights, ranges, precision="int8", opset=13, **more):
     """The types of the layers, and the graph, once its results have been compared with the source's."""
     x, y = (tensor(name, FLOAT, ["n", 64]) for name in "xy")
     model, stored = lazy_weights.load(save("m.onnx", nodes, [x], [y], weights, opset, sidecar="m.data"))
-    stored.save(Quantiser(model, stored, precision, half=True).rewrite(ranges), Path("q.onnx"))
+    rewrites = Rewrites(precision="fp16", quantised=precision, **more)
+    stored.save(Quantiser(model, stored, rewrites).rewrite(ranges), Path("q.onnx"))
     onnx.checker.check_model("q.onnx", full_check=True)
     source = onnx.version_converter.convert_version(onnx.load("m.onnx"), 19)
     (actual,), (expected,) = (
@@ -50,6 +52,13 @@ def test_no_scale_becomes_zero_and_no_large_weight_is_cut_off(precision):
     assert all(
         onnx.numpy_helper.to_array(each).min() > 0 for each in graph.initializer if each.name in scales
     )
+
+
+@pytest.mark.parametrize(("half_norms", "scale"), [(False, FLOAT), (True, onnx.TensorProto.FLOAT16)])
+def test_norms_beside_quantised_layers_follow_the_rewrites(half_norms, scale):
+    nodes = [node("MatMul", ["x", "w"], ["h"], name="a"), node("LayerNormalization", ["h", "g"], ["y"])]
+    _, graph = rewrite(nodes, {"w": rows(64), "g": rows(1)[0]}, {"a": 4.0}, opset=17, half_norms=half_norms)
+    assert [each.data_type for each in graph.initializer if each.name.startswith("g")] == [scale]
 
 
 def test_no_cast_is_left_behind_the_quantised_weights_of_a_trained_graph():
