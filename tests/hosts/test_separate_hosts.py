@@ -240,7 +240,7 @@ def test_doctor_names_the_node_that_cannot_reach_the_store(site):
     assert [detail.partition(":")[0] for state, detail in found if state == "problem"] == ["n1 cannot use it"]
 
 
-def test_losing_the_head_is_an_error_to_every_driver_and_leaves_no_lease(site):
+def test_losing_the_head_is_an_error_to_every_driver_and_leaves_no_lease(site, monkeypatch):
     program = f"""if True:
         import farm
         try:
@@ -248,13 +248,14 @@ def test_losing_the_head_is_an_error_to_every_driver_and_leaves_no_lease(site):
         except farm.FarmError as error:
             print("caught", error)
     """
-    write_jobs({"m": model("m.onnx")}, {"h100": {"runtime": "tensorrt", "gpu": "H100"}})
-    shutil.copytree(".", site.n1.home / "project")
-    drivers = [site.start(program=[sys.executable, "-c", program])]
-    os.chdir(site.n1.home / "project")
-    drivers.append(site.start(program=[sys.executable, "-c", program], host="n1"))
+    monkeypatch.chdir(site.n1.home)
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")))}, {"h100": {"runtime": "tensorrt", "gpu": "H100"}})
+    drivers = [site.start(program=[sys.executable, "-c", program], host=host) for host in ("laptop", "n1")]
     for driver in drivers:
-        next(line for line in driver.stdout if line.startswith("Waiting for the autoscaler"))
+        said = next(
+            line for line in driver.stdout if line.startswith(("Waiting for the autoscaler", "caught"))
+        )
+        assert said.startswith("Waiting")
     assert len(site.objects("leases")) == 2 and site.n1.processes("gateway node")
     site.head.power_off()
     for driver in drivers:
