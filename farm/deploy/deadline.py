@@ -89,6 +89,7 @@ class Deadline:
                 if end:
                     raise end
                 yield item
+                self.progressed()  # the time that the caller took, as for a slow disk, is not the store's
                 self.waiting()
         finally:
             left.set()

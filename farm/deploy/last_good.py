@@ -51,10 +51,16 @@ class LastGood:
 
     def update(self, change: Callable[[PullMemory], dict[str, object]]) -> None:
         """`change` gives the fields to replace. A cache that cannot be written remembers nothing."""
-        with suppress(OSError), lock(self._path.name):
+
+        def changed() -> PullMemory | None:
             before = self.read()
-            if (after := before.model_copy(update=change(before))) != before:
-                write_atomic(self._path, canonical(after.to_json()), durable=True)
+            after = before.model_copy(update=change(before))
+            return after if after.to_json() != before.to_json() else None
+
+        if changed():  # most pulls change nothing, and need no lock
+            with suppress(OSError), lock(self._path.name):
+                if after := changed():
+                    write_atomic(self._path, canonical(after.to_json()), durable=True)
 
 
 def last_good_digests() -> Iterable[str]:
