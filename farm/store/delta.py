@@ -19,8 +19,8 @@ from farm.store.store import Store
 
 STREAMS = 8
 _TRIES = 3
-# A blob is read in at most this many ranges, and one more for every so many of its bytes.
-_RANGES, _BYTES_PER_RANGE = 160, 8 << 20
+# A blob is read in more ranges than this only where each further request saves so many bytes.
+_RANGES, _WORTH_A_REQUEST = 160, 512 << 10
 _LONGEST_RANGE = 64 << 20
 # A seed is read whole only if samples from so many places promise this share of the blob.
 _SAMPLES, _WORTH_READING = 48, 0.02
@@ -41,9 +41,13 @@ class Transfer:
 
 
 def merge_spans(spans: Sequence[_Span], most: int) -> list[_Span]:
-    """Join ordered spans that touch, and then across the narrowest gaps, until `most` are left."""
+    """Join ordered spans that touch, and then across the narrowest gaps, until `most` are left.
+
+    A gap that is worth a request of its own stays open in any case.
+    """
     gaps = [(end, start) for (_, end), (start, _) in pairwise(spans) if start > end]
-    kept = sorted(sorted(gaps, key=lambda gap: gap[0] - gap[1])[: most - 1])
+    wide = sum(start - end >= _WORTH_A_REQUEST for end, start in gaps)
+    kept = sorted(sorted(gaps, key=lambda gap: gap[0] - gap[1])[: max(most - 1, wide)])
     edges = [spans[0][0], *(edge for gap in kept for edge in gap), spans[-1][1]] if spans else []
     return list(zip(edges[::2], edges[1::2], strict=True))
 
@@ -91,7 +95,7 @@ class Delta:
                 for number, span in zip(numbers, spans, strict=True)
                 if span[1] > left_over or chunk_hash(_read(file, *span)) != index.hashes[number]
             ]
-            ranges = merge_spans(spans, _RANGES + self._blob.size // _BYTES_PER_RANGE)
+            ranges = merge_spans(spans, _RANGES)
             self._advanced(self._blob.size - _length(ranges))
             self._fetch_all(file, ranges)
         self.reused = max(0, copied - (_length(ranges) - _length(spans)))

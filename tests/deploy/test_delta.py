@@ -72,6 +72,7 @@ def test_ranges_are_merged_across_the_narrowest_gaps():
     assert merge_spans(spans, 9) == [(0, 2), *spans[2:]]
     assert merge_spans(spans, 3) == [(0, 4), (50, 54), (90, 91)]
     assert merge_spans([], 3) == []
+    assert merge_spans([*spans, (10**6, 10**7)], 1) == [(0, 91), (10**6, 10**7)]
 
 
 @pytest.mark.parametrize("trouble", ["missing", "damaged", "unknown", "lying", "forbidden", "no ranges"])
