@@ -21,6 +21,7 @@ _NODE = re.compile(r"In node (-?\d+) with name: (.*?) and operator: (\S*) \((\w+
 _INPUT = re.compile(r"ERROR: (.*):\d+ In function importInput")
 _NO_PLUGIN = re.compile(r"Plugin not found|getPluginCreatorVersion")
 _NO_KERNEL = re.compile(r"failed\. (.*) has no runners that implement it")
+_NO_VC_PLUGINS = re.compile(r"Unable to open library: \S*(libnvinfer_vc_plugin\.so\.(\d+))")
 _INCONSISTENT = re.compile(r"k(MIN|MAX) values (?:for profile \d+ )?are not self-consistent\.? *(.*)")
 # Where the parser was, and the look for a driver that a build with no GPU does not need.
 _NO_CAUSE = re.compile(r"---|ModelImporter\.cpp:\d+: (While parsing|ERROR: )|cudaError 35")
@@ -30,6 +31,12 @@ _PASSING = ("No space left on device", "Disk quota exceeded", "out of memory", "
 def cause_in(log: str) -> str:
     lines = [line for line in log.splitlines() if line.startswith(("[E] ", "[!] "))]
     errors = [line for line in lines if line.startswith("[E]") and not _NO_CAUSE.search(line)]
+    if library := _NO_VC_PLUGINS.search("\n".join(lines)):
+        return (
+            f"The graph needs TensorRT's own plugins from {library[1]}, which the builder cannot open. "
+            "pip's wheels may lack it.\n"
+            f"Install it on the builder, in TensorRT's version:  apt install libnvinfer-vc-plugin{library[2]}"
+        )
     for line in lines:
         if node := _NODE.search(line):
             number, name, operator, function, cause = node.groups()

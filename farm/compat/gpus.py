@@ -37,8 +37,12 @@ _VENDOR_WORDS = {"NVIDIA", "GEFORCE", "TESLA", "JETSON", "GPU"}
 _EDITIONS = {"TI": "Ti", "SUPER": "Super", "LAPTOP": "Laptop"}
 # What a driver adds to a name, and people leave out.
 _TRIMMINGS = re.compile(r"GRID|QUADRO|GENERATION|BLACKWELL|EDITION|\d+GB|SXM\d?|HBM\dE?")
-_MIG = re.compile(r"\bMIG\b(?:\W*(\d+G)\W(\d+GB))?.*")
-_VGPU = re.compile(r"(?:[-\s](\d))?[-\s](\d{1,3}[ABCQ])$")
+_MIG = re.compile(r"\bMIG\b(?:\W*((?:\d+C\W)?\d+G\W\d+GB))?.*")
+_VGPU = re.compile(r"(?:[-\s](\d))?[-\s](\d{1,3}[ABCQ](?:ME)?)$")
+# A vGPU goes by its board: A100D is the A100 with 80 GB, H100XM the H100 SXM, H100L the H100 NVL.
+_BOARD = re.compile(r"(?<=\b[AHV]\d00)(DX?|XM?|L|\WNVL)\b")
+# Only Hopper's PCIe cards have fewer multiprocessors than their SXM twins.
+_SAME_ON_PCIE = re.compile(r"(\b[APV]\d00S?\b.*)\bPCIE\b")
 
 
 def _words(name: str) -> list[str]:
@@ -58,7 +62,7 @@ def _card_and_slice(name: str) -> tuple[str, str]:
     """A name without, and then only, the profile of a MIG slice or vGPU: `MIG 1g.5gb`, `16Q`."""
     name = name.upper().strip()
     if mig := _MIG.search(name):
-        return name[: mig.start()], f"MIG {mig[1].lower()}.{mig[2].lower()}" if mig[1] else "MIG"
+        return name[: mig.start()], f"MIG {'.'.join(_words(mig[1])).lower()}" if mig[1] else "MIG"
     if vgpu := _VGPU.search(name):
         return name[: vgpu.start()], "-".join(filter(None, vgpu.groups()))
     return name, ""
@@ -82,6 +86,9 @@ def gpu_model(name: str) -> str:
 def gpu_identity(name: str) -> str:
     """What all spellings of one model share: `GRID T4-16Q` and `t4-16q` give `T4 16Q`."""
     card, part = _card_and_slice(name)
+    if part and not part.startswith("MIG"):
+        card = _BOARD.sub("", card)
+    card = _SAME_ON_PCIE.sub(r"\1", card)
     words = _words(re.sub(r"(?<=\d)(?=ADA)|(?<=RTX)(?=A\d)", " ", card))
     return f"{gpu_model(' '.join(word for word in words if not _TRIMMINGS.fullmatch(word)))} {part}".strip()
 

@@ -38,7 +38,7 @@ REFUSED_FLAGS = {
 _REFUSED_VARIABLES = {
     "chooses the toolchain, which the engine is labelled with. Use FARM_TOOLCHAINS or an image": r"""
         PATH | PYTHONPATH | PYTHONHOME | LD_LIBRARY_PATH | LD_PRELOAD | POLYGRAPHY_USE_TENSORRT_RTX
-        | POLYGRAPHY_AUTOINSTALL_DEPS""",
+        | POLYGRAPHY_AUTOINSTALL_DEPS | PYTHONUSERBASE | PYTHONNOUSERSITE | PYTHONPLATLIBDIR | HOME""",
     "changes the GPU, which the engine is labelled with. Use the target's keys": r"""
         (CUDA|NVIDIA)_VISIBLE_DEVICES | CUDA_DEVICE_ORDER | CUDA_MPS_\w+""",
     "would have to be the same wherever the engine runs. Use builder.tf32": "NVIDIA_TF32_OVERRIDE",

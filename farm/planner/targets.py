@@ -83,6 +83,16 @@ class ResolvedTarget:
             lean=self.forward_compatible,
         )
 
+    @property
+    def caution(self) -> str | None:
+        """What the target's author may expect of it, and will not get."""
+        if self.config.arch or not _is_mixed_in(self.config, self.cc):
+            return None
+        return (
+            f"{self.config.subject} is built for x86_64, so it does not serve the GB10 (CC 12.1), whose CPU "
+            "is aarch64. A GB10 needs a target of its own:  gb10: {runtime: tensorrt-rtx, cc: 12.1}"
+        )
+
     def lacks(self, precision: str) -> str | None:
         """Why this target cannot have an engine of that precision."""
         if self.config.ampere_plus and precision in ("fp8", "fp4"):
@@ -156,8 +166,7 @@ def _target(
         version=version,
         cc=cc,
         gpu=gpu,
-        # One build serves CC 12.1 along with others, so in a target that CC alone does not mean Arm.
-        arch=config.arch or gpus.default_arch(gpu, cc if cc in gpus.JETSON_CCS else None),
+        arch=config.arch or gpus.default_arch(gpu, None if _is_mixed_in(config, cc) else cc),
         forward_compatible=flags["forward_compatible"],
         same_cc_compatible=flags["same_cc_compatible"],
         image=config.image or defaults.image,
@@ -167,6 +176,11 @@ def _target(
     if problem := _rtx_problem(target) if config.runtime == RTX else _classic_problem(target):
         raise BadInput(f"{config.subject}: {problem}")
     return target
+
+
+def _is_mixed_in(config: TargetConfig, cc: str | None) -> bool:
+    """Whether this is the GB10's CC in an RTX list, whose one engine is for one CPU architecture."""
+    return config.runtime == RTX and cc == "12.1" and len(set(config.cc)) > 1
 
 
 def _obstacles(config: TargetConfig, version: str, cc: str | None) -> dict[str, str | None]:
