@@ -15,9 +15,9 @@ from farm.deploy.options import find_device
 from farm.errors import BadInput, FarmError
 from farm.records import CLASSIC, RTX, Blob, Entry, Manifest, SideFile, SourceRef
 from farm.releases.engine_file import open_engine_file
-from farm.releases.gates import Gates
-from farm.releases.imported import ImportFlags, built_for, slot_name
-from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
+from farm.releases.gates import Gates, rollback_command
+from farm.releases.imported import ImportFlags, built_for, present_graphs, slot_name
+from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, recall, require_writable
 from farm.store.leases import writing
 from farm.store.metadata import split_metadata
 from farm.store.signing import KeyPath, Trusted, load_keys
@@ -104,33 +104,41 @@ def import_engine(
                 admit=gates.admit,
                 progress=progress,
             )
-            published = _publish(entry, move, progress)
-    gates.warn(progress, but="lost-target")  # of which `_publish` has warned
+            published, unserved = _publish(entry, opened, move)
+    gates.warn(progress)
+    if unserved:
+        undo = rollback_command(channel, [entry.model], opened.url if store else None)
+        warning = (
+            f'The engine that this one replaces in target "{entry.target}" also served CC '
+            f"{', '.join(unserved)}. To keep both, import without --target after:  {undo}"
+        )
+        progress(Event("warning", warning))
     return published
 
 
 def _publish(
-    entry: Entry, move: Callable[[Callable[[Release | None], Manifest]], object], progress: Progress
-) -> Entry:
+    entry: Entry, store: Store, move: Callable[[Callable[[Release | None], Manifest]], object]
+) -> tuple[Entry, list[str]]:
+    """The entry as it was published, and the CCs that only the engines which it replaced served."""
     published, place = [entry], entry.built_for
     lost: set[str] = set()
 
     def change(current: Release | None) -> Manifest:
         manifest = current.manifest if current else Manifest()
-        published[0] = _among(entry, manifest)
         others = [other for other in manifest.engines if not _replaces(entry, other)]
+        published[0] = _among(entry, manifest)
+        if entry.source:
+            # With no other engine left, the whole model goes back, and the gates warn of that.
+            graphs = present_graphs(entry, others)
+            left = published[0].stale or recall(store, current).moved_on_at(entry)
+            behind = bool(left and graphs and entry.source.sha256 not in graphs)
+            published[0] = published[0].model_copy(update={"stale": behind})
         lost.clear()
         lost.update(cc for other in manifest.engines if _replaces(entry, other) for cc in other.built_for.cc)
         return manifest.with_engines([*others, published[0]])
 
     move(change)
-    if not place.ampere_plus and (ccs := sorted(lost - {*place.cc}, key=numbers)):
-        message = (
-            f'The engine that this one replaces in target "{entry.target}" also served CC {", ".join(ccs)}. '
-            "To keep both, run `farm rollback` and import without --target."
-        )
-        progress(Event("warning", message))
-    return published[0]
+    return published[0], [] if place.ampere_plus else sorted(lost - {*place.cc}, key=numbers)
 
 
 def _only_runtime(device: Device) -> str:
@@ -160,15 +168,17 @@ def _among(entry: Entry, manifest: Manifest) -> Entry:
     last = max((other.rank + 1 for other in built), default=0)
     rank = min((other.rank for other in built if other.precision == entry.precision), default=last)
     for other in manifest.engines:
-        same = (other.slot, other.sha256, other.built_for) == (entry.slot, entry.sha256, entry.built_for)
-        described = (other.metadata, other.files) == (entry.metadata, entry.files)
-        if (
-            same
-            and entry.source in (None, other.source)
-            and (described or not (entry.metadata or entry.files))
-        ):
-            return other.model_copy(update={"labels": other.labels | entry.labels})
+        if (other.slot, other.sha256, other.built_for) == (entry.slot, entry.sha256, entry.built_for):
+            return _again(entry.model_copy(update={"rank": rank}), other)
     return entry.model_copy(update={"rank": rank})
+
+
+def _again(entry: Entry, held: Entry) -> Entry:
+    """A second import of the same bytes keeps what it does not say anew. Another graph voids the checks."""
+    same_graph = entry.source is None or (held.source and held.source.sha256 == entry.source.sha256)
+    described = entry if entry.metadata or entry.files else held
+    fields = {"labels": held.labels | entry.labels, "metadata": described.metadata, "files": described.files}
+    return (held if same_graph else entry).model_copy(update=fields | {"source": entry.source or held.source})
 
 
 def _upload(store: Store, path: Path, blob: Blob, hashed_as: list[int], progress: Progress) -> None:

@@ -5,7 +5,7 @@ import re
 from farm.errors import BadInput
 from farm.records import Manifest, Value
 from farm.releases.gates import check_level
-from farm.store.channel_memory import LostPolicy, Policy
+from farm.store.channel_memory import ChannelMemory, LostPolicy, Policy
 from farm.store.channels import Head, channel_names, move_channel, read_policy, read_step, require_trusted
 from farm.store.leases import writing
 from farm.store.references import absent_channel
@@ -43,7 +43,10 @@ def policy(
     single_writer: bool = False,
     progress: Progress = silent,
 ) -> PolicyResult:
-    """Show a channel's policy, or add these gates to it. With `clear`, they take the place of all it had."""
+    """Show a channel's policy, or add these gates to it. With `clear`, they take the place of all it had.
+
+    Adding to a policy that an older farm dropped sets that policy again.
+    """
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
     options = {
         "require_check": None if require_check is None else check_level(require_check),
@@ -55,8 +58,12 @@ def policy(
     }
     given = {name: value for name, value in options.items() if value is not None}
     note = StepNote.parse(None, message)
+    restored: LostPolicy | None = None
 
-    def changed(old: Policy | None) -> Policy | None:
+    def changed(memory: ChannelMemory) -> Policy | None:
+        nonlocal restored
+        restored = None if clear else memory.lost_policy
+        old = restored.policy if restored else memory.policy
         new = (Policy() if clear or old is None else old).model_copy(update=given)
         if new.checked_on == "any" and not (new.require_check or new.require_samples):
             raise BadInput(
@@ -84,6 +91,8 @@ def policy(
                 set_policy=changed,
                 progress=progress,
             )
+    if restored:
+        progress(Event("warning", restored.restoration(channel)))
     if head is None:
         return PolicyResult(channel=channel, sequence=0, policy=None, lost=None, moved=False)
     require_trusted(head.step, channel, keys)

@@ -1,12 +1,14 @@
 """What a promotion, a submit or an import has to pass on its way into a channel."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from farm.errors import BadInput
 from farm.records import Entry, Level, Manifest
 from farm.releases import objections
+from farm.releases.imported import present_graphs
 from farm.releases.interface import Predecessors
 from farm.releases.objections import Objection, entry_name
 from farm.store.channel_memory import ChannelMemory, Policy, release_id
@@ -33,12 +35,30 @@ class GateRefusal(BadInput):
     """A move that a gate of the channel stopped."""
 
 
+def _other_weights(entry: Entry, manifest: Manifest) -> Iterator[Objection]:
+    """An import from a graph that is new to the channel may be ahead of the other engines, or behind."""
+    graphs = present_graphs(entry, (other for other in manifest.engines if other is not entry))
+    if entry.source and not entry.stale and graphs and entry.source.sha256 not in graphs:
+        yield Objection(
+            None,
+            f"{entry_name(entry)} comes from another graph ({entry.source.sha256[:12]}) than the model's "
+            "other engines, so devices may differ in their results. Check --onnx, or build the others again",
+        )
+
+
 def check_level(text: str) -> Level:
     levels: tuple[Level, ...] = get_args(Level)
     for level in levels:
         if text.strip().lower() == level:
             return level
     raise BadInput(f'--require-check "{text}" is not a level. Give "loaded" or "compared".')
+
+
+def rollback_command(channel: str, models: Sequence[str], store: str | None) -> str:
+    """The rollback to suggest, quoted for a shell."""
+    words = ["farm", "rollback", "--channel", channel]
+    words += ["--models", ",".join(models)] if models else []
+    return shlex.join([*words, *(["--store", store] if store else [])])
 
 
 @dataclass
@@ -92,9 +112,9 @@ class Gates:
 
         turned = [entry for before, entry in pairs if not (before and before.stale)]
         for entry in (entry for entry in (*self.incoming, *turned) if entry.stale):
-            yield Objection(
-                "stale", objections.stale(entry), governed if objections.weights_unknown(entry) else strict
-            )
+            # A promotion has to waive other weights each time, but a mere suspicion only once.
+            blocks = governed and entry in turned if objections.weights_unknown(entry) else strict
+            yield Objection("stale", objections.stale(entry), blocks)
         if self.action != "submit":  # which has judged its engines already
             engines = set(map(objections.offer, old.engines))
             # Also an engine that the channel holds, if it would get back the devices on which it failed.
@@ -115,7 +135,11 @@ class Gates:
         predecessors = Predecessors(old, new)
         for entry in arriving:
             yield from objections.against_predecessor(policy, entry, predecessors)
-        yield from objections.returning(memory, arriving)
+        revived = [entry for before, entry in pairs if before and before.stale and not entry.stale]
+        yield from objections.returning(memory, [*arriving, *revived])
+        if self.action == "import":
+            changed = (entry for before, entry in pairs if not before or before.source != entry.source)
+            yield from (each for entry in changed for each in _other_weights(entry, new))
         if policy.model_extra:
             unknown = ", ".join(sorted(policy.model_extra))
             yield Objection(

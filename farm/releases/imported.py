@@ -1,6 +1,7 @@
 """Where an engine from elsewhere loads: its owner's claim, held against what the file itself tells."""
 
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from farm.compat.rules import is_jetson
 from farm.compat.versions import is_exact, numbers, runtime_title, starts_with, with_build_number
 from farm.deploy.explain import slug
 from farm.errors import BadInput
-from farm.records import CLASSIC, RTX, BuiltFor
+from farm.records import CLASSIC, RTX, BuiltFor, Entry
 from farm.releases.engine_file import EngineFile
 
 # TensorRT-RTX does not document its header: magic, file size, version, and a bit for each CC.
@@ -77,6 +78,11 @@ def slot_name(built: BuiltFor) -> str:
         "ampere": built.ampere_plus,
     }
     return slug(*words, *(word for word, given in flags.items() if given))
+
+
+def present_graphs(entry: Entry, others: Iterable[Entry]) -> set[str]:
+    """The hashes of the graphs behind the engines of the entry's model that are not stale."""
+    return {e.source.sha256 for e in others if e.model == entry.model and e.source and not e.stale}
 
 
 def _rtx_claim(path: Path, header: bytes, size: int, version: str, cc: str) -> tuple[str, tuple[str, ...]]:

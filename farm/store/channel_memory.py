@@ -44,6 +44,13 @@ class LostPolicy(Value):
             f"To go without:  farm policy {channel} --clear"
         )
 
+    def restoration(self, channel: str) -> str:
+        return (
+            f'An older farm had dropped the policy of channel "{channel}" at step {self.sequence}. It is set '
+            f"again, with your options added to:  {self.policy.options()}\n"
+            f"Upgrade that writer, and see what came in meanwhile:  farm history --channel {channel}"
+        )
+
 
 class ChannelMemory(Value):
     """A channel's policy, and what the channel has left behind. Its fields are those of a step.

@@ -138,7 +138,7 @@ def read_policy(store: Store, head: Head) -> tuple[Policy | None, LostPolicy | N
     return memory.policy, memory.lost_policy
 
 
-def _recall(store: Store, head: Head | None) -> ChannelMemory:
+def recall(store: Store, head: Head | None) -> ChannelMemory:
     """A channel's memory, made up for the last steps that an older farm wrote."""
     if head is None:
         return ChannelMemory()
@@ -192,7 +192,7 @@ def move_channel(
     details: Callable[[], dict[str, object]] = dict,
     note: StepNote | None = None,
     admit: Callable[[ChannelMemory, Manifest, Manifest], None] | None = None,
-    set_policy: Callable[[Policy | None], Policy | None] | None = None,
+    set_policy: Callable[[ChannelMemory], Policy | None] | None = None,
     progress: Progress = silent,
 ) -> Release | None:
     """Publish what `change` makes of the newest release, asking again whenever another writer wins.
@@ -202,8 +202,8 @@ def move_channel(
     `change` that takes nothing from that step. With `over_damage`, a manifest that cannot be read
     reaches `change` as an empty one. `details` gives further fields for the step.
 
-    Every step carries the channel's memory forward, with the policy that `set_policy` makes of the old
-    one. `admit` sees that memory with the old and the new manifest, and refuses the move by raising.
+    Every step carries the channel's memory forward, with the policy that `set_policy` makes of
+    it. `admit` sees that memory with the old and the new manifest, and refuses the move by raising.
     """
     store, key = lease.store, layout.channel_key(channel)
     # Devices refuse a step below one that they have seen, whatever has been put in its place since.
@@ -216,11 +216,11 @@ def move_channel(
         trusted = current is not None and is_trusted(current.step, channel, keys)
         sequence = current.step.sequence if current else 0
         sound = trusted and sequence >= floor
-        memory = known_memory = _recall(store, current)
+        memory = known_memory = recall(store, current)
         if highest and not sound and (signed := ChannelMemory.of(highest[0])) and signed.policy:
             memory = signed  # Overwriting a signed channel must not be a way to shed its policy.
         if set_policy:
-            memory = memory.with_policy(set_policy(memory.policy))
+            memory = memory.with_policy(set_policy(memory))
         elif memory.lost_policy and attempt == 0:
             progress(Event("warning", memory.lost_policy.warning(channel)))
         old, manifest = current.manifest if current else Manifest(), change(current)

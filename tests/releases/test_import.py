@@ -160,3 +160,43 @@ def test_what_is_recognisably_no_engine_is_refused(store):
 def test_an_engine_of_a_release_that_tells_three_numbers_reaches_those_who_know_four():
     assert adopt(PLAN, L4, "--runtime", "tensorrt=8.6.1")["built_for"]["version"] == "8.6.1.0"
     assert farm.pull("m", store="store", device=L4, runtime="tensorrt=8.6.1.6-1+cuda12.0").pulled
+
+
+def from_graph(seed, target, data=b"", **options):
+    """Import for a target, with the graph of that seed if there is one. Gives the entry and the warnings."""
+    Path("a.engine").write_bytes(PLAN + data + f"{seed}{target}".encode() * (not data))
+    graph, events = None if seed is None else graphs.matmul(Path(f"{seed}.onnx"), seed, size=2), []
+    fixed = {"model": "m", "precision": "fp16", "device": L4, "store": "store", "progress": events.append}
+    entry = farm.import_engine("a.engine", **fixed, target=target, onnx=graph, **options)
+    return entry, "\n".join(event.name for event in events if event.activity == "warning")
+
+
+def test_an_import_from_other_weights_is_stale_if_the_channel_has_moved_on_from_them():
+    assert [from_graph(seed, "a")[1] for seed in (41, 42)] == ["", ""]
+    old, said = from_graph(41, "b")
+    assert old.stale and "for b is stale" in said and "another graph" not in said
+    with pytest.raises(farm.BadInput, match="for b is stale"):
+        farm.promote("latest", "prod", store="store")
+    current, said = from_graph(42, "b")
+    assert not current.stale and not said
+    unknown, said = from_graph(43, "b")
+    assert not unknown.stale and "for b comes from another graph" in said
+
+
+def test_importing_older_weights_over_a_models_only_engine_warns():
+    from_graph(41, "a"), from_graph(42, "a")
+    entry, said = from_graph(41, "a")
+    assert not entry.stale and "goes back to older weights" in said
+
+
+def test_a_second_import_of_the_same_bytes_keeps_what_it_does_not_say_anew():
+    adopt(with_header({"task": "detect"}, PLAN + b"1"), L4, "--target", "a", "--label", "run=41")
+    entry, _ = from_graph(41, "a", b"1", labels="by=me")
+    assert (entry.labels, entry.metadata) == ({"run": "41", "by": "me"}, {"task": "detect"})
+    again = adopt(with_header({"task": "pose"}, PLAN + b"1"), L4, "--target", "a")
+    assert again == entry.to_json() | {"metadata": {"task": "pose"}}
+
+
+def test_an_import_warns_when_it_loses_forward_compatibility():
+    from_graph(None, "a", b"1", forward_compatible=True)
+    assert "that later versions of TensorRT load" in from_graph(None, "a", b"2")[1]

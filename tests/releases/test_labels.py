@@ -133,3 +133,15 @@ def test_older_weights_and_imports_with_no_graph_are_noticed(store):
         ("submit", ("unchecked",)),
         ("import", ("unchecked",)),
     ]
+
+
+def test_a_late_build_that_the_channel_still_holds_is_noticed():
+    targets = TARGETS | {"b": {"runtime": "tensorrt-rtx", "cc": [7.5]}}
+
+    def build(seed, chosen):
+        write_jobs({"m": model(graphs.relu(Path("m.onnx"), f"x{seed}"), analyze=False)}, targets)
+        return warnings(farm.build, targets=chosen)
+
+    build(41, "a")
+    assert "for a is stale" in build(42, "b")
+    assert "goes back to older weights" in build(41, "a")

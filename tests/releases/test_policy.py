@@ -256,3 +256,23 @@ def test_an_older_farms_rollback_is_remembered(store):
     write_as_older_farm(store, "prod", good, "rollback", restores=1)
     farm.policy("prod", no_rolled_back=True)
     assert "rolled back at step 3" in farm_cli("promote", "prod@2", "prod", code=2).err
+
+
+def test_adding_a_gate_sets_a_dropped_policy_again(store):
+    for options, expected in [
+        ((), "--require-check loaded --same-interface"),
+        (["--clear"], "--same-interface"),
+    ]:
+        farm.policy("prod", require_check="loaded", clear=True)
+        write_as_older_farm(store, "prod", Manifest(engines=(make_entry(store),)))
+        said = farm_cli("policy", "prod", "--same-interface", *options).err
+        assert (policy_of(), "It is set again" in said) == (expected, not options)
+
+
+@pytest.mark.parametrize(("fields", "refused"), [({}, True), ({"imported": True}, False)])
+def test_other_weights_are_waived_at_each_promotion_and_a_suspicion_once(store, fields, refused):
+    farm.policy("prod", no_rolled_back=True)
+    publish(store, make_entry(store, stale=True, **fields))
+    farm.promote("latest", "prod", allow="stale")
+    publish(store, make_entry(store, model="n"))
+    assert "is stale" in farm_cli("promote", "latest", "prod", code=2 if refused else 0).err

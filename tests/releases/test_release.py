@@ -1,6 +1,7 @@
 """ls, logs, rm, promote, rollback, history and diff."""
 
 import os
+import shlex
 
 import pytest
 
@@ -9,6 +10,7 @@ from farm.compat.failures import narrowed
 from farm.errors import BadInput, IntegrityError
 from farm.records import Check, CheckRecord, Latency, LogRecord
 from farm.store import layout
+from farm.store.store import open_store
 from tests.support.cli import farm_cli
 from tests.support.faults import interrupted
 from tests.support.releases import make_entry, publish
@@ -233,6 +235,17 @@ def test_a_rollback_says_which_channels_still_hold_what_it_undid(store):
     assert 'Channel "latest" went back to step 1' in shown
     assert '"prod" did not move' in shown and "farm rollback --channel prod" in shown
     assert '"old"' not in shown
+
+
+def test_the_rollback_that_is_suggested_has_the_same_models_and_store():
+    store = open_store("my store")
+    for data in "12":
+        release(store, det=data)
+        farm.promote("latest", "prod", store=store)
+    release(store, "prod", other="x")
+    shown = farm_cli("rollback", "--models", "de*", "--store", "my store").out
+    farm_cli(*shlex.split(shown.partition("that one:  farm ")[2]))
+    assert held(store, "prod") == "1 x"
 
 
 def test_a_rollback_stands_though_another_channel_is_damaged(store):

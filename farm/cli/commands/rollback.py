@@ -37,4 +37,4 @@ def command(
             single_writer=single_writer,
             progress=progress,
         )
-    return Outcome(result.to_json(), lambda: show_move(result))
+    return Outcome(result.to_json(), lambda: show_move(result, models or (), store))
