@@ -35,6 +35,8 @@ _TUNING = {
     # Ray would start a worker for each core, even for one build.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # On a busy machine a raylet can take longer than the 30 s that Ray allows it.
+    "RAY_raylet_start_wait_time_s": "120",
     # A raylet that is up before its own object store would sleep for a second.
     "RAY_raylet_client_connect_timeout_milliseconds": "20",
     "RAY_raylet_client_num_connect_attempts": "500",

@@ -81,3 +81,20 @@ def test_a_node_that_the_autoscaler_can_supply_is_waited_for(cluster, version):
             cluster.remove("new", gracefully=True)
             eventually(lambda: cluster.evaluate("sum(n['Alive'] for n in ray.nodes())") == 3, "it to leave")
     assert cluster.pending_groups() == []
+
+
+def test_an_analysis_wakes_the_gpu_node_that_its_build_needs_and_runs_there_with_no_cpus(monkeypatch):
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")))}, {"t": classic("A10G", version="10.16.1.11")})
+    kind = yaml.safe_load(CLUSTER_FILE)["available_node_types"]["a10g"]
+    with ray_cluster(CLUSTER_FILE) as empty:
+        empty.add("head", num_cpus=0)
+        set_all(monkeypatch, empty.settings)
+        with subprocess.Popen([*FARM, "submit", "--address", empty.address]) as driver:
+            try:
+                assert eventually(empty.pending_groups, "a request") == [{"0": {"GPU": 1.0}}]
+                machine = standin_machine(Path.cwd(), "NVIDIA A10G:8.6")
+                empty.add("new", machine, num_cpus=0, num_gpus=1, labels=kind["labels"])
+                assert driver.wait() == 0
+            finally:
+                driver.kill()
+    assert entries()[0].analysis

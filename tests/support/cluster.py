@@ -88,6 +88,7 @@ def ray_cluster(launcher_config="{}"):
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         # Beside busy tests, workers at Ray's usual low priority would hardly run.
         "RAY_worker_niceness": "0",
+        "RAY_raylet_start_wait_time_s": "120",
     }
     # The nodes learn the S3 endpoint from each driver.
     environment.pop("AWS_ENDPOINT_URL", None)
