@@ -49,6 +49,7 @@ class SubmitRun:
     held: set[str] = field(default_factory=set)
     queued: set[BuildState] = field(default_factory=set)
     analysis_listeners: dict[str, list[Callable[[], None]]] = field(default_factory=dict)
+    build_listeners: dict[BuildState, Callable[[], None]] = field(default_factory=dict)
 
     @property
     def options(self) -> RunOptions:

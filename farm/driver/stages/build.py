@@ -1,6 +1,7 @@
 """Building what is not cached. Each engine is checked as soon as it is built, while its GPU is at hand."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 from farm.driver.results import BuildState
@@ -46,6 +47,21 @@ def build(run: SubmitRun) -> None:
         run.durations.save()
 
 
+def after_build(run: SubmitRun, state: BuildState, then: Callable[[], None]) -> None:
+    """Call `then` once the state has its engine, or has failed."""
+
+    def analysed() -> None:
+        if state.status == "to-build":
+            run.build_listeners[state] = then
+        else:
+            then()
+
+    if state.status == "to-build":
+        after_analysis(run, state, analysed)
+    else:
+        then()
+
+
 def _queue(run: SubmitRun, key: str, sharing: list[BuildState]) -> None:
     """Queue one task for the states that share a key, when the last of them has its analysis."""
     states = [state for state in sharing if state.status == "to-build"]
@@ -77,7 +93,8 @@ def _queue(run: SubmitRun, key: str, sharing: list[BuildState]) -> None:
         )
 
     run.runner.add(task, ended, again=run.options.rebuild)
-    prepare_reference(run, states[0])
+    if not states[0].awaits_tuning:
+        prepare_reference(run, build, states[0].analysis)
 
 
 def _file(
@@ -121,3 +138,6 @@ def _finish(
             state.refuse(result)
         detail = states[0].status
     run.progress(Event("build", states[0].name, finished=True, detail=detail))
+    for state in states:
+        if listener := run.build_listeners.pop(state, None):
+            listener()

@@ -6,7 +6,8 @@ from dataclasses import replace
 from farm.compat.failures import narrowed, what_is_left
 from farm.driver.results import FINISHED, BuildState
 from farm.driver.run import SubmitRun
-from farm.records import ranges_of
+from farm.planner.plan import Build
+from farm.records import Analysis, ranges_of
 
 
 def check(run: SubmitRun) -> None:
@@ -32,11 +33,13 @@ def check(run: SubmitRun) -> None:
         run.runner.run()
 
 
-def prepare_reference(run: SubmitRun, state: BuildState) -> None:
+def prepare_reference(run: SubmitRun, build: Build, analysis: Analysis | None) -> None:
     """Have the reference made during the build, if a GPU is at hand to check the engine."""
-    model, ccs = state.build.model, {*state.ccs, *state.build.requirements.ccs}
-    if not state.awaits_tuning and any(gpu.cc in ccs for node in run.pools.gpu_nodes() for gpu in node.gpus):
-        profiles, ranges = (*model.shapes.profiles, *model.hot), ranges_of(state.analysis)
+    assert build.recipe is not None
+    model, ccs = build.model, {*(target.cc for target in build.targets), *build.requirements.ccs}
+    if any(gpu.cc in ccs for node in run.pools.gpu_nodes() for gpu in node.gpus):
+        run.share(model.source)
+        profiles, ranges = build.recipe.all_profiles, ranges_of(analysis)
         run.references.request(model.name, model.source, profiles, model.verify, ranges=ranges)
 
 

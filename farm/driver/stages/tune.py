@@ -10,8 +10,8 @@ from farm.driver.ranking import noise_of, ranked
 from farm.driver.results import FINISHED, BuildState
 from farm.driver.run import SubmitRun
 from farm.driver.stages.analyze import analyze, look_up_analyses
-from farm.driver.stages.build import build, queue_builds
-from farm.driver.stages.check import queue_checks
+from farm.driver.stages.build import after_build, build, queue_builds
+from farm.driver.stages.check import prepare_reference, queue_checks
 from farm.driver.stages.look_up import find_engines
 from farm.planner.candidates import PLAIN, candidates, timed_shapes
 from farm.planner.requirements import Requirements
@@ -51,11 +51,11 @@ def tune(run: SubmitRun) -> None:
     contests = [_open(run, state) for state in states]
     with _working_on(run, [each for contest in contests for each in contest.entrants.values()]):
         find_engines(run, [each for each in run.states if each not in states])
-        for stage in (look_up_analyses, analyze, queue_builds, build):
+        for stage in (look_up_analyses, analyze, queue_builds):
             stage(run)
         for contest in contests:
-            _queue_timing(run, contest)
-        run.runner.run()
+            _time_when_built(run, contest)
+        build(run)
         _check_leaders(run, contests)
     for contest in contests:
         _close(run, contest)
@@ -116,6 +116,21 @@ def _working_on(run: SubmitRun, states: list[BuildState]) -> Iterator[None]:
         run.states = own
 
 
+def _time_when_built(run: SubmitRun, contest: _Contest) -> None:
+    waiting = set(contest.entrants.values())
+
+    def ended(state: BuildState) -> None:
+        waiting.remove(state)
+        if not waiting:
+            _queue_timing(run, contest)
+
+    # Most candidates have the profiles of the first, so its reference will most likely be wanted.
+    for state in list(contest.entrants.values())[1:2]:
+        prepare_reference(run, state.build, contest.state.analysis)
+    for state in contest.entrants.values():
+        after_build(run, state, partial(ended, state))
+
+
 def _queue_timing(run: SubmitRun, contest: _Contest) -> None:
     if contest.gpu is None:
         contest.state.untuned = f"no GPU of CC {' or '.join(contest.state.ccs)} with its TensorRT is at hand"
@@ -141,9 +156,6 @@ def _queue_timing(run: SubmitRun, contest: _Contest) -> None:
     name = contest.state.name
     task = TimingTask(key, name, contest.gpu, estimate, tuple(entries.values()), model.source, shapes)
     run.runner.add(task, partial(_timed, run, contest), again=run.options.rebuild)
-    # Most candidates have the profiles of the first, so its reference will most likely be wanted.
-    for entry in (each.entries[0] for each in running[1:2]):
-        run.references.request(model.name, model.source, entry.profiles, model.verify, ranges=entry.ranges)
 
 
 def _is_measured(state: BuildState) -> bool:
