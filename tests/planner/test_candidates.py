@@ -70,15 +70,18 @@ def test_only_the_batch_goes_to_its_smallest():
 
 
 def test_norms_become_fp16_only_in_a_candidate_that_an_analysis_measures():
-    node = make_node("LayerNormalization", ["x", "scale"], ["y"])
+    nodes = [make_node("Add", ["x", "tiny"], ["h"]), make_node("LayerNormalization", ["h", "scale"], ["y"])]
+    weights = {"scale": np.ones(4, np.float32), "tiny": np.full(4, 1e-6, np.float32)}
     ends = ([graphs.tensor(name, graphs.FLOAT, ("n", 4))] for name in "xy")
-    graph = graphs.save(Path("m.onnx"), [node], *ends, {"scale": np.ones(4, np.float32)})
+    graph = graphs.save(Path("m.onnx"), nodes, *ends, weights)
     assert list(candidates(planned(graph, {"n": 4}, precision="fp16", analyze=False))) == ["plain"]
     found = candidates(planned(graph, {"n": 4}, precision="fp16"))
 
     def scale_type(build):
         model = onnx.load(rewritten(graph, build.model.source.sha256, build.recipe.rewrites))
-        return onnx.TensorProto.DataType.Name(model.graph.initializer[0].data_type)
+        return onnx.TensorProto.DataType.Name(
+            next(w.data_type for w in model.graph.initializer if "scale" in w.name)
+        )
 
     assert {name: scale_type(build) for name, build in found.items()} == {
         "plain": "FLOAT",

@@ -78,9 +78,7 @@ def choose(
     kept: Callable[[ir.Node], bool],
     half_norms: bool = False,
 ) -> PrecisionChoice:
-    return _Chooser(
-        model, weights, dtype, lambda node: kept(node) or (operator(node) in NORMS and not half_norms)
-    ).choice
+    return _Chooser(model, weights, dtype, kept, half_norms).choice
 
 
 def _is_float(value: ir.Value | None) -> bool:
@@ -115,10 +113,16 @@ def _origin(value: ir.Value) -> ir.Value:
 
 class _Chooser:
     def __init__(
-        self, model: ir.Model, weights: Weights, dtype: ir.DataType, kept: Callable[[ir.Node], bool]
+        self,
+        model: ir.Model,
+        weights: Weights,
+        dtype: ir.DataType,
+        kept: Callable[[ir.Node], bool],
+        half_norms: bool,
     ) -> None:
         self.choice = PrecisionChoice()
         self._weights, self._dtype, self._kept = weights, dtype, kept
+        self._half_norms = half_norms
         self._opset = model.opset_imports.get("", 0)
         self._spans: dict[ir.Value, _Span] = {}
         self._fixed: set[ir.Value] = set()  # made of constants alone
@@ -177,6 +181,10 @@ class _Chooser:
         largest = self._weights.largest(tensor)
         if largest > float(_FP16.max) or (tensor.size == 1 and tensor.numpy().item() <= _MILDEST_MASK):
             return _Span.HUGE
+        # One tiny weight, like a class token, would hold a residual stream and all its norms in fp32.
+        # The analysis that `half_norms` comes with keeps the nodes where that matters.
+        if self._half_norms and tensor.size > 1:
+            return _Span.ORDINARY
         return _Span.WIDE if 0 < largest < float(_FP16.smallest_normal) else _Span.ORDINARY
 
     def _widest(self, values: list[ir.Value]) -> _Span:
@@ -225,7 +233,9 @@ class _Chooser:
         """The inputs that change type with the node; none if ONNX or TensorRT has no such node."""
         op = operator(node)
         parameters = type_parameters(node, self._opset)
-        if parameters is None or not (op in PRODUCTS or op in MOVES or op in _ARITHMETIC or op in NORMS):
+        if parameters is None or not (
+            op in PRODUCTS or op in MOVES or op in _ARITHMETIC or (op in NORMS and self._half_norms)
+        ):
             return []
         if any(
             value is not None and value.name and not value.type for value in (*node.inputs, *node.outputs)
