@@ -57,8 +57,19 @@ class DependentDims:
                 return missing
         return name
 
-    def derive(self, ranges: Mapping[str, Sizes], spared: Collection[str] = ()) -> dict[str, Sizes]:
-        """The range of each dependent dimension whose operands have one, but for those in `spared`."""
+    def detach(self, names: Collection[str]) -> None:
+        """Let these dimensions follow no other."""
+        self._formulas = {name: formula for name, formula in self._formulas.items() if name not in names}
+
+    def ranged_alone(self, ranges: Collection[str]) -> list[str]:
+        """The graph's own formulas that have a range, while one of their operands has none."""
+        return [n for n in ranges if n not in self._declared and self.first_missing(n, ranges) != n]
+
+    def derive(self, ranges: Mapping[str, Sizes]) -> dict[str, Sizes]:
+        """The range of each dependent dimension whose operands have one.
+
+        A name like "seq/2" does not say how it rounds. Where it gives no size, its own range stands.
+        """
         for name, formula in self._declared.items() if self._names else ():
             for operand in sorted(set(formula.names) - self._known - ranges.keys()):
                 advice = suggest(operand, self._known - {name})
@@ -69,13 +80,15 @@ class DependentDims:
             circle = " -> ".join(error.args[1])
             raise BadInput(f"has formulas that go in a circle: {circle}.\nGive one a range.") from None
         derived: dict[str, Sizes] = {}
-        for name in (name for name in order if name in self._formulas and name not in spared):
+        for name in (name for name in order if name in self._formulas):
             formula, known = self._formulas[name], {**ranges, **derived}
             if set(formula.names) <= known.keys():
                 try:
                     derived[name] = formula.sizes(known)
                 except BadInput as error:
-                    raise BadInput(f'has no size for dimension "{name}": {error}') from None
+                    if name in self._declared or name not in ranges:
+                        advice = "" if name in self._declared else "\nGive it sizes of its own."
+                        raise BadInput(f'has no size for dimension "{name}": {error}{advice}') from None
         return derived
 
     def reconcile(self, stated: Mapping[str, Sizes]) -> None:

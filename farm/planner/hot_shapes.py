@@ -103,9 +103,11 @@ class _Filler:
         for (name, axis), dimension in self._axes.items():
             if name in whole and is_named(dimension) and dimension not in self._loose:
                 settle(dimension, whole[name][axis])
-        sizes = {name: allowed[1] for name, allowed in self._ranges.items()} | dims
+        unmoved = (name for name in self._ranges if dims.keys().isdisjoint(self._dependent.operands(name)))
+        sizes = {name: self._ranges[name][1] for name in unmoved} | dims
         points = {name: (size, size, size) for name, size in sizes.items()}
-        for dimension, derived in self._dependent.derive(points, spared=self._loose).items():
+        self._dependent.detach(self._loose)
+        for dimension, derived in self._dependent.derive(points).items():
             settle(dimension, derived[1])
         return dims
 

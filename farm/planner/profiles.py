@@ -200,8 +200,10 @@ class _Resolver:
                 n: under_options(sizes, self.options, batch=n in self.batch) for n, sizes in ranges.items()
             }
         try:
+            self.dependent.detach(self.loose)
             self.dependent.reconcile({n: sizes for n, sizes in stated.items() if n not in self.loose})
-            derived = self.dependent.derive(ranges, spared=self.loose)
+            self.dependent.detach(self.dependent.ranged_alone(self.dims))
+            derived = self.dependent.derive(ranges)
             self.dependent.require_agreement(_ranges_in(self.overrides), ranges)
         except BadInput as error:
             raise self._refuse(str(error)) from None

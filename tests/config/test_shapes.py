@@ -84,6 +84,23 @@ def test_a_multiple_of_the_batch(name):
     assert span(inputs, f"dims: {{2*{name}: [2, 4, 6]}}", "both") == ((2, 4), (4, 4), (6, 4))
 
 
+@pytest.mark.parametrize("name", ["2*batch", "2*n"])
+def test_a_range_for_the_multiple_alone_takes_the_batch_size_itself(name):
+    inputs, wanted = {"x": (name, 4)}, ((2, 4), (4, 4), (32, 4))
+    assert span(inputs, f"dims: {{{name}: [2, 8, 32]}}", "x", batch_size=4) == wanted
+    assert span(inputs, "shapes: {x: [2x4, 8x4, 32x4]}", "x", batch_size=4) == wanted
+    assert span(inputs, "", "x", batch_size=4, dims=[f"{name}=2,8,32"]) == wanted
+
+
+@pytest.mark.parametrize("name", ["seq/2", "seq - 2"])
+def test_a_range_stands_where_the_name_gives_no_size(name):
+    inputs, wanted = {"x": ("seq",), "y": (name,)}, ((1,), (32,), (64,))
+    assert span(inputs, f"dims: {{seq: [1, 64, 128], {name}: [1, 32, 64]}}", "y") == wanted
+    assert span(inputs, "shapes: {x: [[1], [64], [128]], y: [[1], [32], [64]]}", "y") == wanted
+    with pytest.raises(BadInput, match="Give it sizes of its own"):
+        resolve(inputs, "dims: {seq: [1, 64, 128]}")
+
+
 def test_a_hyphenated_name_is_a_word():
     assert span({"x": ("batch-size",)}, "dims: {batch-size: [1, 2, 4]}", "x", batch_size=3)[1] == (3,)
 
