@@ -64,6 +64,18 @@ class Tensor(Value):
     shape_tensor: bool = False
 
 
+class DeclaredTensor(Value):
+    """An input or output as an import's graph declares it. The engine may differ in type, and fix sizes.
+
+    -1 is a size that the graph leaves open, and None a type or a rank that it does not state.
+    """
+
+    name: str
+    dtype: str | None
+    shape: tuple[int, ...] | None
+    shape_tensor: bool = False
+
+
 class Range(Value):
     """The shapes that an input may have, or for a shape tensor its values."""
 
@@ -266,6 +278,7 @@ class Entry(EngineArtifact):
     `batch_axis` says that the graph leads all its inputs and outputs with one dimension.
     `narrowed_from` is where the engine was built to load, if a failed check took some of that away.
     `labels` are those of the submits or the import that published it, and are no part of its key.
+    An import has no `inputs` and `outputs`; with --onnx it has `graph_inputs` and `graph_outputs`.
     """
 
     model: str
@@ -287,6 +300,8 @@ class Entry(EngineArtifact):
     metadata: dict[str, Any] = {}
     labels: dict[str, str] = {}
     imported: bool = False
+    graph_inputs: tuple[DeclaredTensor, ...] = ()
+    graph_outputs: tuple[DeclaredTensor, ...] = ()
     stale: bool = False
     batch_axis: bool = False
     tuning: Tuning | None = None

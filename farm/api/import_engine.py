@@ -13,7 +13,8 @@ from farm.config.fields import clean_name
 from farm.deploy.names import naming_problem
 from farm.deploy.options import find_device
 from farm.errors import BadInput, FarmError
-from farm.records import CLASSIC, RTX, Blob, Entry, Manifest, SideFile, SourceRef
+from farm.graph.info import GraphTensor
+from farm.records import CLASSIC, RTX, Blob, DeclaredTensor, Entry, Manifest, SideFile, SourceRef
 from farm.releases.engine_file import open_engine_file
 from farm.releases.gates import Gates, rollback_command
 from farm.releases.imported import ImportFlags, built_for, present_graphs, slot_name
@@ -73,7 +74,6 @@ def import_engine(
             target=slot_name(place) if target is None else clean_name(target),
             target_version=place.version,
             built_for=place,
-            source=None if onnx is None else _source(os.fspath(onnx), progress),
             unchecked=place.cc,
             imported=True,
             labels=note.labels,
@@ -81,6 +81,8 @@ def import_engine(
             files=tuple(files.values()),
             **describe_file(offered.plan).to_json(),
         )
+        if onnx is not None:
+            entry = _with_graph(entry, os.fspath(onnx), progress)
         if problem := naming_problem(entry.model, ()):
             raise BadInput(f"--model: {problem}.")
         opened = open_store(store, single_writer=single_writer)
@@ -147,12 +149,26 @@ def _only_runtime(device: Device) -> str:
     return next(iter(device.runtimes))
 
 
-def _source(address: str, progress: Progress) -> SourceRef:
+def _with_graph(entry: Entry, address: str, progress: Progress) -> Entry:
     require("build", "onnx")
     from farm.graph.sources.resolve import resolve
 
     source = resolve(address, progress=progress)
-    return SourceRef(address=source.address, revision=source.revision, sha256=source.sha256)
+    fields = {
+        "source": SourceRef(address=source.address, revision=source.revision, sha256=source.sha256),
+        "graph_inputs": tuple(map(_declared, source.info.inputs)),
+        "graph_outputs": tuple(map(_declared, source.info.outputs)),
+    }
+    return entry.model_copy(update=fields)
+
+
+def _declared(tensor: GraphTensor) -> DeclaredTensor:
+    return DeclaredTensor(
+        name=tensor.name,
+        dtype=None if tensor.dtype == "unknown" else tensor.dtype,
+        shape=tensor.shape and tuple(size if isinstance(size, int) else -1 for size in tensor.shape),
+        shape_tensor=tensor.shape_tensor,
+    )
 
 
 def _replaces(entry: Entry, other: Entry) -> bool:
@@ -178,7 +194,10 @@ def _again(entry: Entry, held: Entry) -> Entry:
     same_graph = entry.source is None or (held.source and held.source.sha256 == entry.source.sha256)
     described = entry if entry.metadata or entry.files else held
     fields = {"labels": held.labels | entry.labels, "metadata": described.metadata, "files": described.files}
-    return (held if same_graph else entry).model_copy(update=fields | {"source": entry.source or held.source})
+    graph = {
+        name: getattr(entry, name) for name in ("source", "graph_inputs", "graph_outputs") if entry.source
+    }
+    return (held if same_graph else entry).model_copy(update=fields | graph)
 
 
 def _upload(store: Store, path: Path, blob: Blob, hashed_as: list[int], progress: Progress) -> None:

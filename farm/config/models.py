@@ -162,7 +162,9 @@ class TargetConfig(NamedConfig):
     version: fields.Versions = Field((), description="A prefix of the TensorRT version, or a list of them.")
     cuda: int | None = Field(None, ge=11, le=99, description="The CUDA major that the toolchain must have.")
     os: fields.System = "linux"
-    arch: fields.Architecture | None = Field(None, description="Default: x86_64; aarch64 for a Jetson.")
+    arch: fields.Architecture | None = Field(
+        None, description="Default: x86_64; aarch64 for Jetson, GB10 and Grace."
+    )
     forward_compatible: bool | None = None
     same_cc_compatible: bool | None = None
     ampere_plus: bool = False

@@ -9,6 +9,7 @@ from farm.compat.gpus import RTX_CCS, cc_of, gpu_model
 from farm.compat.rules import incompatibility, is_jetson, version_cautions
 from farm.compat.versions import LEAN, runtime_title
 from farm.deploy.choose import Choice, EngineQuery, Rejection
+from farm.deploy.triton import import_caution
 from farm.errors import NoEngineFits
 from farm.records import CLASSIC, RTX, Entry
 from farm.util.text import suggest
@@ -94,6 +95,8 @@ def cautions(entry: Entry, query: EngineQuery) -> list[str]:
     found = [
         f"{about} {doubt}" for doubt in version_cautions(entry, device.runtimes if device else query.runtimes)
     ]
+    if query.classic_only and (doubt := import_caution(entry)):
+        found.append(f"{about} {doubt}")
     if entry.stale:
         found.append(f"{about} may hold other weights than the model's other engines.")
     if device and device.cuda and built.cuda and device.cuda != built.cuda:

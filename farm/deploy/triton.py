@@ -6,7 +6,7 @@ from pathlib import Path
 
 from farm.deploy.export import Export
 from farm.errors import BadInput
-from farm.records import Entry, Tensor
+from farm.records import DeclaredTensor, Entry, Tensor
 
 CONFIG = "config.pbtxt"
 _PLAN = "model.plan"
@@ -73,12 +73,47 @@ def server_flags(entry: Entry, folder: Path) -> list[str]:
     return [shlex.quote(f"--backend-config=tensorrt,{setting}") for setting in settings]
 
 
+def server_advice(entry: Entry, folder: Path) -> str | None:
+    """How to start Triton for the engine, if it takes any flags."""
+    if not (flags := server_flags(entry, folder)):
+        return None
+    advice = f'For "{entry.model}", start Triton with:  {" ".join(flags)}'
+    if any(file.plugin for file in entry.files) and not entry.built_for.embeds_plugins:
+        advice += (
+            "\nTriton only opens a plugin library, so it must register itself (REGISTER_TENSORRT_PLUGIN). "
+            "If it exports only getCreators, build the engine with forward_compatible: true."
+        )
+    return advice
+
+
+def import_caution(entry: Entry) -> str | None:
+    """What can go wrong with an engine whose own tensors are unknown, to follow the engine's name."""
+    if entry.inputs:
+        return None
+    if not any(tensor.shape for tensor in entry.graph_inputs):
+        return (
+            "has no input shapes on record, so Triton will batch along the first axis. That cuts and mixes "
+            "any output whose first axis is not the batch. Import it again with --onnx."
+        )
+    if any(-1 in (tensor.shape or ()) for tensor in entry.graph_inputs):
+        return (
+            "has the input shapes of its graph. If its build fixed a size that the graph leaves open, Triton "
+            "will refuse it: then import it with a graph that has that size."
+        )
+    return None
+
+
 def triton_config(entry: Entry) -> str:
-    """An import has no recorded tensors; Triton then reads them from the engine."""
+    """Triton completes from the engine what is not listed, and batches unless a tensor has all its dims.
+
+    So an import lists its graph's input shapes, but no types or outputs, in which the engine may differ.
+    """
     lines = [f"name: {_quoted(entry.model)}", 'platform: "tensorrt_plan"']
     batch = _max_batch_size(entry)
-    if entry.inputs:
+    if entry.inputs or entry.graph_inputs:
         lines.append(f"max_batch_size: {batch}")
+    for declared in () if entry.inputs else entry.graph_inputs:
+        lines += ["input {", *(f"  {line}" for line in _declared(declared)), "}"]
     for kind, tensors in (("input", entry.inputs), ("output", entry.outputs)):
         for tensor in tensors:
             lines += [f"{kind} {{", *(f"  {line}" for line in _tensor(entry, tensor, batch > 0)), "}"]
@@ -110,6 +145,11 @@ def _tensor(entry: Entry, tensor: Tensor, batched: bool) -> list[str]:
     dims = tensor.shape[1:] if batched else tensor.shape
     lines = [f"name: {_quoted(tensor.name)}", f"data_type: {_TYPES[tensor.dtype]}"]
     lines += [f"dims: {list(dims)}"] if dims else ["dims: [1]", "reshape { shape: [] }"]
+    return lines + (["is_shape_tensor: true"] if tensor.shape_tensor else [])
+
+
+def _declared(tensor: DeclaredTensor) -> list[str]:
+    lines = [f"name: {_quoted(tensor.name)}", *([f"dims: {list(tensor.shape)}"] if tensor.shape else [])]
     return lines + (["is_shape_tensor: true"] if tensor.shape_tensor else [])
 
 

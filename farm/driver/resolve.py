@@ -95,7 +95,9 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
             progress(
                 Event("warning", f"{config.subject} has calibration, but neither int8 nor fp8 in precision.")
             )
-    for warning in filter(None, dict.fromkeys(model.shapes.warning for model in models)):
+    chosen = (name for name in targets if selection.named is None or name in selection.named)
+    cautions = [target.caution for name in chosen for target in targets[name]]
+    for warning in filter(None, dict.fromkeys([*(model.shapes.warning for model in models), *cautions])):
         progress(Event("warning", warning))
     resolved = ResolvedSubmit(options.for_nodes(), tuple(models), selection.named, files.paths)
     # What the planner refuses is said before the store or a cluster is touched.

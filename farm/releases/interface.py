@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from farm.records import Entry, Manifest, Tensor
+from farm.records import DeclaredTensor, Entry, Manifest, Tensor
+
+_AnyTensor = Tensor | DeclaredTensor
 
 
 class Predecessors:
@@ -35,17 +37,43 @@ class Predecessors:
         return (old.slot, old.sha256) not in self._staying
 
 
+def has_interface(entry: Entry) -> bool:
+    """False for an import with no graph."""
+    return bool(entry.outputs or entry.graph_outputs)
+
+
 def interface_changes(before: Entry, after: Entry) -> tuple[str, ...]:
     """A line for each input and output with another name, type or shape. An import's may be unknown."""
-    if not (before.outputs and after.outputs):
+    if not (has_interface(before) and has_interface(after)):
         return ()
-    return (
-        *_changed("input", before.inputs, after.inputs),
-        *_changed("output", before.outputs, after.outputs),
-    )
+    built = bool(before.outputs and after.outputs)
+    lines: list[str] = []
+    for kind, old, new in (
+        ("input", before.inputs or before.graph_inputs, after.inputs or after.graph_inputs),
+        ("output", before.outputs or before.graph_outputs, after.outputs or after.graph_outputs),
+    ):
+        sides = (old, new) if built else (_in_graph_terms(old, new), _in_graph_terms(new, old))
+        lines += _changed(kind, *sides)
+    return tuple(lines)
 
 
-def _changed(kind: str, before: Sequence[Tensor], after: Sequence[Tensor]) -> Iterator[str]:
+def _in_graph_terms(tensors: Sequence[_AnyTensor], others: Sequence[_AnyTensor]) -> list[DeclaredTensor]:
+    """Each tensor with its graph's type. What an import's graph leaves open, a built engine may settle."""
+    built = {other.name: other for other in others if isinstance(other, Tensor)}
+    found = []
+    for tensor in tensors:
+        dtype, shape = tensor.source_dtype if isinstance(tensor, Tensor) else tensor.dtype, tensor.shape
+        if twin := built.get(tensor.name):
+            dtype, shape = dtype or twin.source_dtype, twin.shape if shape is None else shape
+            if len(shape) == len(twin.shape):
+                shape = tuple(
+                    theirs if ours == -1 else ours for ours, theirs in zip(shape, twin.shape, strict=True)
+                )
+        found.append(DeclaredTensor(name=tensor.name, dtype=dtype, shape=shape))
+    return found
+
+
+def _changed(kind: str, before: Sequence[_AnyTensor], after: Sequence[_AnyTensor]) -> Iterator[str]:
     old, new = ({tensor.name: _describe(tensor) for tensor in side} for side in (before, after))
     kept = [(old[name], new[name]) for name in old if name in new]
     gone, come = (
@@ -61,8 +89,9 @@ def _changed(kind: str, before: Sequence[Tensor], after: Sequence[Tensor]) -> It
             )
 
 
-def _describe(tensor: Tensor) -> str:
-    return f'"{tensor.name}" {tensor.dtype} {list(tensor.shape)}'
+def _describe(tensor: _AnyTensor) -> str:
+    shape = "of unknown shape" if tensor.shape is None else list(tensor.shape)
+    return f'"{tensor.name}" {tensor.dtype or "untyped"} {shape}'
 
 
 def narrowed_inputs(before: Entry, after: Entry) -> Iterator[str]:

@@ -8,7 +8,7 @@ from farm.compat.versions import numbers
 from farm.deploy.check_summary import inputs_of
 from farm.records import Entry, Level, Manifest
 from farm.releases.diff import latencies
-from farm.releases.interface import Predecessors, interface_changes, narrowed_inputs
+from farm.releases.interface import Predecessors, has_interface, interface_changes, narrowed_inputs
 from farm.store.channel_memory import ChannelMemory, Policy
 from farm.store.step_notes import Cause
 
@@ -73,9 +73,11 @@ def against_predecessor(policy: Policy, entry: Entry, predecessors: Predecessors
         yield Objection("interface", f"{name}: {line}", policy.same_interface)
     if before.sha256 == entry.sha256:
         return
-    if policy.same_interface and not (before.outputs and entry.outputs):
+    if policy.same_interface and not (has_interface(before) and has_interface(entry)):
         yield Objection(
-            None, f"{entry_name(entry)}: an import's inputs and outputs are unknown, so none were compared"
+            None,
+            f"{entry_name(entry)}: an import with no --onnx has no known inputs or outputs, "
+            "so none were compared",
         )
     if policy.max_slowdown and predecessors.is_replaced(before):
         yield from _slower(before, entry, policy.max_slowdown)

@@ -8,8 +8,9 @@ import pytest
 from google.protobuf import text_format
 
 import farm
-from farm.deploy.triton import server_flags
+from farm.deploy.triton import server_advice, server_flags
 from farm.records import Range, Tensor
+from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.deploy import CLASSIC_L4, DEVICE, L4, side_file
 from tests.support.releases import make_entry, publish
@@ -100,7 +101,26 @@ def test_the_printed_flags_can_be_pasted_into_a_shell(store):
     publish(store, make_entry(store, built_for=CLASSIC_L4, files=files))
     (pulled,) = farm.pull("m", store=store, device=L4, triton="my models", allow_host_code=True).pulled
     (flag,) = shlex.split(" ".join(server_flags(pulled.engine, pulled.path.parents[1])))
+    assert "must register itself" in server_advice(pulled.engine, pulled.path.parents[1])
     paths = flag.removeprefix("--backend-config=tensorrt,plugins=").split(";")
     assert [Path(path).samefile(file) for path, file in zip(paths, pulled.files.values(), strict=True)] == [
         True
     ] * 2
+
+
+def test_an_import_is_not_batched_or_else_warned_of(store, schema, caplog):
+    def pulled(graph):
+        caplog.clear()
+        farm.import_engine("a.engine", model="m", precision="fp16", device=L4, store=store, onnx=graph)
+        farm.pull("m", store=store, device=L4, triton="models")
+        return text_format.Parse(Path("models/m/config.pbtxt").read_text(), schema.ModelConfig())
+
+    Path("a.engine").write_bytes(b"ftrt" + bytes(60))
+    assert not pulled(None).input and "cuts and mixes" in caplog.text
+    found = pulled(graphs.relu("m.onnx"))
+    assert [(each.name, each.dims, each.data_type) for each in found.input] == [
+        ("x", [-1, 4], schema.TYPE_INVALID)
+    ]
+    assert (found.max_batch_size, list(found.output)) == (0, [])
+    assert "cuts and mixes" not in caplog.text and "leaves open" in caplog.text
+    assert pulled(graphs.shape_tensor("m.onnx")).input[1].is_shape_tensor and "Triton" not in caplog.text

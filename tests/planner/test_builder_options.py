@@ -80,6 +80,8 @@ def test_flags_and_variables_are_in_the_key_however_they_are_written():
         ({"extra_args": "--mark-debug 'x"}, "cannot be split"),
         ({"env": {"CUDA_VISIBLE_DEVICES": 1}}, "CUDA_VISIBLE_DEVICES changes the GPU"),
         ({"env": {"POLYGRAPHY_USE_TENSORRT_RTX": 1}}, "chooses the toolchain"),
+        ({"env": {"PYTHONUSERBASE": "/opt"}}, "chooses the toolchain"),
+        ({"env": {"PYTHONNOUSERSITE": 1}}, "chooses the toolchain"),
         ({"env": {"A": "two\nlines"}}, "one line"),
         ({"env": ["A=1"]}, "names with values"),
     ],

@@ -19,6 +19,7 @@ from farm.driver.results import BuildState
 from farm.errors import BadInput
 from farm.graph.info import GraphInfo, GraphTensor, Source, SourceFile
 from farm.planner.plan import ResolvedModel, plan_builds
+from farm.planner.plugins import TargetPlugins
 from farm.planner.profiles import resolve_profiles
 from farm.planner.targets import Defaults, resolve_target
 from farm.records import EngineArtifact
@@ -40,6 +41,7 @@ def plan(targets, precision="fp16", defaults=None, selected=lambda name: True, d
     job = ResolvedModel(
         model, precision, 0, "", source, resolve_profiles(model, info.inputs, ShapeOptions()), wants
     )
+    job.plugins.update(dict.fromkeys(targets, TargetPlugins()))
     return plan_builds([job], lambda job, want: want, selected)
 
 

@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 
 import farm
+from farm.records import Tensor
 from farm.store.channels import read_channel
 from farm.store.metadata import read_metadata
 from farm.util.hashing import hash_file
 from tests.support import graphs
 from tests.support.cli import farm_cli
-from tests.support.deploy import DEVICE, L4
+from tests.support.deploy import CLASSIC_L4, DEVICE, L4
 from tests.support.releases import make_entry, publish
 from tests.support.toolchains import rtx_version
 
@@ -200,3 +201,22 @@ def test_a_second_import_of_the_same_bytes_keeps_what_it_does_not_say_anew():
 def test_an_import_warns_when_it_loses_forward_compatibility():
     from_graph(None, "a", b"1", forward_compatible=True)
     assert "that later versions of TensorRT load" in from_graph(None, "a", b"2")[1]
+
+
+def test_an_imports_interface_is_its_graphs(store):
+    def built(name, *shape):
+        return (Tensor(name=name, dtype="float16", source_dtype="float32", shape=shape),)
+
+    def attempt(data, *options, code=0, **graph):
+        graphs.relu(Path("m.onnx"), **graph)
+        return adopt(PLAN + data, L4, "--target", "t", "--onnx", "m.onnx", *options, code=code)
+
+    place = {"built_for": CLASSIC_L4, "target_version": CLASSIC_L4["version"]}
+    publish(store, make_entry(store, **place, inputs=built("x", -1, 4), outputs=built("y", -1, 4)))
+    farm.policy("latest", store=store, same_interface=True)
+    assert '"x" float32 [-1, 4] is now "z"' in attempt(b"1", name="z", code=2)["error"]
+    assert "[-1, 4] is now" in attempt(b"1", shape=(1, 4), code=2)["error"]
+    attempt(b"1", shape=("n", "width"))
+    attempt(b"2", "--allow", "interface", shape=("n", 8))
+    (change,) = farm.diff("latest@3", "latest", store=store).changes
+    assert change.interface[1] == 'output "y" float32 [-1, -1] is now "y" float32 [-1, 8]'

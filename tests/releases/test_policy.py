@@ -276,3 +276,16 @@ def test_other_weights_are_waived_at_each_promotion_and_a_suspicion_once(store, 
     farm.promote("latest", "prod", allow="stale")
     publish(store, make_entry(store, model="n"))
     assert "is stale" in farm_cli("promote", "latest", "prod", code=2 if refused else 0).err
+
+
+def test_a_mirror_warns_when_it_takes_a_policy_away(store):
+    def mirror():
+        return farm_cli("mirror", store.url, "copy", "--channel", "prod").err
+
+    farm.policy("prod", same_interface=True), mirror()
+    farm.policy("prod", no_rolled_back=True)
+    assert "had the policy" not in mirror()
+    for data in (b"1", b"2", b"3"):
+        write_as_older_farm(store, "prod", Manifest(engines=(make_entry(store, data),)))
+    farm.gc(keep=1, grace=0, yes=True)
+    assert "had the policy --same-interface --no-rolled-back, and now has none" in mirror()

@@ -116,11 +116,11 @@ def command(
 
 
 def _tell_server_flags(result: PullResult, progress: Progress) -> None:
-    from farm.deploy.triton import server_flags
+    from farm.deploy.triton import server_advice
 
     for pulled in result.pulled:
-        if flags := server_flags(pulled.engine, pulled.path.parents[1]):
-            progress(Event("note", f'For "{pulled.engine.model}", start Triton with:  {" ".join(flags)}'))
+        if advice := server_advice(pulled.engine, pulled.path.parents[1]):
+            progress(Event("note", advice))
 
 
 def _watch(models: list[str], interval: str, options: dict[str, Any], *, as_json: bool) -> NoReturn:
