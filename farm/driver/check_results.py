@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from farm.compat.device import Device
 from farm.compat.failures import narrowed
@@ -27,6 +28,16 @@ _OUTDATED = "Not compared: the samples or tolerances have changed since this che
 
 def _rests_on(check: Check, basis: str) -> bool:
     return check.key == check_key(basis, check.gpu, check.version)
+
+
+def _is_current(check: Check, entry: Entry) -> bool:
+    """Whether it was made with the entry's settings and today's rule, with the graph or without."""
+    return any(_rests_on(check, check_basis(entry, with_graph)) for with_graph in (True, False))
+
+
+def _by_first_rule(check: Check, entry: Entry) -> bool:
+    """Whether it was made with the entry's settings by the first rule. It counts until it is repeated."""
+    return _rests_on(check, check_basis(entry, rule=1))
 
 
 class CheckResults:
@@ -174,11 +185,16 @@ class CheckResults:
         if not failures:
             return []
         basis = check_basis(entry)
-        passes = [record.check for record in records if not record.failure and _rests_on(record.check, basis)]
+        passes = [record.check for record in records if not record.failure]
 
         def cleared(failed: Check) -> bool:
-            enough = {(c.cc, c.version) for c in passes if c.level in ("compared", failed.level)}
-            return not _rests_on(failed, basis) and (failed.cc, failed.version) in enough
+            other_settings = not (_is_current(failed, entry) or _by_first_rule(failed, entry))
+            return not _rests_on(failed, basis) and any(
+                (check.cc, check.version) == (failed.cc, failed.version)
+                and check.level in ("compared", failed.level)
+                and (_rests_on(check, basis) or (other_settings and _by_first_rule(check, entry)))
+                for check in passes
+            )
 
         return [record for record in failures if not cleared(record.check)]
 
@@ -186,7 +202,9 @@ class CheckResults:
         """What the failures of the `judged` entries leave of their engines, in any slot of the manifest."""
         failed = {entry.sha256: records for entry in judged if (records := self.failures(entry))}
         left = (
-            narrowed(entry, (r.check for r in failed.get(entry.sha256, ()) if stands(r.check, entry)))
+            narrowed(
+                entry, filter(partial(_condemns, entry), (r.check for r in failed.get(entry.sha256, ())))
+            )
             for entry in manifest.engines
         )
         return manifest.with_engines(filter(None, left)) if failed else manifest
@@ -200,12 +218,11 @@ class CheckResults:
         )
 
     def explain(self, entry: Entry, failure: CheckRecord) -> str:
-        if _rests_on(failure.check, check_basis(entry)) or _rests_on(
-            failure.check, check_basis(entry, False)
-        ):
+        if _is_current(failure.check, entry):
             return str(failure.failure)
+        under = "an earlier rule" if _by_first_rule(failure.check, entry) else "other settings"
         return (
-            f"{failure.failure}\nThat was under other settings; it takes a GPU of CC "
+            f"{failure.failure}\nThat was under {under}; it takes a GPU of CC "
             f"{failure.check.cc} to check again."
         )
 
@@ -225,11 +242,23 @@ class CheckResults:
         best: dict[tuple[str, str], Check] = {}
         passes = [record.check for record in self._records[entry.sha256].values() if not record.failure]
         basis = check_basis(entry) if passes else ""
-        for check in sorted(passes, key=lambda each: (not _rests_on(each, basis), each.level != "compared")):
-            if check.level == "compared" and not _rests_on(check, basis):
+
+        def compares(check: Check) -> bool:
+            return check.level == "compared" and (_rests_on(check, basis) or _by_first_rule(check, entry))
+
+        for check in sorted(
+            passes,
+            key=lambda each: (not compares(each), not _rests_on(each, basis), each.level != "compared"),
+        ):
+            if check.level == "compared" and not compares(check):
                 check = check.model_copy(update={"level": "loaded", "errors": {}, "note": _OUTDATED})
             best.setdefault((check.cc, check.version), check)
         return with_checks(entry, best.values())
+
+
+def _condemns(entry: Entry, failure: Check) -> bool:
+    """A pass by the first rule does not outweigh a failure with the same settings."""
+    return _rests_on(failure, check_basis(entry)) or stands(failure, entry)
 
 
 def _log_name(engine: str, check: str) -> str:

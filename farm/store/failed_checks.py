@@ -32,7 +32,8 @@ def failed_entries(store: Store, entries: Iterable[Entry], keys: Keys) -> list[E
 
 
 def stands(failure: Check, entry: Entry) -> bool:
-    """Whether a failure of its engine condemns an entry."""
+    """Whether a failure of its engine condemns an entry. Only checks by the first rule lack `inputs`."""
     passes = (check for check in entry.checks if check.level == "compared" and check.key != failure.key)
+    passes = (check for check in passes if check.inputs or not failure.inputs)
     there = (failure.cc, failure.version)
     return claims(entry, failure) and all((check.cc, check.version) != there for check in passes)

@@ -12,11 +12,15 @@ from farm.worker.task_context import TaskContext
 from farm.worker.tasks import Task
 
 
-def check_basis(entry: Entry, with_graph: bool = True) -> str:
-    """A hash of all that a check's result depends on, but for the engine, the GPU and the runtime."""
+def check_basis(entry: Entry, with_graph: bool = True, *, rule: int | None = None) -> str:
+    """A hash of all that a check's result depends on, but for the engine, the GPU and the runtime.
+
+    `rule` is an earlier `COMPARE_VERSION`.
+    """
     verify = entry.verify or Verification()
     graph = entry.source.sha256 if entry.source and with_graph else None
-    return hash_value([graph, entry.precision, verify.samples, verify.atol, verify.rtol, COMPARE_VERSION])
+    settings = [graph, entry.precision, verify.samples, verify.atol, verify.rtol]
+    return hash_value([*settings, rule or COMPARE_VERSION])
 
 
 def check_key(basis: str, gpu: str, version: str) -> str:
