@@ -184,7 +184,8 @@ class Quantisation(Value):
 class Analysis(Value):
     """What a run of the graph on the CPU found, with the rounding of the engine's precision.
 
-    `kept_fp32` has the nodes that it left in fp32. `note` says what was left unmeasured, and why.
+    `kept_fp32` has the nodes that it left in fp32. `note` says what was left unmeasured or is amiss,
+    and with `warns` a submit repeats it. `ran` is false if the CPU could not run it in that precision.
     """
 
     key: str
@@ -192,6 +193,8 @@ class Analysis(Value):
     errors: dict[str, Deviation] = {}
     kept_fp32: tuple[str, ...] = ()
     note: str = ""
+    ran: bool = True
+    warns: bool = False
     quantisation: Quantisation | None = None
 
 
@@ -424,11 +427,13 @@ class KeyedRecord(TaskRecord):
 class AnalysisRecord(KeyedRecord):
     """An analysis, or the `failure` that it found in the graph.
 
-    gc keeps `private_calibration` as long as an entry names the ranges that came of it.
+    A failure `in_weights` holds for every precision and shape. gc keeps `private_calibration` as long as
+    an entry names the ranges that came of it.
     """
 
     analysis: Analysis | None = None
     failure: str | None = None
+    in_weights: bool = False
     private_calibration: tuple[Blob, ...] = ()
 
     def needs(self) -> tuple[Blob, ...]:

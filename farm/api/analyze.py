@@ -21,17 +21,20 @@ from farm.store.signing import KeyPath, load_keys
 from farm.store.store import Store, open_store
 from farm.util.extras import require
 from farm.util.files import replacing
-from farm.util.progress import Progress, silent
+from farm.util.progress import Event, Progress, silent
 from farm.worker.settings import RunSettings
 
 
 class AnalysisReport(Value):
-    """One model at one precision. `reason` says why it was skipped, and `path` is its graph under `out`."""
+    """One model at one precision. `reason` says why it was skipped, and `path` is its graph under `out`.
+
+    It is "unmeasured" if the CPU could not run it. The analysis's `note` then says why.
+    """
 
     model: str
     precision: str
     variant: str
-    status: Literal["passed", "failed", "skipped"]
+    status: Literal["passed", "unmeasured", "failed", "skipped"]
     analysis: Analysis | None = None
     error: str | None = None
     reason: str | None = None
@@ -84,6 +87,8 @@ def analyze(
         states = run_analyses(resolved, run_settings.open_store(direct), keys, pools, progress)
     reports = []
     for state in states:
+        if not state.error and (state.analysis or out is not None):
+            _confirm_rewrites(state, options)
         report = _report(state)
         if out is not None and state.build.recipe and not report.error:
             path = Path(out).expanduser().absolute() / report.model / report.precision / "model.onnx"
@@ -93,16 +98,32 @@ def analyze(
     return AnalyzeResult(analyses=tuple(reports))
 
 
+def _confirm_rewrites(state: BuildState, options: SubmitOptions) -> None:
+    """What a build does first. It depends on the whole profile, and so is no part of the shared analysis."""
+    source, recipe = state.build.model.source, state.build.recipe
+    if recipe is None or not (recipe.rewrites.open_batch or recipe.rewrites.repairs):
+        return
+    from farm.graph.equivalence import confirm_rewrites
+
+    graph = materialise(source, token=options.api_key, progress=options.progress)
+    try:
+        if doubt := confirm_rewrites(graph, source, recipe.rewrites, recipe.profiles[0]):
+            options.progress(Event("warning", f"{state.build.model.name}: {doubt}"))
+    except FarmError as error:
+        state.fail(str(error))
+
+
 def _report(state: BuildState) -> AnalysisReport:
     model = state.build.model
     skipped = state.build.skipped or (None if model.config.analyze else "its job file has analyze: false")
     unfinished = None if skipped or state.analysis else "Its analysis did not finish."
     error = state.error or unfinished
+    unmeasured = state.analysis and not state.analysis.ran
     return AnalysisReport(
         model=model.name,
         precision=model.precision,
         variant=model.variant,
-        status="failed" if error else "skipped" if skipped else "passed",
+        status="failed" if error else "skipped" if skipped else "unmeasured" if unmeasured else "passed",
         analysis=state.analysis,
         error=error,
         reason=skipped,

@@ -9,7 +9,7 @@ from farm.driver.resolve import ResolvedSubmit
 from farm.driver.results import BuildState, SubmitResult
 from farm.driver.run import SubmitRun
 from farm.driver.slower_precisions import warn_of_slower_precisions
-from farm.driver.stages.analyze import analyze, look_up_analyses
+from farm.driver.stages.analyze import analyze, look_up_analyses, warn_of_analyses
 from farm.driver.stages.build import build, queue_builds, refuse_unsettled
 from farm.driver.stages.check import check, judge
 from farm.driver.stages.look_up import look_up
@@ -48,6 +48,7 @@ SUBMIT_STAGES: tuple[Stage, ...] = (
     build,
     tune,
     check,
+    warn_of_analyses,
     publish,
     warn_of_slower_precisions,
 )

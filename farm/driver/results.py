@@ -9,7 +9,7 @@ from farm.graph.info import Rewrites
 from farm.planner.batch_axis import has_batch_axis
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
-from farm.records import Analysis, EngineArtifact, Entry, InputKind, SourceRef, Tuning, Value
+from farm.records import Analysis, AnalysisRecord, EngineArtifact, Entry, InputKind, SourceRef, Tuning, Value
 from farm.worker.tasks import Failed, Unschedulable
 
 Status = Literal["to-build", "built", "cached", "failed", "unschedulable", "external", "skipped"]
@@ -92,7 +92,7 @@ class BuildState:
     """A build on its way through a submit. `entries` are the slots that its engine would fill.
 
     `released` is what the checks leave of them. `awaited_analysis` is the key of one that it still lacks,
-    and `unsound` says that its analysis found the graph at fault. While it `awaits_tuning`, it is not
+    and `unsound` is the one that found the graph at fault. While it `awaits_tuning`, it is not
     checked, as another engine may take its place.
     """
 
@@ -106,7 +106,7 @@ class BuildState:
     released: tuple[Entry, ...] = ()
     analysis: Analysis | None = None
     awaited_analysis: str | None = None
-    unsound: bool = False
+    unsound: AnalysisRecord | None = None
     awaits_tuning: bool = False
     untuned: str | None = None
 

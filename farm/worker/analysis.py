@@ -1,6 +1,7 @@
 """The task that runs a graph on the CPU before it is built."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from farm.graph.accuracy.shapes import AnalysisShapes
 from farm.graph.info import Rewrites, Source
@@ -30,16 +31,16 @@ class AnalysisTask(Task[AnalysisRecord]):
     def run(self, context: TaskContext) -> AnalysisRecord:
         """A fault of the graph is a result like any other, so that it is not looked for again."""
         from farm.graph.accuracy.analysis import analyze_graph
-        from farm.graph.accuracy.findings import UnsoundGraph
+        from farm.graph.accuracy.findings import UnsoundGraph, UnsoundWeights
 
         graph = context.graph(self.source)
         samples = context.fetch(self.samples, "inputs.npz", private=True) if self.samples else None
         context.progress(Event("analyze", self.name))
-        analysis, failure = None, None
+        record = partial(AnalysisRecord, key=self.key, source=self.source.sha256)
         try:
             found = analyze_graph(graph, self.source, self.rewrites, self.shapes, samples=samples)
-            analysis = Analysis(key=self.key, **vars(found))
+            result = record(analysis=Analysis(key=self.key, **vars(found)))
         except UnsoundGraph as error:
-            failure = str(error)
+            result = record(failure=str(error), in_weights=isinstance(error, UnsoundWeights))
         context.require_unchanged(self.source, graph)
-        return AnalysisRecord(key=self.key, source=self.source.sha256, analysis=analysis, failure=failure)
+        return result

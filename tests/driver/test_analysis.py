@@ -11,7 +11,7 @@ import farm
 from farm.store import layout
 from farm.store.store import open_store
 from farm.util.hashing import hash_file
-from tests.support import graphs
+from tests.support import exports, graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import DESKTOP, entries, model, statuses, write_jobs
 from tests.support.networks import overflowing
@@ -36,6 +36,12 @@ def nan_weight(path):
     weight = np.ones((4, 4), np.float32)
     weight[1, 2] = np.nan
     x, y = (graphs.tensor(name, graphs.FLOAT, ["n", 4]) for name in "xy")
+    return graphs.save(path, [graphs.node("MatMul", ["x", "w"], ["y"])], [x], [y], {"w": weight})
+
+
+def overflowing_output(path):
+    x, y = (graphs.tensor(name, graphs.FLOAT, ["n", 4]) for name in "xy")
+    weight = np.full((4, 4), 3e4, np.float32)
     return graphs.save(path, [graphs.node("MatMul", ["x", "w"], ["y"])], [x], [y], {"w": weight})
 
 
@@ -90,9 +96,54 @@ def test_a_nan_weight_is_refused_before_any_build_and_even_if_its_engine_is_cach
     assert (statuses(result), ended, entries()) == (["failed"], ["analyze"], [])
     assert '"w"' in result.builds[0].error and farm.plan().builds[0].error == result.builds[0].error
     write_jobs({"m": model(graph, analyze=False)})
-    assert statuses(farm.build(channel="unchecked")) == ["built"]
+    assert statuses(farm.build()) == ["built"]
     write_jobs({"m": model(graph)})
-    assert (statuses(farm.build()), entries()) == (["failed"], [])
+    result = farm.build()
+    assert (statuses(result), entries()) == (["failed"], [])
+    assert 'Withdrawn from channel "latest": m fp32 for ' in result.builds[0].error
+
+
+def test_a_fault_withdraws_the_published_engines_that_share_it_and_no_others():
+    def left(**options):
+        write_jobs({"m": model(graph, **options)})
+        assert statuses(farm.build()) == ["failed"]
+        return [entry.precision for entry in entries()]
+
+    graph, narrow = overflowing_output(Path("m.onnx")), {"io_precision": {"y": "fp16"}}
+    write_jobs({"m": model(graph, precision="fp32")})
+    farm.build()
+    write_jobs({"m": model(graph, precision="fp16", analyze=False, **narrow)})
+    farm.build()
+    assert sorted(left(precision="fp32", **narrow)) == ["fp16", "fp32"]
+    assert left(precision="fp16", **narrow) == ["fp32"]
+
+    write_jobs({"m": model(nan_weight(graph), precision="fp32", analyze=False)})
+    farm.build()
+    assert left(precision="fp16") == []
+
+
+def test_analyze_and_a_submit_tell_what_is_unmeasured_or_gains_nothing():
+    write_jobs({"m": model(overflowing_output(Path("m.onnx")), precision="fp16")})
+    for _ in ("built", "cached"):
+        assert 'Warning: Model "m" in fp16: Every node stays in fp32' in farm_cli("build").err
+    write_jobs({"m": model(graphs.unsupported(Path("plugin.onnx")), precision="fp16")})
+    result = farm.analyze()
+    assert result.ok and result.analyses[0].status == "unmeasured"
+    x, y = (graphs.tensor(name, graphs.FLOAT, ["n", 4]) for name in "xy")
+    nodes = [graphs.node("Sub", ["x", "x"], ["zero"]), graphs.node("Div", ["zero", "zero"], ["y"])]
+    write_jobs({"m": model(graphs.save(Path("nan.onnx"), nodes, [x], [y], {}), precision="fp16")})
+    assert 'Warning: Model "m" in fp16 is unmeasured' in farm_cli("build").err
+
+
+def test_analyze_refuses_an_opened_batch_that_mixes_rows():
+    mixing = exports.batch_of_one(Path("m.onnx"), exports.node("Softmax", "h", "y", axis=0))
+    models = {"mixing": mixing, "fine": exports.batch_of_one(Path("fine.onnx"))}
+    write_jobs(
+        {name: {"onnx": str(path), "shapes": {"x": ["1x4", "2x4", "8x4"]}} for name, path in models.items()}
+    )
+    bad, fine = farm.analyze(out="out").analyses
+    assert (bad.status, fine.status) == ("failed", "passed") and 'output "y" differs' in bad.error
+    assert [path.name for path in Path("out").iterdir()] == ["fine"]
 
 
 def test_a_pattern_that_matches_nothing_fails_the_plan():

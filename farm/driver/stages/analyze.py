@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from farm.deploy.check_summary import describe_analysis
-from farm.driver.results import BuildState
+from farm.driver.results import FINISHED, BuildState
 from farm.driver.run import SubmitRun
 from farm.errors import BadInput, FarmError
 from farm.graph.accuracy.memory import analysis_memory
@@ -56,6 +56,23 @@ def after_analysis(run: SubmitRun, state: BuildState, then: Callable[[], None]) 
         run.analysis_listeners[state.awaited_analysis].append(then)
     else:
         then()
+
+
+def warn_of_analyses(run: SubmitRun) -> None:
+    """Every submit repeats these, as a cached engine is no better than it was."""
+    warnings = []
+    for state in run.states:
+        model, analysis = state.build.model, state.analysis
+        if analysis is None or state.status not in FINISHED:
+            continue
+        subject = f'Model "{model.name}" in {model.precision}'
+        narrowed = state.build.recipe and state.build.recipe.rewrites.io_types
+        if not analysis.ran and (model.precision != "fp32" or narrowed):
+            warnings.append(f"{subject} is unmeasured, and may overflow. {analysis.note}")
+        elif analysis.warns:
+            warnings.append(f"{subject}: {analysis.note}")
+    for warning in dict.fromkeys(warnings):
+        run.progress(Event("warning", warning))
 
 
 def _has_workers(run: SubmitRun) -> bool:
@@ -129,5 +146,5 @@ def _take(state: BuildState, record: AnalysisRecord) -> None:
     if record.analysis:
         state.set_analysis(record.analysis)
     else:
-        state.unsound = True
+        state.unsound = record
         state.fail(f"The analysis found that {record.failure}")

@@ -3,10 +3,10 @@
 from functools import partial
 
 from farm.driver.merge import merged
-from farm.driver.results import FAILURES
+from farm.driver.results import FAILURES, BuildState
 from farm.driver.run import SubmitRun
 from farm.driver.stages.check import judge, require_level
-from farm.records import Manifest
+from farm.records import Entry, Manifest
 from farm.releases.gates import GateRefusal, Gates
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import Release, move_channel
@@ -18,6 +18,13 @@ def publish(run: SubmitRun) -> None:
     move = partial(
         move_channel, run.lease, run.options.channel, action="submit", keys=run.keys, known=run.before
     )
+
+    for state in (state for state in run.states if state.unsound):
+        if slots := [
+            f"{e.model} {e.precision} for {e.target}" for e in run.published if _disproves(state, e)
+        ]:
+            withdrawn = ", ".join(dict.fromkeys(slots))
+            state.error = f'{state.error}\nWithdrawn from channel "{run.options.channel}": {withdrawn}.'
 
     def admit(memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
         gates.admit(memory, _without_failures(run, old), new)
@@ -39,7 +46,26 @@ def publish(run: SubmitRun) -> None:
 
 
 def _without_failures(run: SubmitRun, manifest: Manifest) -> Manifest:
+    if unsound := [state for state in run.states if state.unsound]:
+        sound = (entry for entry in manifest.engines if not any(_disproves(s, entry) for s in unsound))
+        manifest = manifest.with_engines(sound)
     return run.checks.without_failures(manifest, (entry for state in run.states for entry in state.entries))
+
+
+def _disproves(state: BuildState, entry: Entry) -> bool:
+    """Whether the fault that a build's analysis found is in a published engine too.
+
+    It is in the build's own engine, and in the model's others from the same graph, rewrites and shapes.
+    A fault of the weights is in all from that graph. An engine that was asked for otherwise may be right.
+    """
+    model, recipe = state.build.model, state.build.recipe
+    assert state.unsound is not None and recipe is not None
+    if any(entry.sha256 == own.sha256 for own in state.entries):
+        return True
+    if entry.model != model.name or entry.source is None or entry.source.sha256 != model.source.sha256:
+        return False
+    alike = all(entry.request.get(part) == recipe.parts[part][:12] for part in ("rewrites", "shapes"))
+    return state.unsound.in_weights or (alike and not model.calibration)
 
 
 def _change(run: SubmitRun, current: Release | None) -> Manifest:

@@ -61,12 +61,14 @@ _GIVE_SAMPLES = "verify: {inputs: FILE.npz}"
 class Comparison:
     """The verdict on one run's outputs. `cause` says what is wrong, and is None if all is well.
 
-    `errors` has the outputs that had a reference, and covers the places where both sides are finite.
+    `overflow` names an output with a NaN or an infinity that the reference lacks. `errors` has the
+    outputs that had a reference, but for such ones.
     """
 
     errors: dict[str, Deviation]
     cause: str | None = None
     advice: str = ""
+    overflow: str | None = None
 
     @property
     def failure(self) -> str | None:
@@ -79,6 +81,7 @@ class _Fault(NamedTuple):
 
     cause: str
     advice: str
+    is_overflow: bool = False
 
 
 def compare_case(
@@ -139,9 +142,12 @@ def compare(
                 errors[name] = _deviation(rows.error, rows.reference)
                 fault = _compare_floats(rows, tolerance, (sensitivity or {}).get(name), precision)
         faults[name] = _not_finite(got, want, precision) or fault
+    overflows = {name: f'output "{name}" {f.cause}.' for name, f in faults.items() if f and f.is_overflow}
+    errors = {name: error for name, error in errors.items() if name not in overflows}
     for name, fault in faults.items():
         if fault:
-            return Comparison(errors, f'output "{name}" {fault.cause}.', fault.advice)
+            overflow = next(iter(overflows.values()), None)
+            return Comparison(errors, f'output "{name}" {fault.cause}.', fault.advice, overflow)
     return Comparison(errors)
 
 
@@ -198,7 +204,7 @@ def _not_finite(got: NDArray[Any], want: NDArray[Any] | None, precision: str) ->
         if precision == "fp32"
         else f"The graph overflows in {precision}: {_KEEP_FP32}."
     )
-    return _Fault(f"has NaN or infinity in {count}", advice)
+    return _Fault(f"has NaN or infinity in {count}", advice, is_overflow=True)
 
 
 def _compare_floats(

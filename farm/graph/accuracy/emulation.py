@@ -14,7 +14,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from farm.graph.lazy_weights import Weights, embed
 from farm.graph.passes.mixed_precision_policy import MOVES, PRODUCTS
-from farm.graph.walk import all_graphs, all_tensor_types, default_opset
+from farm.graph.walk import all_graphs, all_nodes, all_tensor_types, all_tensors, default_opset
 
 HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "precision", "stash_type", "softmax_precision"}
@@ -85,6 +85,14 @@ def emulate(
         for name in (product.size, product.shape)
     )
     return Emulation(model, emulator.keys, emulator.probes, emulator.products)
+
+
+def own_half_type(model: onnx.ModelProto) -> str | None:
+    """The coarsest 16-bit type that a graph has as it is written, in any input, weight or cast."""
+    types = {declared.elem_type for declared in all_tensor_types(model)}
+    types.update(tensor.data_type for tensor in all_tensors(model))
+    types.update(a.i for node in all_nodes(model) for a in node.attribute if a.name in _TYPE_ATTRIBUTES)
+    return "bf16" if TensorProto.BFLOAT16 in types else "fp16" if TensorProto.FLOAT16 in types else None
 
 
 def _is_large(tensor: TensorProto) -> bool:

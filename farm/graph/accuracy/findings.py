@@ -1,4 +1,4 @@
-"""What an analysis ends in: a result, or one of two errors."""
+"""What an analysis ends in: a result, or an error."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,17 +15,23 @@ class GraphAnalysis:
 
     `errors` has each output's largest error under 16-bit rounding, and is empty if nothing was rounded.
     `kept_fp32` has the nodes that measurement keeps out of fp16, in the graph's order. `note` says what
-    was left out, and why.
+    was left out or is amiss, and with `warns` a submit repeats it. Unless it `ran`, nothing is known.
     """
 
     inputs: InputKind = "synthetic"
     errors: dict[str, Deviation] = field(default_factory=dict)
     kept_fp32: tuple[str, ...] = ()
     note: str = ""
+    ran: bool = True
+    warns: bool = False
 
 
 class UnsoundGraph(FarmError):
     """A verdict against a graph: no engine built from it as asked could be right."""
+
+
+class UnsoundWeights(UnsoundGraph):
+    """A verdict against every engine of a graph, whatever its precision and shapes."""
 
 
 class GraphTooLarge(FarmError):

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -143,22 +143,29 @@ def _compute(
             retried = not all(np.array_equal(run.inputs[key], array) for key, array in inputs.items())
             finite &= not (retried or original.finite_or_not(run))
             bases += [run] if index == 0 else []
-    small = small_shapes(info, profiles[0])
+    small, wrong = small_shapes(info, profiles[0]), []
     if original.budget.allows("the edge inputs", maker.ordinary(small), 2 + DRAWS):
         with contextlib.suppress(CannotRun):
             bases.insert(0, original.run("small", maker.attempts(small)))
-        cases += _edge_cases(original, maker, bases[0]) if bases else ()
+        for edge in original.edges(maker, bases[0], runs_each=1 + DRAWS) if bases else ():
+            if original.holds_in_own_types(edge):
+                cases.append(_edge_case(original, edge))
+            else:
+                wrong.append(edge.name)
     extent = f" on {', '.join(missed)}" if any(case.expected for case in cases) else ""
     notes = [f"Not compared{extent}: on the CPU, {reason}." for reason in missed.values()][:1]
+    if wrong:
+        notes.append(
+            f"Left out, as the graph goes wrong on them in its own {original.half_type}: "
+            f"the {', '.join(wrong)} inputs."
+        )
     return CheckReference(cases, kind, " ".join([*notes, original.budget.note]).strip())
 
 
-def _edge_cases(original: SourceGraph, maker: InputMaker, base: SourceRun) -> Iterator[Case]:
-    for run in original.edges(maker, base, runs_each=1 + DRAWS):
-        if original.holds_in_own_types(run):
-            stability = original.stability(run)
-            expected = original.finite_or_not(run) if stability.chaotic else original.expected(run)
-            yield Case(run.name, 0, run.inputs, expected or None, stability.sensitivity, is_edge=True)
+def _edge_case(original: SourceGraph, run: SourceRun) -> Case:
+    stability = original.stability(run)
+    expected = original.finite_or_not(run) if stability.chaotic else original.expected(run)
+    return Case(run.name, 0, run.inputs, expected or None, stability.sensitivity, is_edge=True)
 
 
 def _save(reference: CheckReference, path: Path) -> None:

@@ -21,7 +21,7 @@ _MOST_TRIALS, _FEWEST_TRIALS = 32, 8
 class RoundingTrials:
     """The rewrites of one prepared graph, which differ in the nodes that they keep in fp32.
 
-    `precision` is the coarsest type among them, that of inputs and outputs included.
+    `precision` is the coarsest type among them, with that of inputs and outputs and the graph's own.
     """
 
     def __init__(
@@ -30,9 +30,8 @@ class RoundingTrials:
         self._path, self._model, self._weights = path, model, weights
         self._rewrites, self._original = rewrites, original
         self.is_fp16 = rewrites.precision == "fp16"
-        self.precision = rewrites.quantised or (
-            "bf16" if "bf16" in (rewrites.precision, *dict(rewrites.io_types).values()) else "fp16"
-        )
+        types = (rewrites.precision, *dict(rewrites.io_types).values(), original.half_type)
+        self.precision = rewrites.quantised or ("bf16" if "bf16" in types else "fp16")
 
     def run(self, kept: Collection[str], runs: Sequence[SourceRun]) -> dict[SourceRun, Comparison]:
         with rewrite_errors(self._path):

@@ -3,7 +3,7 @@
 Engines whose profiles differ only in their larger shapes get the same value, and so share an analysis.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypedDict
 
 from farm.graph.consistent_shapes import consistent_shapes
@@ -24,47 +24,33 @@ Shapes = dict[str, list[int]]
 class AnalysisShapes(TypedDict):
     """Sets of shapes, each with the sizes of every input, or for a shape tensor its values.
 
-    The graph must take each of `smallest`, the profiles' min, and of `batched`, the same with twice the
-    batch where a profile allows that. It is measured at `small` if it takes that, else at a min.
+    The graph must take each of `smallest`, the profiles' min. `small` is a guess, at which it may fail:
+    it is measured there if it takes that, else at a min.
     """
 
     smallest: list[Shapes]
-    batched: list[Shapes]
     small: Shapes
 
 
 def analysis_shapes(info: GraphInfo, profiles: Sequence[Profile]) -> AnalysisShapes:
     smallest: list[Shapes] = []
-    batched: list[Shapes] = []
     for profile in profiles:
         least = {name: list(allowed.min) for name, allowed in profile.items()}
-        doubled = _doubled_batch(info, profile)
         if least not in smallest:
             smallest.append(least)
-        if doubled != least and doubled not in batched:
-            batched.append(doubled)
     small = small_shapes(info, profiles[0])
     # One row tells as much as many, also where the profile asks for more.
     for name, axis in _batch_axes(info, profiles[0]):
         small[name][axis] = 1
-    return {"smallest": smallest, "batched": batched, "small": small}
+    return {"smallest": smallest, "small": small}
 
 
 def small_shapes(info: GraphInfo, profile: Profile) -> Shapes:
     """Shapes within the profile that are cheap to run, yet have room for an input's edges."""
     batch = _batch_axes(info, profile)
     lengths = {sizes for place, sizes in _ranges(profile).items() if place not in batch}
-    return _shapes(profile, lambda *sizes: _LENGTH if sizes in lengths else sizes[0])
-
-
-def _doubled_batch(info: GraphInfo, profile: Profile) -> Shapes:
-    ranges = _ranges(profile)
-    batches = {ranges[place] for place in _batch_axes(info, profile)}
-    return _shapes(profile, lambda *sizes: 2 * sizes[0] if sizes in batches else sizes[0])
-
-
-def _shapes(profile: Profile, pick: Callable[..., int]) -> Shapes:
-    return {name: list(shape) for name, shape in consistent_shapes(profile, pick).items()}
+    shapes = consistent_shapes(profile, lambda *sizes: _LENGTH if sizes in lengths else sizes[0])
+    return {name: list(shape) for name, shape in shapes.items()}
 
 
 def _ranges(profile: Profile) -> dict[tuple[str, int], tuple[int, int, int]]:

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from farm.graph.accuracy.cpu import CannotRun
-from farm.graph.accuracy.findings import UnsoundGraph
+from farm.graph.accuracy.findings import UnsoundGraph, UnsoundWeights
 from farm.graph.accuracy.shapes import Shapes
 from farm.graph.info import GraphInfo
 from farm.graph.lazy_weights import Weights
@@ -42,25 +42,19 @@ def refuse_nan_weights(model: onnx.ModelProto, weights: Weights) -> None:
             continue
         tensor = ir.serde.deserialize_tensor(proto)
         if math.isnan(weights.largest(tensor)) and (tensor.size > 1 or readers[name] & {*_ARITHMETIC}):
-            raise UnsoundGraph(
+            raise UnsoundWeights(
                 f'the weight "{name}" holds NaN. Export the model again, from a checkpoint that is whole.'
             )
 
 
-def refuse_impossible_shapes(
-    model: onnx.ModelProto, info: GraphInfo, point: str, sizes: Shapes, failure: CannotRun
-) -> None:
-    """Raise if `sizes` are why the run failed. They are a profile's "min", or a step toward its "max"."""
-    if not _blames_shapes(model, [tensor.name for tensor in info.inputs if not tensor.shape_tensor], failure):
-        return
-    given = ", ".join(f'"{name}" {shape}' for name, shape in sizes.items())
-    fails = f'with {given}, node "{failure.node}" fails: {failure}.'
-    raise UnsoundGraph(
-        f"the graph cannot take the profile's min: {fails}\nGive shapes that the graph takes."
-        if point == "min"
-        else f"the graph cannot take a larger batch, as the profile's max asks: {fails}\n"
-        "Export it with a dynamic batch, or give the batch one size."
-    )
+def refuse_impossible_min(model: onnx.ModelProto, info: GraphInfo, sizes: Shapes, failure: CannotRun) -> None:
+    """Raise if `sizes`, a profile's min, are why the run failed."""
+    if _blames_shapes(model, [tensor.name for tensor in info.inputs if not tensor.shape_tensor], failure):
+        given = ", ".join(f'"{name}" {shape}' for name, shape in sizes.items())
+        raise UnsoundGraph(
+            f"the graph cannot take the profile's min: with {given}, "
+            f'node "{failure.node}" fails: {failure}.\nGive shapes that the graph takes.'
+        )
 
 
 def _blames_shapes(model: onnx.ModelProto, data_inputs: Collection[str], failure: CannotRun) -> bool:

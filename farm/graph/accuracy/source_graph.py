@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from farm.graph.accuracy.compare import compare, row_changes
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
-from farm.graph.accuracy.emulation import Noise
+from farm.graph.accuracy.emulation import Noise, own_half_type
 from farm.graph.accuracy.sample_files import Arrays, is_float
 from farm.graph.accuracy.synthetic import InputMaker, is_signal
 from farm.graph.accuracy.work_budget import WorkBudget
@@ -49,7 +49,10 @@ class Stability:
 
 
 class SourceGraph:
-    """A flattened graph on the CPU, widened to fp32. Making one raises `CannotRun` if it does not load."""
+    """A flattened graph on the CPU, widened to fp32. Making one raises `CannotRun` if it does not load.
+
+    `half_type` is the 16-bit type that it has as it is written, if any.
+    """
 
     def __init__(
         self, model: onnx.ModelProto, weights: Weights, info: GraphInfo, probed: Collection[str] = ()
@@ -57,7 +60,7 @@ class SourceGraph:
         self._model, self._weights, self._info = model, weights, info
         self._cpu = CpuGraph(model, weights, probed=probed)
         self._selects = any(node.op_type in _SELECTORS for node in all_nodes(model))
-        self.budget = WorkBudget()
+        self.budget, self.half_type = WorkBudget(), own_half_type(model)
         self._stability: dict[SourceRun, Stability] = {}
 
     def run(self, name: str, attempts: Iterable[Arrays]) -> SourceRun:
@@ -106,7 +109,7 @@ class SourceGraph:
 
     def holds_in_own_types(self, run: SourceRun) -> bool:
         """Whether a 16-bit graph, rounding as it is written, comes close to its widened self."""
-        if self._info.float_precision == "fp32":
+        if not self.half_type:
             return True
         try:
             rounded = self._rounding.run(run.inputs)

@@ -20,6 +20,7 @@ from tests.graph.accuracy.support import (
     fp16_error,
     log_mel,
     profile_of,
+    reference,
     rows,
     source_of,
     special_token,
@@ -128,7 +129,7 @@ def test_an_engine_with_nothing_left_in_fp16_says_so(path):
     net = Network()
     net.MatMul("x", net.random(64, 64, scale=1e4), name="only", out="y")
     result = analyze(rows(net, path))
-    assert result.kept_fp32 == ("only",) and "gains nothing" in result.note
+    assert result.kept_fp32 == ("only",) and "gains nothing" in result.note and result.warns
 
 
 def test_when_nothing_helps_the_first_wrong_node_is_named(path):
@@ -146,6 +147,43 @@ def test_bf16_is_measured_and_fp32_only_run(path):
     dense(net, cancelling(net, "x"), out="y")
     result = analyze(rows(net, path), Rewrites("bf16"))
     assert result.kept_fp32 == () and result.note.startswith('In bf16, for the ordinary inputs, output "y"')
+
+
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_an_overflow_that_a_rewrite_causes_fails_although_another_output_is_only_inexact(path, precision):
+    net = Network()
+    net.Identity(cancelling(net, "x"), out="inexact")
+    net.Mul("x", 1e6, out="y")
+    net.save(path, {"x": (FLOAT, [1, 64])}, dict.fromkeys(("inexact", "y"), (FLOAT, [1, 64])))
+    with pytest.raises(UnsoundGraph, match='ordinary inputs, output "y" has NaN or infinity'):
+        analyze(path, Rewrites(precision, io_types=(("y", "fp16"),)))
+
+
+def test_bf16_that_divides_by_lost_digits_fails(path):
+    net = Network()
+    net.Div("x", cancelling(net, net.Add(net.Abs("x"), 1.0)), out="y")
+    with pytest.raises(UnsoundGraph, match="rewritten to bf16"):
+        analyze(rows(net, path), Rewrites("bf16"))
+
+
+@pytest.mark.parametrize("ends", [TensorProto.FLOAT16, FLOAT])
+def test_a_graph_is_run_in_its_own_16_bit_types(path, ends):
+    net = Network()
+    half = net.Cast("x", to=TensorProto.FLOAT16)
+    square = net.Mul(half, half)
+    net.Cast(net.Div(square, square), to=ends, out="y")
+    result = analyze(rows(net, path, dtype=ends), Rewrites())
+    assert result.warns and not result.errors and "NaN or infinity for the very quiet" in result.note
+    assert "very quiet" in reference(path).note
+    with pytest.raises(UnsoundGraph, match=r'its own fp16: for the samples, output "y" has NaN'):
+        analyze(path, Rewrites(), samples={"x": np.full((1, 64), 300, np.float32)})
+
+
+def test_a_sound_16_bit_graph_is_measured(path):
+    net = Network()
+    net.MatMul("x", net.random(64, 64).astype(np.float16), out="y")
+    result = analyze(rows(net, path, dtype=TensorProto.FLOAT16), Rewrites())
+    assert not result.warns and 0 < result.errors["y"].max_rel < 0.01
 
 
 def test_external_data_behind_links(path):
@@ -168,7 +206,7 @@ def test_inputs_that_the_source_cannot_take_are_dropped(path):
 
 def test_a_plugin_is_not_analysed_and_not_refused(path):
     note = "Not analysed: ONNX Runtime does not have the custom operator made.up.Frobnicate."
-    assert analyze(graphs.unsupported(path)) == GraphAnalysis(note=note)
+    assert analyze(graphs.unsupported(path)) == GraphAnalysis(note=note, ran=False)
 
 
 @pytest.mark.parametrize("size", [8, 64])
@@ -188,16 +226,22 @@ def test_nan_as_a_filler_is_no_weight(path):
     assert analyze(rows(net, path), Rewrites()) == GraphAnalysis()
 
 
-def test_a_baked_batch_is_refused_for_the_profiles_that_need_another(path):
+def test_a_baked_batch_is_refused_where_the_min_needs_another(path):
     net = Network()
     dense(net, net.Reshape("x", ints(1, 64), name="/Reshape"), out="y")
     assert analyze(rows(net, path), batch=(1, 1, 1)).note == ""
-    with pytest.raises(
-        UnsoundGraph, match=r'profile\'s max.*"x" \[2, 64\], node "/Reshape" fails: The input'
-    ):
-        analyze(path, Rewrites(), batch=(1, 1, 8))
     with pytest.raises(UnsoundGraph, match=r'profile\'s min.*"x" \[3, 64\], node "/Reshape"'):
         analyze(path, batch=(3, 3, 8))
+
+
+@pytest.mark.parametrize("rewrites", [Rewrites(), FP16])
+def test_a_failure_at_guessed_shapes_is_no_verdict(path, rewrites):
+    net = Network()
+    net.Add(net.Reshape("x", ints(-1, 4)), "z", out="y")
+    inputs = {"x": (FLOAT, ["batch", "h", "w", 4]), "z": (FLOAT, ["tokens", 4])}
+    net.save(path, inputs, {"y": (FLOAT, ["tokens", 4])})
+    result = analyze(path, rewrites, h=(2, 4, 8), w=(3, 4, 5), tokens=(6, 32, 160))
+    assert result.ran and result.note == ""
 
 
 @pytest.mark.parametrize("use", ["shape", "index"])
@@ -214,6 +258,14 @@ def test_a_graph_too_large_for_this_machine(path):
     huge = replace(source, files=(*source.files, SourceFile("weights", "0" * 64, 1 << 50)))
     with pytest.raises(GraphTooLarge, match="needs about"):
         analyze_graph(path, huge, FP16, analysis_shapes(source.info, [profile_of(source.info)]))
+
+
+def test_a_nan_weight_is_found_in_a_graph_too_large_to_run(path, monkeypatch):
+    monkeypatch.setattr("farm.graph.accuracy.memory.available_memory", lambda: 0)
+    net = Network()
+    net.MatMul("x", np.full((64, 64), np.nan, np.float32), out="y")
+    with pytest.raises(UnsoundGraph, match="holds NaN"):
+        analyze(rows(net, path), Rewrites())
 
 
 def test_patterns_that_match_nothing(path):

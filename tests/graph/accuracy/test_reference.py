@@ -88,8 +88,10 @@ def test_a_16_bit_graph_is_widened(path, dtype, kind):
 def test_an_edge_that_overflows_the_sources_own_types_is_dropped(path):
     net = Network()
     net.MatMul("x", net.random(64, 64, scale=1000.0).astype(np.float16), out="y")
-    names = [case.name for case in reference(rows(net, path, dtype=TensorProto.FLOAT16)).cases]
+    found = reference(rows(net, path, dtype=TensorProto.FLOAT16))
+    names = [case.name for case in found.cases]
     assert "constant" in names and "loud" not in names
+    assert found.note.startswith("Left out, as the graph goes wrong on them in its own fp16: the loud")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])

@@ -15,14 +15,14 @@ def shapes(info, **dims):
 
 
 def test_larger_batches_and_lengths_share_one_analysis():
-    wanted = {"smallest": [{"ids": [1, 1]}], "batched": [{"ids": [2, 1]}], "small": {"ids": [1, 16]}}
+    wanted = {"smallest": [{"ids": [1, 1]}], "small": {"ids": [1, 16]}}
     for batch in ((1, 8, 32), (1, 1, 2)):
         for length in range(64, 88):
             assert shapes(TEXT, batch=batch, sequence=(1, length, 256)) == wanted
 
 
 def test_a_fixed_batch_is_run_once_and_measured_on_one_row():
-    wanted = {"smallest": [{"ids": [32, 128]}], "batched": [], "small": {"ids": [1, 128]}}
+    wanted = {"smallest": [{"ids": [32, 128]}], "small": {"ids": [1, 128]}}
     assert shapes(TEXT, batch=(32, 32, 32), sequence=(128, 128, 512)) == wanted
 
 
@@ -35,7 +35,7 @@ def test_a_dimension_that_is_the_sum_of_two_stays_so():
 def test_a_shape_tensor_is_no_batch():
     info = GraphInfo((GraphTensor("size", "int64", (2,), shape_tensor=True),), ())
     found = analysis_shapes(info, [{"size": Range(min=(1, 32), opt=(9, 50), max=(99, 64))}])
-    assert found == {"smallest": [{"size": [1, 32]}], "batched": [], "small": {"size": [16, 32]}}
+    assert found == {"smallest": [{"size": [1, 32]}], "small": {"size": [16, 32]}}
 
 
 def test_planning_loads_no_numerical_library():
