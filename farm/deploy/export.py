@@ -40,7 +40,7 @@ BeforeSwap = Callable[[PullResult, Sequence[str], Path], None]
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _ExportPlan:
     """What to write for one model: its `whole` folder, or only small files beside an engine that stays."""
 
     pulled: PulledEngine
@@ -139,7 +139,7 @@ class Export:
                 plan.carry_out(new / plan.model, self.root / plan.model, staging / "old")
         return replace(result, pulled=tuple(plan.below(self.root) for plan in plans))
 
-    def _plan(self, pulled: PulledEngine, recheck: bool) -> _Plan:
+    def _plan(self, pulled: PulledEngine, recheck: bool) -> _ExportPlan:
         self.approve(pulled.engine)
         folder = self.root / pulled.engine.model
         present, notes = self.engine_in(folder), _Contents(self.documents(pulled.engine))
@@ -152,14 +152,14 @@ class Export:
         engine = self.engine_for(folder, new=changed)
         contents = _copies(pulled, engine) | notes
         if changed or _listing(folder) - {KERNEL_CACHE} != contents.keys() - {KERNEL_CACHE}:
-            return _Plan(pulled, engine, contents, whole=True, changed=changed)
+            return _ExportPlan(pulled, engine, contents, whole=True, changed=changed)
         kept = () if self.updates_entry else (ENTRY,)
         outdated = {
             n: note for n, note in notes.items() if n not in kept and not _holds(folder, {n: note}, recheck)
         }
-        return _Plan(pulled, engine, outdated, whole=False, changed=False)
+        return _ExportPlan(pulled, engine, outdated, whole=False, changed=False)
 
-    def _stage(self, plans: Sequence[_Plan], new: Path) -> None:
+    def _stage(self, plans: Sequence[_ExportPlan], new: Path) -> None:
         files = [
             (new / plan.model / name, content) for plan in plans for name, content in plan.contents.items()
         ]

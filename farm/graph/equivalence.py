@@ -13,7 +13,7 @@ from farm.graph.info import Rewrites, Source
 from farm.graph.passes.pipeline import rewritten
 from farm.graph.read_structure import read_structure
 from farm.graph.scope import RANDOM_OPERATORS, Array
-from farm.graph.trial import Trial
+from farm.graph.trial import GraphTrial
 from farm.graph.walk import all_nodes
 from farm.records import Profile
 
@@ -43,7 +43,7 @@ def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Pr
     joined = {name: np.concatenate([block[name] for block in blocks]) for name in batched}
     advice = f"\n{_EXPORT_AGAIN}" if opened else ""
     try:
-        got = Trial(changed, source).run(blocks[0] | joined)
+        got = GraphTrial(changed, source).run(blocks[0] | joined)
     except CannotRun as reason:
         raise FarmError(f"The graph does not run with {what}: {reason}.{advice}") from None
     for name, values in got.items():
@@ -69,7 +69,7 @@ def _run_source(
     """The inputs and outputs of several blocks of the graph's own batch size, small if it takes that."""
     if any(node.op_type.startswith(RANDOM_OPERATORS) for node in all_nodes(read_structure(path))):
         raise CannotRun("the graph draws random numbers")
-    trial = Trial(path, source)
+    trial = GraphTrial(path, source)
     fixed = {tensor.name: tensor.shape[0] for tensor in source.info.inputs if tensor.shape}
 
     def run(shapes: dict[str, tuple[int, ...]]) -> tuple[list[Arrays], list[Arrays]]:

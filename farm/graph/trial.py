@@ -15,7 +15,7 @@ from farm.graph.passes.mixed_precision import named_nodes
 from farm.graph.passes.pipeline import rewrite_errors
 
 
-class Trial:
+class GraphTrial:
     """The graph at `path`, which has the inputs of `source`, ready to run. Any failure is a `CannotRun`."""
 
     def __init__(self, path: Path, source: Source) -> None:

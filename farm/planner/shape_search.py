@@ -11,7 +11,7 @@ from farm.config.models import ModelConfig, ShapeOptions
 from farm.errors import BadInput
 from farm.graph.accuracy.cpu import CannotRun
 from farm.graph.info import Source
-from farm.graph.trial import Trial
+from farm.graph.trial import GraphTrial
 from farm.planner.profiles import resolve_profiles
 from farm.planner.shape_guesses import Guess, guesses
 from farm.util.text import format_size
@@ -37,7 +37,7 @@ def find_shapes(source: Source, fetch: Callable[[], Path]) -> FoundShapes:
     try:
         if source.size > _LARGEST_GRAPH:
             raise CannotRun(f"the graph is larger than {format_size(_LARGEST_GRAPH)}")
-        trial = Trial(fetch(), source)
+        trial = GraphTrial(fetch(), source)
     except CannotRun as reason:
         return FoundShapes(first, f"These shapes could not be tried on the CPU: {reason}.")
     failures = []
@@ -50,7 +50,7 @@ def find_shapes(source: Source, fetch: Callable[[], Path]) -> FoundShapes:
     return FoundShapes(first, f"No guess at the shapes ran on the CPU. These fail with: {failures[0]}.")
 
 
-def _try(trial: Trial, source: Source, guess: Guess) -> None:
+def _try(trial: GraphTrial, source: Source, guess: Guess) -> None:
     config = ModelConfig.model_validate({"name": "guess", "onnx": source.address, **guess.keys()})
     (profile,) = resolve_profiles(config, source.info.inputs, ShapeOptions()).profiles
     points = [

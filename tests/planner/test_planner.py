@@ -94,7 +94,7 @@ def test_rtx_on_an_unlisted_gpu_builds_on_that_gpu():
 
 
 def test_keys_of_released_stores_stay_as_they_are():
-    assert plan({"t": rtx(8.9)})[0].key[:16] == "3a675961a89df81b"
+    assert plan({"t": rtx(8.9)}, analyze=False)[0].key[:16] == "3a675961a89df81b"
     assert plan({"t": trt("L4")}, "fp32")[0].key[:16] == "82cbf78e0308a07c"
 
 

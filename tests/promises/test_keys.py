@@ -41,6 +41,8 @@ CHANGES = {
     "rewrites.precision": "fp16",
     "rewrites.keep_fp32": ("Softmax",),
     "rewrites.truncate": True,
+    "rewrites.quantised": "int8",
+    "rewrites.calibrate": True,
     "rewrites.unname_dims": ("?",),
     "options.strongly_typed": False,
     "options.precision_flag": "fp16",
