@@ -7,9 +7,10 @@ import pytest
 import farm
 from farm.driver.ranking import noise_of, ranked
 from farm.driver.slower_precisions import slower_precisions
-from farm.records import Check, EngineTiming, Latency
+from farm.records import Check, CheckRecord, EngineTiming, Latency
 from farm.store import layout
 from farm.store.store import open_store
+from farm.worker.check import check_basis, check_key
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
@@ -84,22 +85,49 @@ def test_the_fastest_is_published_and_stays(job):
     assert not list(timings(layout.TIMINGS))
 
 
-def test_a_faster_candidate_that_fails_its_check_gives_way(job, monkeypatch):
+def test_a_faster_engine_that_fails_its_check_gives_way_even_after_it_was_published(job, monkeypatch):
+    keys = {"tune": True, "dims": {"n": [1, 4, 4]}, "builder": {"optimization_level": 3}}
+    job(**keys)
+    build()
+    assert entries()[0].tuning.chosen == "exact profiles"
     monkeypatch.setenv("STANDIN_TROUBLE", "wrong when exact")
-    job(tune=True, dims={"n": [1, 4, 4]}, builder={"optimization_level": 3})
+    job(**keys, verify={"atol": 0.001})
     result, ran = build()
     (entry,) = entries()
     assert (result.ok, ran.count("check"), entry.tuning.chosen) == (True, 2, "plain")
+    assert not {"build", "time"} & set(ran)
     assert "It gives wrong results on NVIDIA L4" in entry.tuning.candidates[1].note
     assert build()[1] == []
 
 
 def test_without_a_gpu_the_plain_engine_is_built_and_the_submit_says_so():
-    write_jobs({"m": model(graphs.relu(Path("m.onnx")), analyze=False, tune=True)})
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")), analyze=False, tune=True, hot={"n": 3})})
     shown = farm_cli("build").out
     assert "Not tuned: m fp32 for desktop: no GPU of CC 8.6 or 8.9 with its TensorRT is at hand." in shown
-    assert (entries()[0].tuning, len(entries()[0].profiles)) == (None, 1)
+    (entry,) = entries()
+    assert (entry.tuning, [profile["x"].max for profile in entry.profiles]) == (None, [(4, 4), (3, 4)])
     assert not farm.build(tune=False).moved
+
+
+def test_the_keys_that_farm_init_shows_work_as_written():
+    farm_cli("init", graphs.relu(Path("m.onnx")))
+    (path,) = Path("jobs").iterdir()
+    path.write_text(path.read_text().replace("# hot:", "hot:").replace("# tune:", "tune:"))
+    planned = farm.plan().builds[0]
+    assert planned.command[-2:] == ("--trt-max-shapes", "x:[1,4]")
+    assert planned.untuned == "a submit will time its candidates"
+
+
+def test_a_submit_warns_of_a_slower_preferred_precision():
+    write_jobs({"m": model(graphs.matmul(Path("m.onnx")), analyze=False, precision=["fp16", "fp32"])})
+    assert "prefers" not in farm_cli("build").err
+    for entry in entries():
+        version, median = entry.built_for.version, {"fp16": 2, "fp32": 1}[entry.precision]
+        key, latency = check_key(check_basis(entry), "L4", version), Latency(median=median, p99=median)
+        check = Check(key=key, cc="8.9", gpu="L4", version=version, level="compared", latency_ms=latency)
+        record = CheckRecord(engine=entry.sha256, check=check)
+        open_store(None).backend.write(layout.check_key(entry.sha256, key), record.encode())
+    assert 'Warning: Model "m" prefers fp16 to fp32, but on L4 fp16 took 2 ms' in farm_cli("build").err
 
 
 @pytest.mark.parametrize(
