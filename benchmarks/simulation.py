@@ -105,7 +105,7 @@ def planning_seconds(builds: int) -> float:
     targets = [
         TargetConfig(name=kind, runtime="tensorrt", gpu=kind, version=TOOLCHAIN.version) for kind in KINDS[:5]
     ]
-    wants = tuple(want for target in targets for want in resolve_target(target, Defaults()))
+    resolved = tuple(each for target in targets for each in resolve_target(target, Defaults()))
     started, jobs = time.perf_counter(), []
     for number in range(builds // len(targets)):
         digest = hash_value(number)
@@ -113,7 +113,7 @@ def planning_seconds(builds: int) -> float:
         source = Source("/m.onnx", None, digest, (SourceFile("m.onnx", digest, 1),), info)
         jobs.append(
             ResolvedModel(
-                model, "fp16", 0, "", source, resolve_profiles(model, info.inputs, ShapeOptions()), wants
+                model, "fp16", 0, "", source, resolve_profiles(model, info.inputs, ShapeOptions()), resolved
             )
         )
     assert len({build.key for build in plan_builds(jobs, VersionResolver((), (), Defaults()))}) == builds

@@ -89,7 +89,7 @@ def verify(
     """
     require("build", "onnx", "onnxruntime", "psutil")
     direct, keys = open_store(store), load_keys(sign_key, trust)
-    options = RunOptions(single_writer=single_writer, wait=wait)
+    options = RunOptions(single_writer=single_writer, wait=wait, rebuild=recheck)
     settings = settings_for(direct, options, address, api_key)
     with (
         settings.driving(direct) as opened,

@@ -1,16 +1,49 @@
 """Finding the way to a Ray cluster, and saying why there is none."""
 
+import json
 import os
 import re
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from farm.errors import BadInput, FarmError
 
 _DASHBOARD_PORT = 8265
 _CONNECT_SECONDS = 3
+# The variable in which a gateway gets the runtime environment of a program that has joined Ray itself.
+RUNTIME_ENV = "FARM_RUNTIME_ENV"
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way to a cluster: through its `dashboard`, or else by joining its `head` as one of its nodes.
+
+    With `doubt`, this machine may be no node of it after all, and that is what to say then.
+    """
+
+    head: str | None
+    dashboard: str | None = None
+    doubt: str | None = None
+
+
+def python_calling(module: str, arguments: str = "") -> list[str]:
+    """Python's options to call a module's `main`. With `-m`, a user's own queue.py would be imported."""
+    path = "import sys; sys.path[:] = filter(None, sys.path)"
+    return ["-c", f"{path}; from {module} import main; main({arguments})"]
+
+
+def own_runtime_env(address: str) -> dict[str, str]:
+    """What this program has asked of Ray for its tasks, if `address` is the cluster that it has joined."""
+    ray = sys.modules.get("ray")
+    context = ray.get_runtime_context() if ray and ray.is_initialized() else None
+    return (
+        {RUNTIME_ENV: json.dumps(dict(context.runtime_env))}
+        if context and context.gcs_address == address
+        else {}
+    )
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -71,37 +104,35 @@ def _auto() -> str:
     return os.environ.get("RAY_ADDRESS") or "auto"
 
 
-def route(address: str) -> tuple[str | None, str | None]:
-    """The cluster's head and its dashboard. Without a dashboard, this machine is a node and joins the head.
-
-    Ray lets only its nodes join. Any other machine goes through the dashboard.
-    """
+def route(address: str) -> Route:
+    """Ray lets only its nodes join. Any other machine goes through the dashboard."""
     address = _auto() if address == "auto" else address
     if address == "auto":
         if not _heads_of_local_nodes():
             raise FarmError(
                 "--address auto: no Ray node runs on this machine.\nGive the head:  --address HEAD:6379"
             )
-        return address, None
+        return Route(address)
     require_listening(address)
     if "://" in address:
-        return None, address
+        return Route(None, address)
     host, port = host_and_port(address)
     own = [name for name, number in map(host_and_port, _heads_of_local_nodes()) if number == port]
     if any(_addresses_of(name) & _addresses_of(host) for name in own):
-        return address, None
+        return Route(address)
     dashboard = f"http://{f'[{host}]' if ':' in host else host}:{_DASHBOARD_PORT}"
     cause = why_silent(dashboard)
     if cause is None:
-        return address, dashboard
-    if own:  # A node may know its head by another name.
-        return address, None
-    raise FarmError(
+        return Route(address, dashboard)
+    no_way = (
         f"This machine is not a node of the cluster at {address}, so it needs the head's dashboard, "
         f"and nothing answers at {dashboard}: {cause}.\n"
         f"Start the head with --dashboard-host 0.0.0.0, or give the dashboard's address, such as that of "
         f"a tunnel (ray dashboard, kubectl port-forward):  --address http://localhost:{_DASHBOARD_PORT}"
     )
+    if own:  # A node may know its head by another name.
+        return Route(address, doubt=f"{no_way}\nIf it is a node after all:  --address auto")
+    raise FarmError(no_way)
 
 
 def explain_refusal(address: str, error: BaseException) -> FarmError:

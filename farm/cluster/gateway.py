@@ -3,15 +3,15 @@
 Ray ends a process that loses its head node, reads its settings only once, and joins one cluster at a
 time. So the user's own program never joins: this runs as its child, or as a job on the cluster.
 
-    python -m farm.cluster.gateway local FOLDER HOME | node ADDRESS | job NAME VERSION
+Its arguments are `local FOLDER HOME`, `node ADDRESS` or `job NAME VERSION`.
 """
 
 import itertools
+import json
 import logging
 import os
 import pickle
 import queue
-import sys
 import threading
 import time
 import traceback
@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import farm
 from farm.cluster import local_head
 from farm.cluster.autoscaler import Bundle, NodeRequests
-from farm.cluster.connection import explain_refusal
+from farm.cluster.connection import RUNTIME_ENV, explain_refusal
 from farm.cluster.nodes import NodeRegistry
 from farm.cluster.protocol import (
     HEARTBEAT_SECONDS,
@@ -60,9 +60,15 @@ class Gateway:
         name, arguments = command
         getattr(self if hasattr(self, name) else self._actors, name)(*arguments)
 
-    def probe(self, settings: RunSettings, needs: list[Requirements]) -> None:
+    def configure(self, settings: RunSettings) -> None:
+        self._settings = settings
+
+    def open(self, worker: int, node: str | None, cpus: int, gpus: int) -> None:
+        self._actors.open(worker, self._settings, node, cpus, gpus)
+
+    def probe(self, needs: list[Requirements]) -> None:
         self._registry = self._registry or NodeRegistry(
-            self._ray, settings, lambda event: self._reports.append(Heard(None, event)), self._wake
+            self._ray, self._settings, lambda event: self._reports.append(Heard(None, event)), self._wake
         )
         self._registry.expect(needs)
 
@@ -96,7 +102,12 @@ def _from_packages(job: str) -> Iterator[list[Command]]:
         deadline = time.monotonic() + _DRIVER_SILENCE
         while (data := take_package(f"{job}-{number}.zip")) is None:
             if time.monotonic() > deadline:
-                return
+                raise FarmError(
+                    f"The cluster stopped this run after {_DRIVER_SILENCE:g} s without a word from this "
+                    "machine, as when it sleeps or loses its network.\n"
+                    "Finished builds are cached, and the same command goes on from them. "
+                    "A submit that does not need this machine:  --detach"
+                )
             time.sleep(0.05)
         yield pickle.loads(data)
 
@@ -136,8 +147,11 @@ class _Session:
     def join(self, address: str) -> Any:
         import ray
 
+        runtime_env = json.loads(os.environ.pop(RUNTIME_ENV, "null"))
         try:
-            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+            ray.init(
+                address=address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR
+            )
         except Exception as error:
             raise explain_refusal(address, error) from error
         self._joined = True
@@ -202,7 +216,3 @@ def main(mode: str, *arguments: str) -> NoReturn:
         session.serve(ray)
 
     session.run({"local": local, "node": node, "job": job}[mode])
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -5,7 +5,7 @@ Ray's own client waits for ever on a silent server, and lets `RAY_ADDRESS` outwe
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -113,6 +113,11 @@ class JobServer:
             for chunk in answer.iter_content(None):
                 *lines, rest = (rest + chunk).split(b"\n")
                 yield from (line + b"\n" for line in lines)
+
+    def let_expire(self, package: str) -> None:
+        """Asking for a package, even one that is yet to come, has Ray remove it after ten minutes."""
+        with suppress(BadInput):
+            self._call("GET", f"packages/gcs/{package}")
 
     def upload(self, package: str, data: bytes) -> None:
         self._call("PUT", f"packages/gcs/{package}", data=data)

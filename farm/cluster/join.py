@@ -7,7 +7,7 @@ import sys
 import tempfile
 from contextlib import suppress
 
-from farm.cluster.connection import explain_refusal, require_listening, why_silent
+from farm.cluster.connection import explain_refusal, python_calling, require_listening, why_silent
 from farm.cluster.labels import Labels
 from farm.cluster.local_head import LOCAL_ONLY, agent_ports
 from farm.errors import FarmError
@@ -22,7 +22,7 @@ _PORT_OPTIONS = {
 def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> str:
     """Run `ray start`, and say how that ended. With `block` the node lasts as long as this call."""
     require_listening(address)
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={address}"]
+    command = [sys.executable, *python_calling("ray.scripts.scripts"), "start", f"--address={address}"]
     command += [f"--num-gpus={gpus}", f"--num-cpus={cpus}", *(["--block"] if block else [])]
     command += ["--labels", ",".join(f"{key}={value}" for key, value in labels.items())]
     ports = agent_ports()

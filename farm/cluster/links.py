@@ -16,18 +16,20 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import farm
-from farm.cluster.connection import host_and_port, route
+from farm.cluster.connection import host_and_port, own_runtime_env, python_calling, route
 from farm.cluster.jobs import JobServer
 from farm.cluster.local_head import LOCAL_ONLY
 from farm.cluster.protocol import HEARTBEAT_SECONDS, Command, Ended, Joined, Report, from_line
 from farm.errors import FarmError, Transient
 from farm.worker.worker import drain
 
-_GATEWAY = ("-m", "farm.cluster.gateway")
+_GATEWAY = python_calling("farm.cluster.gateway", "*sys.argv[1:]")
 _CLOSE_SECONDS = 15.0
 # As long as Ray's own nodes wait for their head.
 _HEAD_SILENCE = 60.0
 _JOB_STARTS_WITHIN = 180.0
+# In seconds: how long a child may be silent, and how long one may try to join that is perhaps on no node.
+_CHILD_SILENCE, _DOUBTFUL_JOIN = 300, 7
 _RESUME = "Finished builds are cached, and the same command goes on from them."
 
 
@@ -75,8 +77,11 @@ class Link(ABC):
 class ProcessLink(Link):
     """Pipes to a gateway on this machine, which ends when they close. `title` names its Ray in errors."""
 
-    def __init__(self, arguments: Iterable[str], environment: Mapping[str, str], title: str) -> None:
+    def __init__(
+        self, arguments: Iterable[str], environment: Mapping[str, str], title: str, doubt: str | None = None
+    ) -> None:
         super().__init__()
+        self._doubt = doubt
         self._title, self._log = title, tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, *_GATEWAY, *arguments],
@@ -87,6 +92,19 @@ class ProcessLink(Link):
             start_new_session=True,
         )
         self._in_background(self._listen)
+        self._in_background(self._watch)
+
+    def _watch(self) -> None:
+        """Seconds are counted, not read from a clock, so that a suspended driver blames nobody."""
+        heard, silent = self._next, 0
+        while not self._ended.wait(1):
+            heard, silent = self._next, silent + 1 if heard == self._next else 0
+            doubt = None if self._joined.is_set() else self._doubt
+            if silent >= (_DOUBTFUL_JOIN if doubt else _CHILD_SILENCE):
+                self._tell(
+                    Ended(doubt or f"There has been no word from {self._title} for {silent} s.\n{_RESUME}")
+                )
+                self._process.kill()
 
     def _listen(self) -> None:
         assert self._process.stdout
@@ -200,7 +218,10 @@ class JobLink(Link):
             batch = drain(self._commands, HEARTBEAT_SECONDS)
             while not self._ended.is_set():
                 with suppress(Transient):
-                    self._server.upload(f"{self._name}-{number}.zip", pickle.dumps(batch, protocol=5))
+                    package = f"{self._name}-{number}.zip"
+                    if any(name == "configure" for name, _ in batch):
+                        self._server.let_expire(package)
+                    self._server.upload(package, pickle.dumps(batch, protocol=5))
                     break
                 self._ended.wait(1)
             if self._ended.is_set() or ("close", ()) in batch:
@@ -220,8 +241,9 @@ class JobLink(Link):
 
 
 def connect(address: str) -> Link:
-    head, dashboard = route(address)
-    if dashboard:
-        return JobLink(dashboard, head)
+    way = route(address)
+    if way.dashboard:
+        return JobLink(way.dashboard, way.head)
     quiet = {name: LOCAL_ONLY[name] for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")}
-    return ProcessLink(["node", str(head)], {**quiet, **os.environ}, f"the cluster at {address}")
+    environment = {**quiet, **os.environ, **own_runtime_env(str(way.head))}
+    return ProcessLink(["node", str(way.head)], environment, f"the cluster at {address}", way.doubt)

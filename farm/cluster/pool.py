@@ -31,6 +31,7 @@ class _ActorPool(Pool):
         super().__init__(settings)
         self._progress, self._view = progress, ClusterView()
         self._link: Link | None = None
+        self._configured: RunSettings | None = None
         self._heard: list[tuple[int, Message]] = []
         self._failure: FarmError | None = None
 
@@ -44,6 +45,10 @@ class _ActorPool(Pool):
         return self._link
 
     def _send(self, name: str, *arguments: Any) -> None:
+        """The settings hold secrets, so they travel once."""
+        if self._configured is not self.settings:
+            self._linked().send(("configure", (self.settings,)))
+            self._configured = self.settings
         self._linked().send((name, arguments))
 
     def _receive(self, timeout: float) -> None:
@@ -73,6 +78,7 @@ class _ActorPool(Pool):
 
     def close(self) -> None:
         link, self._link = self._link, None
+        self._configured = None
         if link:
             link.close()
 
@@ -92,7 +98,7 @@ class RayPool(_ActorPool):
 
     def statuses(self) -> tuple[NodeStatus, ...]:
         if self._view.needs != len(self.needs):
-            self._send("probe", self.settings, list(self.needs))
+            self._send("probe", list(self.needs))
             while self._view.needs != len(self.needs):
                 self._receive(TICK)
             self._await(lambda: not self._unprobed() or self._has_a_worker(), LEAST_WAIT)
@@ -138,9 +144,7 @@ class RayPool(_ActorPool):
         return min(len(node.gpus), next(offered, 0)) if with_gpu else max(node.cpus, 1)
 
     def open(self, worker: int, node: Node, with_gpu: bool) -> None:
-        self._send(
-            "open", worker, self.settings, node.id, 0 if with_gpu else min(node.cpus, 1), int(with_gpu)
-        )
+        self._send("open", worker, node.id, 0 if with_gpu else min(node.cpus, 1), int(with_gpu))
 
     def _bundle(self, requirements: Requirements) -> Bundle | None:
         """Work that needs no TensorRT may wake a GPU node, if the run needs that one anyway."""
@@ -188,7 +192,7 @@ class LocalRay(_ActorPool):
         return self._machine.nodes()
 
     def open(self, worker: int, node: Node, with_gpu: bool) -> None:
-        self._send("open", worker, self.settings, None, int(not with_gpu), int(with_gpu))
+        self._send("open", worker, None, int(not with_gpu), int(with_gpu))
 
     def close(self) -> None:
         super().close()

@@ -77,7 +77,7 @@ class TaskRunner:
 
     def _unwritten(self, task: AnyTask) -> Parcel | None:
         """The task's record, if an earlier run here got it and could not write it."""
-        parcel = self._outbox.take(task.key)
+        parcel = self._outbox.take(task, self._cache.store)
         if parcel and self._cache.store.missing(parcel.result.record.needs()):
             parcel.release(keep=False)
             return None

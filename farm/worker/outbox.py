@@ -21,7 +21,7 @@ from farm.util.progress import Event, Progress
 from farm.worker import encoding
 from farm.worker.settings import RunSettings
 from farm.worker.task_context import Upload
-from farm.worker.tasks import Completed
+from farm.worker.tasks import AnyTask, Completed
 
 _KEPT_SECONDS = 7 * 24 * 3600
 _RESULT = "result.json"
@@ -61,12 +61,15 @@ class Outbox:
     """This machine's parcels for one store.
 
     A worker's hold engines, and the `driver`'s hold records that it has yet to write. A signing run has an
-    outbox of its own, as it must not sign what was built with the unsigned timing caches.
+    outbox of its own, as it must not sign what was built with the unsigned timing caches. So has a
+    run with `--rebuild` or `--recheck`, which asks for nothing that an ordinary run has made.
     """
 
     def __init__(self, settings: RunSettings, *, driver: bool = False) -> None:
         self._root = cache_root() / "outbox"
-        self._folder = self._root / hash_value([settings.store, settings.timing_caches, driver])[:16]
+        scope = [settings.store, settings.timing_caches, settings.options.rebuild, driver]
+        self._folder = self._root / hash_value(scope)[:16]
+        self._sweep()
 
     def keys(self) -> tuple[str, ...]:
         return tuple(unquote(path.parent.stem) for path in self._folder.glob(f"*/{_RESULT}"))
@@ -87,8 +90,22 @@ class Outbox:
             raise
         return parcel
 
-    def take(self, key: str) -> Parcel | None:
-        """A parcel for this task that nobody holds, and whose files are whole."""
+    def take(self, task: AnyTask, store: Store) -> Parcel | None:
+        """A whole parcel for this task that nobody holds. One that a later record has outdated is dropped."""
+        parcel = self._whole(task.key)
+        if parcel is None:
+            return None
+        try:
+            record = store.backend.stat(task.place(parcel.result.record))
+        except BaseException:
+            parcel.release(keep=True)
+            raise
+        if record and record.modified > (parcel.folder / _RESULT).stat().st_mtime:
+            parcel.release(keep=False)
+            return None
+        return parcel
+
+    def _whole(self, key: str) -> Parcel | None:
         for path in self._folder.glob(f"{quote(key, safe='')}.*/{_RESULT}"):
             try:
                 lock = _claimed(path.parent)
@@ -102,7 +119,7 @@ class Outbox:
             shutil.rmtree(path.parent, ignore_errors=True)
         return None
 
-    def sweep(self) -> None:
+    def _sweep(self) -> None:
         """Remove what has waited for a week, whichever store it was for."""
         for folder in self._root.glob("*/*"):
             with suppress(OSError):

@@ -102,7 +102,6 @@ class Worker:
         self._folder.mkdir(parents=True, mode=0o700)
         self._builder = Builder(self._folder, self._gpu, settings.environment, visible)
         self._outbox, self._closed = Outbox(settings), False
-        self._outbox.sweep()
         send(Ready(self._gpu))
 
     def start(self, task: AnyTask, toolchain: Toolchain | None) -> None:
@@ -142,7 +141,7 @@ class Worker:
         parcel, keep = None, False
         try:
             folder.mkdir()
-            if parcel := self._outbox.take(task.key):
+            if parcel := self._outbox.take(task, self._store):
                 progress(Event("note", f"{task.name}: kept from an earlier submit, so it is only uploaded."))
                 self._send(Freed(task.key))
             parcel = parcel or self._run(task, toolchain, folder, progress)

@@ -4,10 +4,13 @@ import socket
 import sys
 from dataclasses import make_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import farm
+from farm.cluster import gateway
+from farm.cluster.links import ProcessLink
 from farm.cluster.protocol import Heard, from_line, to_line
 from farm.cluster.ray_internals import take_package
 from farm.records import Blob, Check, CheckRecord
@@ -33,6 +36,24 @@ def test_a_ray_that_has_renamed_its_internals_still_leaves_other_ways(monkeypatc
     monkeypatch.setitem(sys.modules, "ray.experimental.internal_kv", object())
     with pytest.raises(farm.FarmError, match="Run the command on a node, or let the cluster drive"):
         take_package("any.zip")
+
+
+@pytest.mark.parametrize(
+    ("doubt", "said"), [(None, "no word from the cluster"), ("Not a node.", "Not a node.")]
+)
+def test_a_silent_gateway_is_given_up(monkeypatch, doubt, said):
+    monkeypatch.setattr("farm.cluster.links._GATEWAY", ["-c", "import signal; signal.pause()"])
+    monkeypatch.setattr(f"farm.cluster.links.{'_DOUBTFUL_JOIN' if doubt else '_CHILD_SILENCE'}", 1)
+    link = ProcessLink([], {}, "the cluster", doubt)
+    assert said in link.reports.get().error
+    link.close()
+
+
+def test_a_job_whose_driver_has_slept_says_so(monkeypatch):
+    monkeypatch.setattr(gateway, "_DRIVER_SILENCE", 0)
+    monkeypatch.setitem(sys.modules, "ray.experimental.internal_kv", SimpleNamespace(_internal_kv_get={}.get))
+    with pytest.raises(farm.FarmError, match=r"(?s)as when it sleeps.*cached.*--detach"):
+        next(gateway._from_packages("job"))
 
 
 def test_a_port_that_is_no_dashboard_is_not_waited_on(monkeypatch):

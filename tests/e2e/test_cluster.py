@@ -274,6 +274,18 @@ def test_a_program_in_another_ray_goes_through_the_dashboard_that_it_names(clust
     assert subprocess.check_output([FARM[0], "-c", program], text=True) == "built\n"
 
 
+def test_a_program_that_has_joined_lends_its_runtime_env_and_not_the_modules_of_its_folder(cluster):
+    lent = str(Path("lent").absolute())
+    program = f"""if True:
+        import farm, pathlib, ray
+        ray.init({cluster.address!r}, runtime_env={{"env_vars": {{"FARM_CACHE": {lent!r}}}}})
+        pathlib.Path("pickle.py").write_text("raise SystemExit('this is not the module')")
+        assert farm.submit(address="auto").ok
+    """
+    subprocess.run([FARM[0], "-c", program], check=True)
+    assert Path(lent, "work").is_dir()
+
+
 def test_a_detached_submit_needs_nothing_more_of_the_submitter(cluster):
     Path("labels.txt").write_text("cat\n")
     write_jobs(

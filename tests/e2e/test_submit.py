@@ -5,7 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -53,8 +53,10 @@ def test_a_program_can_submit_twice_and_keeps_its_environment(s3_url, monkeypatc
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path):
-    write_jobs({"m": model(graphs.relu(Path("m.onnx")))})
-    with subprocess.Popen([*FARM, "submit"]) as driver:
+    # One task, so that there is never cause for a second worker.
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")), analyze=False)})
+    with subprocess.Popen([*FARM, "submit"]) as driver, ExitStack() as stack:
+        stack.callback(driver.kill)
         builder = eventually(lambda: ours("__main__.py serve"), "a builder")[0]
         builder.suspend()
         assert builder.environ()["HOME"] == os.path.expanduser("~")
@@ -70,6 +72,7 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path):
                 }
         assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
         driver.send_signal(how)
+        driver.wait()
     eventually(
         lambda: not ours() and not folder.exists() and not list(tmp_path.glob("cache/work/*")), "tidiness"
     )

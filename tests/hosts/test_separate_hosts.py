@@ -256,7 +256,7 @@ def test_losing_the_head_is_an_error_to_every_driver_and_leaves_no_lease(site, m
             line for line in driver.stdout if line.startswith(("Waiting for the autoscaler", "caught"))
         )
         assert said.startswith("Waiting")
-    assert len(site.objects("leases")) == 2 and site.n1.processes("gateway node")
+    assert len(site.objects("leases")) == 2 and site.n1.processes("farm.cluster.gateway")
     site.head.power_off()
     for driver in drivers:
         assert "caught The connection to the cluster" in driver.stdout.read() and driver.wait() == 0

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +18,10 @@ from farm.scheduler.pool import LocalPool
 from farm.scheduler.scheduler import Scheduler
 from farm.util.progress import silent
 from farm.worker.options import RunOptions
+from farm.worker.outbox import Outbox
 from farm.worker.settings import RunSettings
 from farm.worker.tasks import Completed, Estimate
-from tests.driver.test_runner import WordTask
+from tests.driver.test_runner import TASK, WordRecord, WordTask
 from tests.support import graphs
 from tests.support.cli import FARM
 from tests.support.cluster import eventually
@@ -77,6 +79,21 @@ def test_a_kept_engine_that_was_damaged_is_built_again(proxy):
     engine.write_bytes(engine.read_bytes()[::-1])
     proxy.rule, events = lambda *request: None, []
     assert farm.build(progress=events.append).ok and len(started(events)) == 1 and farm.fsck().ok
+
+
+@pytest.mark.parametrize("since", ["nothing", "rebuild", "a week", "a record"])
+def test_a_parcel_that_is_out_of_date_is_not_taken(store, since):
+    settings = RunSettings(store.url)
+    parcel = Outbox(settings).put(TASK.key, Completed(WordRecord(key=TASK.key, word="old")))
+    parcel.release(keep=True)
+    made = time.time() - (8 * 24 * 3600 if since == "a week" else 60)
+    for path in (*parcel.folder.iterdir(), parcel.folder):
+        os.utime(path, (made, made))
+    if since == "a record":
+        store.backend.write(TASK.place(None), b"{}")
+    taken = Outbox(RunSettings(store.url, RunOptions(rebuild=since == "rebuild"))).take(TASK, store)
+    assert bool(taken) == (since == "nothing")
+    assert parcel.folder.exists() == (since in ("nothing", "rebuild"))
 
 
 def test_ctrl_c_ends_the_wait_for_the_store(proxy):
