@@ -111,7 +111,7 @@ class CachedFile:
             if self.path.exists():
                 progress(Event("warning", f"The cached copy of {title} is damaged, and is fetched again."))
                 self.path.unlink()
-            return self._download(store(), title, progress)
+            return self._download(store(), title, progress, deadline)
 
     @contextmanager
     def _locked(self, deadline: Deadline | None) -> Iterator[None]:
@@ -168,7 +168,7 @@ class CachedFile:
             return self._is_sealed(fingerprint(self.path)) and self.is_intact()
         return False
 
-    def _download(self, store: Store, title: str, progress: Progress) -> Transfer:
+    def _download(self, store: Store, title: str, progress: Progress, deadline: Deadline | None) -> Transfer:
         partial, counting, done = self._folder / PARTIAL, threading.Lock(), 0
 
         def advanced(size: int) -> None:
@@ -180,7 +180,7 @@ class CachedFile:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._require_room(partial)
         try:
-            fetched = download(store, self.blob, partial, advanced, self._seeds())
+            fetched = download(store, self.blob, partial, advanced, self._seeds(), deadline)
         except (IntegrityError, OSError):
             partial.unlink(missing_ok=True)
             raise

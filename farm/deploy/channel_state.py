@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from pathlib import Path
 
 from farm.deploy.cache import lock
 from farm.errors import BadInput, FarmError, IntegrityError
@@ -12,7 +13,14 @@ from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import canonical, hash_value
 
 CHANNELS = "channels"
+STEPS_SUFFIX = ".steps.json"
 _KEPT_STEPS = 100
+
+
+def read_steps(path: Path) -> list[Step]:
+    with suppress(OSError, ValueError, TypeError, FarmError):
+        return [decode(Step, canonical(step), str(path)) for step in json.loads(path.read_bytes())]
+    return []
 
 
 class ChannelState:
@@ -21,7 +29,7 @@ class ChannelState:
     def __init__(self, url: str, channel: str, keys: Keys) -> None:
         self._channel, self._keys = channel, keys
         self._name = hash_value([url, channel])
-        self._steps = cache_root() / CHANNELS / f"{self._name}.steps.json"
+        self._steps = cache_root() / CHANNELS / f"{self._name}{STEPS_SUFFIX}"
         self._floor = cache_root() / CHANNELS / f"{self._name}.trusted"
         self._known: list[object] = []
         self._least = 0
@@ -33,9 +41,7 @@ class ChannelState:
 
     def steps(self) -> list[Step]:
         """The steps that were pulled from, the latest first."""
-        with suppress(OSError, ValueError, TypeError, FarmError):
-            return [decode(Step, canonical(step), str(self._steps)) for step in self._documents()]
-        return []
+        return read_steps(self._steps)
 
     def last_sequence(self) -> int:
         """The step that was last pulled from, as of `mark`."""

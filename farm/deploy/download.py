@@ -9,6 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
+from farm.deploy.deadline import Deadline
 from farm.errors import FarmError, IntegrityError, StoreUnavailable
 from farm.records import Blob, Entry, Part
 from farm.store import layout
@@ -33,7 +34,14 @@ def _whole(blob: Blob) -> Part:
     return Part(offset=0, size=blob.size, sha256=blob.sha256)
 
 
-def download(store: Store, blob: Blob, path: Path, advanced: Sent, seeds: Sequence[Path] = ()) -> Transfer:
+def download(
+    store: Store,
+    blob: Blob,
+    path: Path,
+    advanced: Sent,
+    seeds: Sequence[Path] = (),
+    deadline: Deadline | None = None,
+) -> Transfer:
     """Make `path` hold the blob, keeping the parts that are there already.
 
     An engine with a chunk index is first put together from `seeds`. That is only an attempt: every part
@@ -50,6 +58,8 @@ def download(store: Store, blob: Blob, path: Path, advanced: Sent, seeds: Sequen
     if isinstance(blob, Entry) and blob.chunks:
         with suppress(FarmError, FileNotFoundError):
             delta.apply(blob.chunks, seeds)
+        if deadline:  # the attempt may have used it up
+            deadline.progressed()
     if told:
         advanced(-sum(told))
     fetched = _complete(store, blob, path, advanced)

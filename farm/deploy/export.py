@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import sys
-import time
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -17,13 +15,12 @@ from farm.deploy.cache import lock
 from farm.deploy.names import ENGINE, ENTRY, KERNEL_CACHE
 from farm.deploy.results import PulledEngine, PullResult
 from farm.deploy.room import NoRoom, has_room
+from farm.deploy.staging_folder import staging_folder, sweep_staging
 from farm.errors import BadInput
 from farm.records import Entry
 from farm.util.files import write_atomic
 from farm.util.hashing import hash_bytes, hash_file, remembered_hash
 
-_STAGING = ".farm-staging-"
-_ABANDONED_AFTER = 3600
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -128,10 +125,12 @@ class Export:
         with ExitStack() as stack:
             with suppress(OSError):  # a cache may be read-only
                 stack.enter_context(lock(hash_bytes(os.fsencode(self.root.resolve()))))
-            self._sweep()
-            staging = self.root / f"{_STAGING}{uuid.uuid4().hex}"
-            stack.callback(shutil.rmtree, staging, ignore_errors=True)
-            new, plans = staging / "new", [self._plan(pulled, recheck) for pulled in result.pulled]
+            sweep_staging(self.root)
+            plans = [self._plan(pulled, recheck) for pulled in result.pulled]
+            # A folder that is up to date may be read-only.
+            writes = any(plan.contents for plan in plans)
+            staging = stack.enter_context(staging_folder(self.root)) if writes else self.root
+            new = staging / "new"
             self._stage(plans, new)
             trial = tuple(plan.below(new if plan.whole else self.root) for plan in plans)
             before_swap(replace(result, pulled=trial), [plan.model for plan in plans if plan.changed], new)
@@ -186,13 +185,6 @@ class Export:
             *self.other_names,
             *(f.name for f in earlier.files),
         }
-
-    def _sweep(self) -> None:
-        """Remove what killed pulls left. A young folder may belong to a pull with another cache."""
-        for staging in self.root.glob(f"{_STAGING}*"):
-            with suppress(OSError):
-                if time.time() - staging.stat().st_mtime > _ABANDONED_AFTER:
-                    shutil.rmtree(staging)
 
 
 def _listing(folder: Path) -> set[str]:

@@ -7,22 +7,27 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from farm.deploy.deadline import TICK, Stopped
 from farm.deploy.results import PulledEngine, PullResult
 from farm.errors import BadInput, FarmError
 
-# What a shell answers for a command that it cannot find or start.
+# What a shell answers for a command that it cannot find or start. So does a program that lacks a symbol.
 _NOT_STARTED = (9009,) if sys.platform == "win32" else (126, 127)
 _STDERR = 2
+_ENDING = (signal.SIGTERM,) if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP)
 
 
 class Unhealthy(FarmError):
     """The error of a release that has failed the health check."""
+
+
+class HookNotStarted(BadInput):
+    """The error of a hook whose exit code leaves open whether the command or the release is at fault."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,33 @@ class Hooks:
     on_change: str | None = None
     timeout: float = 300
     stop: threading.Event | None = None
+
+    @contextmanager
+    def stoppable(self) -> Iterator["Hooks"]:
+        """Hooks that a deadly signal cuts short. The signal ends the process once the block has tidied up.
+
+        A watch has its own `stop`, and a program's own handlers are left alone.
+        """
+        if self.stop or threading.current_thread() is not threading.main_thread():
+            yield self
+            return
+        stop, received = threading.Event(), []
+
+        def note(number: int, frame: object) -> None:
+            received.append(number)
+            threading.Thread(target=stop.set).start()  # this may interrupt a wait that holds the event's lock
+
+        deadly = [number for number in _ENDING if signal.getsignal(number) == signal.SIG_DFL]
+        for number in deadly:
+            signal.signal(number, note)
+        try:
+            yield replace(self, stop=stop)
+        finally:
+            for number in deadly:
+                signal.signal(number, signal.SIG_DFL)
+            if received:
+                signal.raise_signal(received[0])
+                sys.exit(128 + received[0])  # the first process of a container outlives that
 
     def check(self, result: PullResult, models: Sequence[str], root: Path | None) -> None:
         """Run the health check once for each of `models`. Their folders, if any, lie in `root`."""
@@ -72,7 +104,10 @@ class Hooks:
         if code is None:
             return f"did not end in {self.timeout:g} s (--hook-timeout)"
         if code in _NOT_STARTED:
-            raise BadInput(f"{option}: the shell cannot start `{command}`. Check its path and its mode.")
+            raise HookNotStarted(
+                f"{option} exited with {code}: the shell cannot start `{command}`, or it lacks a library or "
+                "a symbol. Check its path, its mode and its output."
+            )
         if code < 0:
             return f"was ended by signal {-code}"
         return f"exited with {code}" if code else None

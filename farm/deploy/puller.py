@@ -198,6 +198,8 @@ class Puller:
         except FarmError as error:
             self._warn(f'"{entry.model}" comes without its kernel cache, so it will start slower: {error}')
             kernels = None
+            if self.source.deadline:  # the next model has a deadline of its own
+                self.source.deadline.progressed()
         return self._pulled(entry, size, engine, files, kernels)
 
     def _cached(self, entry: Entry) -> PulledEngine | None:

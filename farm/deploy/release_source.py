@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from farm.deploy.channel_state import ChannelState
 from farm.deploy.deadline import Deadline, DeadlineBackend
@@ -18,6 +19,7 @@ from farm.store.backends.base import StoredObject
 from farm.store.references import absent_channel, as_digest
 from farm.store.signing import Keys
 from farm.store.store import Store, StoreLike, open_store, store_url
+from farm.store.streamed import stream_bytes
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import hash_bytes
 from farm.util.progress import Event, Progress, silent
@@ -84,7 +86,7 @@ class ReleaseSource:
             )
             progress(Event("warning", message))
         with absent_or_refused("the manifest is missing"):
-            data = _cached(step.manifest) or _keep(self._fetch_manifest(step.manifest))
+            data = _cached(step.manifest) or _keep(stream_bytes(self.store(), step.manifest))
         return self._snapshot(step.manifest, data, step)
 
     def remembered(self) -> Iterator[Snapshot]:
@@ -121,16 +123,6 @@ class ReleaseSource:
     def _snapshot(self, digest: str, data: bytes, step: Step | None = None) -> Snapshot:
         title = f'Channel "{self.channel}" of {self.url}' if step else f"Manifest {digest}"
         return Snapshot(title, digest, decode(Manifest, data, f"Manifest {digest}"), step)
-
-    def _fetch_manifest(self, digest: str) -> bytes:
-        """As a stream first, in which a large one on a slow line shows its progress."""
-        data = bytearray()
-        with suppress(FileNotFoundError, StoreUnavailable):
-            for piece in self.store().backend.stream(layout.blob_key(digest)):
-                data += piece
-                if len(data) > MAX_RECORD_BYTES:
-                    break
-        return bytes(data) if hash_bytes(bytes(data)) == digest else self.store().get_bytes(digest)
 
     def _fetch_pinned(self, digest: str) -> bytes:
         with absent_or_refused("there is no such manifest"):
@@ -181,8 +173,12 @@ def _clean_digest(text: str) -> str:
     return digest
 
 
+def manifest_path(digest: str) -> Path:
+    return cache_root() / MANIFESTS / digest
+
+
 def _cached(digest: str) -> bytes | None:
-    path = cache_root() / MANIFESTS / digest
+    path = manifest_path(digest)
     with suppress(OSError):
         if hash_bytes(data := path.read_bytes()) == digest:
             with suppress(OSError):
@@ -193,5 +189,5 @@ def _cached(digest: str) -> bytes | None:
 
 def _keep(manifest: bytes) -> bytes:
     with suppress(OSError):
-        write_atomic(cache_root() / MANIFESTS / hash_bytes(manifest), manifest)
+        write_atomic(manifest_path(hash_bytes(manifest)), manifest)
     return manifest

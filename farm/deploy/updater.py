@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm.deploy.choose import matching_models
-from farm.deploy.hooks import Hooks, Unhealthy
+from farm.deploy.hooks import HookNotStarted, Hooks, Unhealthy
 from farm.deploy.last_good import LastGood, PullMemory, ServedEngine, content_of
 from farm.deploy.puller import Puller
 from farm.deploy.release_source import Snapshot
@@ -30,6 +30,13 @@ class _BadRelease(FarmError):
         self.release = release
 
 
+class _NeverPlaced(FarmError):
+    """The end of a pull in an outage, whose folder has the last good release and did not get the newer."""
+
+    def __init__(self, in_place: PullResult) -> None:
+        self.in_place = in_place
+
+
 @dataclass(frozen=True)
 class Updater:
     """A pull of some models into one place, with its hooks. Each `update` brings the place up to date."""
@@ -46,6 +53,9 @@ class Updater:
                 result = self._take_newest()
             except _BadRelease as bad:
                 result = self._stay(bad.release)
+            except _NeverPlaced as outage:
+                result = outage.in_place
+                self._warn(f"Serving the last good pull, from {_title(result)}, which is in {self._root}.")
             if result:
                 self._announce(result)
                 return result
@@ -55,18 +65,25 @@ class Updater:
     def _root(self) -> Path | None:
         return self.export.root if self.export else None
 
-    def _last_good(self, health_check: str | None) -> LastGood:
-        """What one health check has passed or failed says nothing of another."""
-        return LastGood([self.puller.scope, str(self._root or ""), health_check])
-
     @property
     def _memory(self) -> LastGood:
-        return self._last_good(self.hooks.health_check)
+        """What the place holds, whichever health check let it in."""
+        return LastGood([self.puller.scope, str(self._root or "")])
+
+    @property
+    def _verdicts(self) -> LastGood:
+        """`bad` and `held_back`: what one health check has failed says nothing of another."""
+        return LastGood([self.puller.scope, str(self._root or ""), self.hooks.health_check])
 
     def _good(self) -> dict[str, ServedEngine]:
-        """A device that has just been given a health check starts from what it had without one."""
-        good = self._memory.read().good or self._last_good(None).read().good
+        good = self._memory.read().good
         return {model: good[model] for model in self._named(good.values())}
+
+    def _good_release(self) -> list[ServedEngine]:
+        """The last good engines, if there is one for every pattern."""
+        good = list(self._good().values())
+        entries = [served.entry for served in good]
+        return good if all(matching_models(pattern, entries) for pattern in self.patterns) else []
 
     def _named(self, among: Iterable[ServedEngine]) -> list[str]:
         entries = [served.entry for served in among]
@@ -77,15 +94,7 @@ class Updater:
 
         def approve(snapshot: Snapshot, entries: Sequence[Entry]) -> None:
             snapshots.append(snapshot)
-            memory = self._memory.read()
-            held, reason = memory.held_back, memory.bad.get(_content(entries))
-            if held and snapshot.remembered and (snapshot.sequence or 0) < (held.sequence or 0):
-                raise _BadRelease(held)  # a trim has taken the bad one
-            if reason and not self.puller.recheck:
-                raise _BadRelease(HeldBack(snapshot.digest, snapshot.sequence, reason))
-            if self.export:
-                for entry in entries:
-                    self.export.approve(entry)
+            self._approve(snapshot, entries)
 
         result = self.puller.pull(self.patterns, approve)
         content = _content(pulled.engine for pulled in result.pulled)
@@ -93,38 +102,82 @@ class Updater:
             placed = self._place(result, snapshots[-1].step, self.hooks)
         except Unhealthy as fault:
             verdict = (content, str(fault))
-            self._memory.update(lambda was: {"bad": dict([*was.bad.items(), verdict][-_KEPT_BAD:])})
+            self._verdicts.update(lambda was: {"bad": dict([*was.bad.items(), verdict][-_KEPT_BAD:])})
             raise _BadRelease(HeldBack(result.manifest, result.sequence, str(fault))) from None
+        except HookNotStarted as fault:
+            if not self._good_release():
+                raise
+            # The command may be at fault, so the next pull tries the release again.
+            raise _BadRelease(HeldBack(result.manifest, result.sequence, str(fault).rstrip("."))) from None
+        except FarmError as error:
+            if not result.stale or not (in_place := self._in_place(self._good_release())):
+                raise
+            self._warn(f"The files of {_title(result)} cannot be put in place: {error}")
+            raise _NeverPlaced(in_place) from None
         if placed:
-            self._memory.update(
+            self._verdicts.update(
                 lambda was: {"held_back": None, "bad": {k: why for k, why in was.bad.items() if k != content}}
             )
+            models = {pulled.engine.model for pulled in placed.pulled}
+            self._memory.update(lambda was: {"unplaced": tuple(m for m in was.unplaced if m not in models)})
         return placed
 
+    def _approve(self, snapshot: Snapshot, entries: Sequence[Entry]) -> None:
+        verdicts, good, content = self._verdicts.read(), self._good_release(), _content(entries)
+        is_new = content != _content(served.entry for served in good)
+        held, reason = verdicts.held_back, verdicts.bad.get(content)
+        if held and snapshot.remembered and (snapshot.sequence or 0) < (held.sequence or 0):
+            raise _BadRelease(held)  # a trim has taken the bad one
+        if reason and is_new and not self.puller.recheck:
+            raise _BadRelease(HeldBack(snapshot.digest, snapshot.sequence, reason))
+        if not self.export:
+            return
+        for entry in entries:
+            self.export.approve(entry)
+        models = {entry.model for entry in entries}
+        if snapshot.remembered:
+            unplaced = models.intersection(self._memory.read().unplaced)
+            if unplaced and not self.puller.recheck and (in_place := self._in_place(good)):
+                raise _NeverPlaced(in_place)
+        elif good and is_new:  # noted before the download, which may fill the disk
+            self._memory.update(lambda was: {"unplaced": tuple(sorted({*was.unplaced, *models}))})
+
     def _stay(self, bad: HeldBack) -> PullResult | None:
-        """The last good release was current when it was taken, so staying on it is no replay."""
-        self._memory.update(lambda was: {"held_back": bad})
-        good = list(self._good().values())
+        self._verdicts.update(lambda was: {"held_back": bad})
         again = "To try it again, add:  --recheck"
-        if not good or not all(matching_models(p, [each.entry for each in good]) for p in self.patterns):
+        if not (good := self._good_release()):
             raise Unhealthy(f"{bad.sentence()} There is no earlier good release to serve.\n{again}")
         if not self.puller.allow_stale:
             raise Unhealthy(f"{bad.sentence()}\n{again}")
-        steps = [Step.model_validate(served.step) if served.step else None for served in good]
+        result = replace(self._stale_result(good), held_back=bad)
+        self._warn(f"{bad.sentence()} Staying on {_title(result)}.\n{again}")
+        if in_place := self._in_place(good):
+            return replace(in_place, held_back=bad)
+        pulled = tuple(self.puller.fetch(served.entry) for served in good)
+        return self._place(
+            replace(result, pulled=pulled), _step(good[0]), replace(self.hooks, health_check=None)
+        )
+
+    def _stale_result(self, good: Sequence[ServedEngine]) -> PullResult:
+        """The last good release was current when it was taken, so staying on it is no replay."""
+        steps = [_step(served) for served in good]
         for each in filter(None, steps):
             self.puller.source.require_signed(each)
-        sequence = steps[0].sequence if steps[0] else None
-        staying = f"step {sequence}" if sequence else f"manifest {good[0].manifest[:12]}"
-        self.puller.progress(Event("warning", f"{bad.sentence()} Staying on {staying}.\n{again}"))
-        result = PullResult(good[0].manifest, sequence, True, (), (), held_back=bad)
+        return PullResult(good[0].manifest, steps[0].sequence if steps[0] else None, True, (), ())
+
+    def _in_place(self, good: Sequence[ServedEngine]) -> PullResult | None:
+        """The last good release, if the folder holds all of it."""
         placed = [self.export.find(served.entry) if self.export else None for served in good]
-        if all(placed):
-            return replace(result, pulled=tuple(filter(None, placed)))
-        pulled = tuple(self.puller.fetch(served.entry) for served in good)
-        return self._place(replace(result, pulled=pulled), steps[0], replace(self.hooks, health_check=None))
+        if not placed or not all(placed):
+            return None
+        return replace(self._stale_result(good), pulled=tuple(filter(None, placed)))
 
     def _place(self, result: PullResult, step: Step | None, hooks: Hooks) -> PullResult | None:
         """Try the files and swap them in. None if the cache has lost some meanwhile."""
+        with hooks.stoppable() as stoppable:
+            return self._swap(result, step, stoppable)
+
+    def _swap(self, result: PullResult, step: Step | None, hooks: Hooks) -> PullResult | None:
         changed: list[str] = []
 
         def before_swap(staged: PullResult, models: Sequence[str], root: Path | None) -> None:
@@ -171,10 +224,26 @@ class Updater:
         models = [each.engine.model for each in result.pulled if each.changed or each.engine.model in waiting]
         if not models or not self.hooks.on_change:
             return
-        fault = self.hooks.announce(result, models, self._root)
+        done = f"The new files of {', '.join(models)} are in place"
+        try:
+            with self.hooks.stoppable() as hooks:
+                fault = hooks.announce(result, models, self._root)
+        except HookNotStarted as error:  # it is still owed, and must not end a watch
+            raise FarmError(f"{done}, but {error}") from None
         self._memory.update(lambda was: {"unannounced": tuple(m for m in was.unannounced if m not in models)})
         if fault:
-            raise FarmError(f"The new files of {', '.join(models)} are in place, but --on-change {fault}.")
+            raise FarmError(f"{done}, but --on-change {fault}.")
+
+    def _warn(self, message: str) -> None:
+        self.puller.progress(Event("warning", message))
+
+
+def _step(served: ServedEngine) -> Step | None:
+    return Step.model_validate(served.step) if served.step else None
+
+
+def _title(result: PullResult) -> str:
+    return f"step {result.sequence}" if result.sequence else f"manifest {result.manifest[:12]}"
 
 
 def _content(entries: Iterable[Entry]) -> str:

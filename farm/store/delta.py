@@ -16,6 +16,7 @@ from farm.store import layout
 from farm.store.backends.base import Sent
 from farm.store.chunks import MAX_INDEX_BYTES, ChunkIndex, chunk_hash, cut
 from farm.store.store import Store
+from farm.store.streamed import stream_bytes
 
 STREAMS = 8
 _TRIES = 3
@@ -68,7 +69,7 @@ class Delta:
         """False if the seeds have too little to offer, or the store serves no ranges."""
         if not seeds or chunks.size > MAX_INDEX_BYTES:
             return False
-        data = self._store.get_bytes(chunks.sha256)
+        data = stream_bytes(self._store, chunks.sha256)
         self.downloaded += len(data)
         index = ChunkIndex.decode(data, self._blob.size)
         lacking: dict[bytes, list[int]] = {}

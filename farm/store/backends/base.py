@@ -1,6 +1,7 @@
 """The small interface that a folder, a bucket and a web server all offer."""
 
 import codecs
+import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -12,7 +13,8 @@ from farm.errors import StoreUnavailable
 from farm.util.hashing import CHUNK
 
 Sent = Callable[[int], None]
-_SMALLEST_READ = 16 << 10
+# What arrives from a connection is passed on at this size, or after so many seconds.
+_ENOUGH_BYTES, _ENOUGH_TIME = CHUNK // 4, 0.05
 
 
 class CredentialsExpired(StoreUnavailable):
@@ -39,13 +41,27 @@ def clock_advice() -> str:
     return f"This machine's clock says {time.strftime('%Y-%m-%d %H:%M', time.gmtime())} UTC: is that right?"
 
 
-def read_sizes() -> Iterator[int]:
-    """How much to read next from a connection: little while it is slow, so that its progress shows."""
-    size = _SMALLEST_READ
-    while True:
-        began = time.monotonic()
-        yield size
-        size = min(size * 2, CHUNK) if time.monotonic() - began < 0.25 else max(size // 4, _SMALLEST_READ)
+def arrivals(read1: Callable[[int], bytes], size: int | None = None) -> Iterator[bytes]:
+    """Up to `size` bytes of a connection: in large chunks while it is fast, else as they come.
+
+    `read1` must wait only for the first byte, since a read that waits for them all hides their progress.
+    """
+    left, ended = sys.maxsize if size is None else size, False
+    while left and not ended:
+        pieces, gathered, due = [], 0, time.monotonic() + _ENOUGH_TIME
+        try:
+            while piece := read1(min(CHUNK, left) - gathered):
+                pieces.append(piece)
+                gathered += len(piece)
+                if gathered >= min(_ENOUGH_BYTES, left) or time.monotonic() >= due:
+                    break
+        except Exception:
+            if pieces:  # the caller resumes after them
+                yield b"".join(pieces)
+            raise
+        left, ended = left - gathered, not piece
+        if pieces:
+            yield b"".join(pieces)
 
 
 @dataclass(frozen=True)

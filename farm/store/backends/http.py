@@ -22,9 +22,9 @@ from farm.store.backends.base import (
     ObjectInfo,
     Sent,
     StoredObject,
+    arrivals,
     clock_advice,
     is_web_page,
-    read_sizes,
     web_page_error,
 )
 
@@ -184,16 +184,11 @@ def _validator(response: HTTPResponse) -> str:
 
 def _chunks(response: HTTPResponse, skip: int, size: int | None) -> Iterator[bytes]:
     """The body from `skip` on. One that ends before its stated length is a broken connection."""
-    position, end = 0, None if size is None else skip + size
-    for most in read_sizes():
-        if position == end:
-            return
-        edge = skip if position < skip else end
-        chunk = response.read(most if edge is None else min(most, edge - position))
-        if not chunk:
-            if response.length:
-                raise IncompleteRead(b"", response.length)
-            return
-        if position >= skip:
-            yield chunk
-        position += len(chunk)
+    for _ in arrivals(response.read1, skip):
+        yield b""  # of no use to the caller, but progress
+    given = 0
+    for chunk in arrivals(response.read1, size):
+        given += len(chunk)
+        yield chunk
+    if given != size and response.length:
+        raise IncompleteRead(b"", response.length)

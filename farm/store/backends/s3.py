@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from farm.store.backends.base import (
     ObjectInfo,
     Sent,
     StoredObject,
-    read_sizes,
+    arrivals,
     web_page_error,
 )
 from farm.store.backends.s3_client import make_client
@@ -109,8 +108,10 @@ class S3Backend(Backend):
                 if error_code(error) == "InvalidRange":
                     return
                 raise
-            with closing(answer["Body"]) as body:
-                yield from takewhile(bool, map(body.read, read_sizes()))
+            with answer["Body"] as response:  # urllib3's, since botocore's wrapper has no `read1`
+                yield from arrivals(response.read1)
+                if response.length_remaining:
+                    raise StoreUnavailable(f"The connection to {self.url} broke before the end of {key}.")
 
     def _head(self, key: str) -> Any:
         with suppress(FileNotFoundError), self._explained(key):

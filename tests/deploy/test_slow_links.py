@@ -1,0 +1,94 @@
+"""Links that are slow but alive. Time passes here only when a test says so."""
+
+import io
+import itertools
+import socket
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from farm.deploy.deadline import Deadline
+from farm.errors import StoreUnavailable
+from farm.store.backends import base
+from farm.store.backends.http import HttpBackend
+from farm.store.store import open_store
+from farm.util.hashing import CHUNK
+from tests.deploy.test_delta import NEW, OLD, pull, release
+from tests.support.deploy import web_server
+
+
+@pytest.mark.parametrize("kind", ["http", "s3"])
+def test_every_byte_shows_on_a_link_that_was_fast(kind, monkeypatch):
+    fast, slow, seen = 4 * CHUNK, 3, threading.Semaphore(0)
+    monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+
+    def serve():
+        with listener.accept()[0] as connection:
+            connection.recv(CHUNK)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (fast + slow) + bytes(fast))
+            for _ in range(slow):
+                seen.acquire()
+                connection.sendall(b"x")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, sizes = f"http://127.0.0.1:{listener.getsockname()[1]}", []
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        threading.Thread(target=serve, daemon=True).start()
+        for chunk in open_store("s3://engines" if kind == "s3" else url).backend.stream("blob"):
+            sizes.append(len(chunk))
+            if sum(sizes) >= fast:
+                seen.release()
+    assert sizes[-slow:] == [1] * slow and sum(sizes) == fast + slow
+
+
+def test_a_fast_link_gives_large_chunks(monkeypatch):
+    monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=lambda: 0))
+    assert [len(chunk) for chunk in base.arrivals(io.BytesIO(OLD).read1)] == [CHUNK, CHUNK]
+    records = io.BytesIO(OLD)  # TLS gives 16 KiB at a time
+    chunks = list(base.arrivals(lambda most: records.read(min(most, 16 << 10)), CHUNK + 5))
+    assert b"".join(chunks) == OLD[: CHUNK + 5] and len(chunks) == 5
+
+
+def test_a_body_that_ends_early_is_an_outage_on_s3(tmp_path, monkeypatch):
+    (tmp_path / "engines").mkdir()
+    (tmp_path / "engines" / "blob").write_bytes(b"12345678")
+    with web_server(tmp_path) as web:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", web.url)
+        web.rule = lambda path, offset: "cut"
+        chunks = []
+        with pytest.raises(StoreUnavailable):
+            chunks.extend(open_store("s3://engines").backend.stream("blob"))
+    assert b"".join(chunks) == b"1234"
+
+
+@pytest.mark.parametrize("index", ["slow", "hangs"])
+def test_the_index_never_keeps_a_device_from_updating(store, index, monkeypatch):
+    clock, read = SimpleNamespace(now=1, step=0), HttpBackend.read
+
+    def monotonic():
+        clock.now += clock.step
+        return clock.now
+
+    def rule(path, offset):
+        clock.step = 6 if index == "hangs" and entry.chunks.sha256 in path else 0
+        return "hang" if clock.step else None
+
+    def read_whole(self, key):
+        assert entry.chunks.sha256 not in key, "one read of the whole index shows no progress"
+        return read(self, key)
+
+    def restarted(self):
+        """The clock runs only until the hung request is given up."""
+        clock.step = 0 if clock.now > 12 else clock.step
+        progressed(self)
+
+    with web_server(store.url) as web:
+        release(store, OLD)
+        pull(store=web.url)
+        entry, web.rule, progressed = release(store, NEW), rule, Deadline.progressed
+        monkeypatch.setattr("farm.deploy.deadline.time", SimpleNamespace(monotonic=monotonic))
+        monkeypatch.setattr(Deadline, "progressed", restarted)
+        monkeypatch.setattr(HttpBackend, "read", read_whole)
+        [new] = pull(store=web.url).pulled
+    assert new.path.read_bytes() == NEW and bool(new.reused_bytes) == (index == "slow")

@@ -1,0 +1,132 @@
+"""Staying on the last good release through edited checks, full disks, trims and signals."""
+
+import os
+import shutil
+import signal
+import subprocess
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import farm
+from farm.api.pull import watch
+from farm.deploy.eviction import trim
+from farm.deploy.room import NoRoom
+from farm.deploy.staging_folder import staging_folder
+from tests.deploy.test_updates import ANNOUNCE, HEALTHY, places, pull, put, served, text
+from tests.support.cli import FARM
+from tests.support.deploy import DEVICE, side_file, signing_keys
+from tests.support.releases import make_entry, publish
+
+
+@places
+@pytest.mark.parametrize("first_check", [None, HEALTHY])
+def test_an_edited_check_stays_on_the_latest_good_release(store, out, first_check, monkeypatch):
+    keys, update = signing_keys(monkeypatch), partial(pull, out=out, on_change=ANNOUNCE)
+    for data, command in (("good1 ", first_check), ("good2 ", HEALTHY)):
+        put(store, data, keys)
+        update(health_check=command)
+    put(store, "bad ", keys)
+    result = update(health_check=f"{HEALTHY} # edited")
+    assert (served(result), result.sequence, result.held_back.sequence) == ("good2 ", 2, 3)
+    assert served(update(health_check="true")) == "bad "
+    assert update(health_check=f"{HEALTHY} # edited").held_back is None
+    assert text("announced") == "good1 good2 bad "
+
+
+@pytest.mark.parametrize("trimmed", [False, True])
+def test_a_full_folder_does_not_prevent_a_start_in_an_outage(store, trimmed, monkeypatch, caplog):
+    keys = signing_keys(monkeypatch)
+    put(store, "one", keys)
+    pull(out="out")
+    put(store, "two", keys)
+    with monkeypatch.context() as full:
+        full.setattr("farm.deploy.export.has_room", lambda *_: False)
+        with pytest.raises(NoRoom):
+            pull(out="out")
+        trim(0 if trimmed else None)
+        os.rename("store", "away")
+        for result in (pull(out="out"), pull(out="out", offline=True)):
+            assert (served(result), result.sequence, result.stale, result.held_back) == ("one", 1, True, None)
+    assert "from step 1" in caplog.text and "step 2" not in caplog.text
+    os.rename("away", "store")
+    assert served(pull(out="out")) == served(pull(out="out", offline=True)) == "two"
+
+
+def test_what_another_pull_cached_is_placed_offline_if_there_is_room(store, monkeypatch):
+    put(store, "one")
+    pull(out="out")
+    put(store, "two")
+    pull()
+    with monkeypatch.context() as full:
+        full.setattr("farm.deploy.export.has_room", lambda *_: False)
+        assert served(pull(out="out", offline=True)) == "one"
+    assert served(pull(out="out", offline=True)) == "two"
+
+
+def test_a_trim_spares_the_newest_whole_pull_of_models_with_no_record(store):
+    labels = side_file(store, "labels.txt")
+    for number, files in ((b"1", ()), (b"2", ()), (b"3", (labels,))):
+        publish(
+            store, make_entry(store, b"m" + number, files=files), make_entry(store, b"n" + number, model="n")
+        )
+        farm.pull("all", device=DEVICE, store="store")
+    shutil.rmtree(f"cache/engines/{labels.sha256}")
+    for record in Path("cache/channels").glob("*.served.json"):  # trt-farm 0.1 writes none
+        record.unlink()
+
+    def kept():
+        trim(0)
+        return sorted(path.read_text() for path in Path("cache/engines").glob("*/file/*"))
+
+    assert kept() == ["m2", "n2", "n3"] and served(pull(offline=True)) == "m2"
+    put(store, "m4")
+    pull()
+    assert kept() == ["m4", "n3"]
+
+
+@places
+@pytest.mark.parametrize("code", [126, 127])
+def test_a_check_that_seems_not_to_start_keeps_the_good_release(store, out, code, caplog):
+    options = {"out": out, "health_check": f"test -e mended || exit {code}"}
+    put(store, "old")
+    pull(out=out)
+    put(store, "new")
+    event = next(watch("m", device=DEVICE, store="store", **options))
+    assert (event.event, served(event.result)) == (
+        "held_back",
+        "old",
+    ) and f"exited with {code}" in caplog.text
+    Path("mended").touch()
+    assert served(pull(**options)) == "new"
+
+
+def test_an_on_change_that_cannot_start_ends_no_watch_and_is_still_owed(store):
+    put(store, "a")
+    assert next(watch("m", device=DEVICE, store="store", on_change="./absent")).event == "error"
+    pull(on_change=ANNOUNCE)
+    assert text("announced") == "a"
+
+
+@pytest.mark.parametrize(("hook", "left"), [("--health-check", []), ("--on-change", ["m"])])
+def test_sigterm_ends_the_hook_of_a_single_pull_and_leaves_no_copy(store, hook, left):
+    put(store, "a")
+    os.mkfifo("alive")
+    command = [*FARM, "pull", "m", "--store", "store", "--target", "t", "--out", "out"]
+    with (
+        subprocess.Popen([*command, hook, "sleep 600 > alive & wait"]) as process,
+        Path("alive").open() as alive,
+    ):
+        process.terminate()
+        assert alive.read() == ""
+    assert process.returncode == -signal.SIGTERM and os.listdir("out") == left
+
+
+def test_staging_folders_are_swept_at_once_unless_they_are_locked(store):
+    put(store, "a")
+    Path("out/.farm-staging-killed/new").mkdir(parents=True)
+    with staging_folder(Path("out")) as live:
+        pull(out="out")
+        assert sorted(os.listdir("out")) == [live.name, "m"]
+    assert os.listdir("out") == ["m"]
