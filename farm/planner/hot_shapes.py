@@ -1,6 +1,7 @@
-"""From `hot` in a job file to exact profiles."""
+"""From `hot` in a job file to exact profiles, and the shape that is hot in most uses: the smallest batch."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from farm.compat.profiles import exact_profile, opt_shapes, tightest_profile
 from farm.config.formulas import Sizes
@@ -8,7 +9,7 @@ from farm.config.models import ModelConfig, ProfileConfig
 from farm.errors import BadInput
 from farm.graph.info import GraphTensor
 from farm.planner.dependent_dims import DependentDims, dimension_names
-from farm.planner.profiles import ResolvedProfiles, is_named
+from farm.planner.profiles import ResolvedProfiles, is_named, names_batch
 from farm.records import Profile, Shapes
 from farm.util.text import suggest
 
@@ -41,6 +42,19 @@ def hot_profiles(
     return tuple(found)
 
 
+def at_smallest_batch(
+    model: ModelConfig, inputs: Sequence[GraphTensor], resolved: ResolvedProfiles
+) -> Shapes:
+    """The first range's opt with its smallest batch; the opt itself if no such shape is known to be valid."""
+    profile = resolved.profiles[0]
+    with suppress(BadInput):
+        filler = _Filler(inputs, resolved, (model.profiles or (model,))[0], profile)
+        shapes = filler.shapes(filler.smallest_batch())
+        if tightest_profile([profile], shapes) is not None:
+            return shapes
+    return opt_shapes(profile)
+
+
 def _outside(shapes: Shapes, profile: Profile) -> str:
     name, allowed = next((name, each) for name, each in profile.items() if not each.holds(shapes[name]))
     return (
@@ -59,7 +73,8 @@ class _Filler:
         asked: ProfileConfig,
         profile: Profile,
     ) -> None:
-        self._opt = opt_shapes(profile)
+        self._profile, self._opt = profile, opt_shapes(profile)
+        self._data = [t.name for t in inputs if t.name not in resolved.valued and self._opt[t.name]]
         self._names = dimension_names(inputs, asked.dims)
         self._loose = resolved.unname_dims
         self._axes = {
@@ -77,6 +92,20 @@ class _Filler:
         # This only settles what a name like "past + 1" means. The ranges were found to agree before.
         if asked.dims or asked.shapes:
             self._dependent.reconcile(self._ranges)
+
+    def smallest_batch(self) -> HotShape:
+        """The batch is what the graph calls so, or else the first leading axis that has a range."""
+        free = [name for name in self._ranges if is_named(name) and not self._dependent.operands(name)]
+        ranges = {name: self._profile[name] for name in self._data}
+        leading = {name: (r.min[0], r.max[0]) for name, r in ranges.items() if r.min[0] != r.max[0]}
+        if named := [name for name in free if names_batch(name) and name in self._names]:
+            hot = {name: (max(self._ranges[name][0], 1),) for name in named}
+            unnamed = [name for name in leading if not is_named(self._axes.get((name, 0)))]
+            spans = {self._ranges[name][::2] for name in named}
+        else:
+            hot, unnamed, spans = {}, list(leading), set(list(leading.values())[:1])
+        alike = (name for name in unnamed if leading[name] in spans)
+        return {**hot, **{name: (max(leading[name][0], 1), *self._opt[name][1:]) for name in alike}}
 
     def shapes(self, hot: HotShape) -> Shapes:
         whole = {name: sizes for name, sizes in hot.items() if len(sizes) == len(self._opt.get(name, ()))}

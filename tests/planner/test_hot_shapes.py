@@ -5,7 +5,7 @@ from farm.compat.profiles import opt_shapes
 from farm.config.models import ModelConfig, ShapeOptions
 from farm.errors import BadInput
 from farm.graph.info import GraphTensor
-from farm.planner.hot_shapes import hot_profiles
+from farm.planner.hot_shapes import at_smallest_batch, hot_profiles
 from farm.planner.profiles import resolve_profiles
 
 TEXT = {"ids": ("batch", "length"), "mask": ("batch", "length")}
@@ -78,3 +78,25 @@ def test_a_wrong_hot_shape_is_refused(shape, message):
 def test_bare_sizes_get_an_example(written):
     with pytest.raises(ValidationError, match="by dimension or input"):
         hot(written)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "keys", "expected"),
+    [
+        (TEXT, {"dims": {"batch": [1, 8, 8], "length": [1, 64, 64]}}, [(1, 64), (1, 64)]),
+        (TEXT, {"dims": {"batch": [2, 8, 32], "length": [2, 8, 32]}}, [(2, 8), (2, 8)]),
+        (
+            {"x": ("t", "batch"), "both": ("2*batch",)},
+            {"dims": {"batch": [1, 4, 8], "t": [1, 6, 9]}},
+            [(6, 1), (2,)],
+        ),
+        ({"x": ("n", 3), "y": (3, "n")}, {"dims": {"n": [1, 4, 8]}}, [(1, 3), (3, 1)]),
+        ({"x": (None, 3)}, {"shapes": {"x": [[0, 3], [4, 3], [8, 3]]}}, [(1, 3)]),
+        ({"x": (2, "n"), "scalar": ()}, {"dims": {"n": [1, 4, 8]}}, [(2, 4), ()]),
+    ],
+)
+def test_the_smallest_batch_moves_only_what_follows_the_batch(inputs, keys, expected):
+    config = ModelConfig(name="m", onnx="m.onnx", **keys)
+    tensors = [GraphTensor(name, "float32", shape) for name, shape in inputs.items()]
+    resolved = resolve_profiles(config, tensors, ShapeOptions())
+    assert list(at_smallest_batch(config, tensors, resolved).values()) == expected
