@@ -75,6 +75,8 @@ def make(name):
 
 
 def export(model, inputs, opt, folder):
+    # A max above the opt doubles the CPU's work for a reference. Whisper's leaves room for a tighter range.
+    beyond = int("input_features" in inputs)
     folder.mkdir(parents=True, exist_ok=True)
     torch.onnx.export(
         model.eval(),
@@ -87,7 +89,7 @@ def export(model, inputs, opt, folder):
         dynamo=False,
     )
     (folder / "dims.json").write_text(
-        json.dumps({name: [1, size, size * 5 // 4] for name, size in opt.items()})
+        json.dumps({name: [1, size, size + beyond] for name, size in opt.items()})
     )
 
 

@@ -12,11 +12,13 @@ import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from statistics import geometric_mean
 
 import farm
+from farm.builder.process import Builder
+from farm.builder.toolchain import find_gpus, find_toolchains
 from farm.compat.gpus import RTX_CCS
 from farm.compat.profiles import tightest_profile
 from farm.deploy.tuning_summary import describe_trial, describe_tuning
@@ -87,12 +89,11 @@ def build(folder: Path, target: dict) -> None:
         baseline.result()
 
 
-def measure(folder: Path, target: dict) -> list[tuple[float, float]]:
+def measure(folder: Path) -> list[tuple[float, float]]:
     """The baseline's and the published engine's seconds at each shape, timed anew and in turn."""
-    from farm.builder.child.time_engines import time_engines
     from farm.graph.accuracy.input_ranges import input_domains
     from farm.graph.accuracy.synthetic import InputMaker
-    from farm.worker.engine_requests import write_inputs
+    from farm.worker.engine_requests import timing_lock, write_inputs
     from farm.worker.timing import summarize
 
     store, graph = open_store(folder / "store"), folder / "model.onnx"
@@ -110,25 +111,30 @@ def measure(folder: Path, target: dict) -> list[tuple[float, float]]:
             ],
         }
 
-    (lock := folder.parent / "timing.lock").touch()
-    engines = [described("baseline", entry.profiles[:1]), described("tuned", entry.profiles)]
-    request = {"runtime": target["runtime"], "host_code": False, "plugins": [], "lock": str(lock)}
-    results = time_engines(request | {"engines": engines})["engines"]
+    (gpu, *_), (toolchains, _) = find_gpus(), find_toolchains()
+    toolchain = next(each for each in toolchains if each.version == entry.built_for.version)
+    request = {"op": "time", "host_code": False, "plugins": [], "lock": str(timing_lock(gpu))}
+    request["engines"] = [described("tuned", entry.profiles), described("baseline", entry.profiles[:1])]
+    if kernels := entry.checks[0].kernel_cache:
+        store.get_file(kernels.sha256, folder / "kernels")
+        request["kernel_cache"] = str(folder / "kernels")
+    results = Builder(folder, gpu, {}, {}).call(toolchain, request, folder, timeout=600, keep_warm=False)[
+        "engines"
+    ]
     for error in filter(None, (result.get("error") for result in results)):
         raise RuntimeError(error)
-    baseline, tuned = (summarize(result["rounds"]) for result in results)
+    tuned, baseline = (summarize(result["rounds"]) for result in results)
     say(folder, f"baseline: {baseline}; tuned: {tuned}")
     return [(a / 1000, b / 1000) for a, b in zip(baseline.latency_ms, tuned.latency_ms, strict=True)]
 
 
-def side_by_side(step, folders: list[Path], target: dict) -> dict:
-    """The result for each folder in which the step did not fail."""
-    with ProcessPoolExecutor(len(folders) or 1, multiprocessing.get_context("spawn")) as pool:
-        futures = {folder: pool.submit(step, folder, target) for folder in folders}
-    for folder, future in futures.items():
-        if future.exception():
-            say(folder, f"failed: {future.exception()}")
-    return {folder: future.result() for folder, future in futures.items() if not future.exception()}
+def compare(folder: Path, target: dict) -> list[tuple[float, float]]:
+    build(folder, target)
+    return measure(folder)
+
+
+def row(work: str, baseline: float, ours: float, goal: float) -> dict:
+    return {"work": work, "ours_s": ours, "baseline": BASELINE, "baseline_s": baseline, "goal": goal}
 
 
 def run(folder: Path, names=NAMES):
@@ -138,20 +144,20 @@ def run(folder: Path, names=NAMES):
     if runtime == RTX and device.cc not in RTX_CCS:
         target["allow_unsupported_gpu"] = True
     say(folder, f"{target}, version {device.runtimes[runtime]}")
-    built = side_by_side(build, [folder / name for name in names], target)
-    times = side_by_side(measure, list(built), target)
-
-    def row(work: str, baseline: float, ours: float, goal: float) -> dict:
-        return {"work": work, "ours_s": ours, "baseline": BASELINE, "baseline_s": baseline, "goal": goal}
-
-    for index, (shape, goal) in enumerate(GOALS.items()):
-        pairs = {each.name: found[index] for each, found in times.items()}
-        yield from (row(f"{name} at {shape}", *pair, AT_WORST) for name, pair in pairs.items())
-        if len(pairs) == len(names):
-            means = map(geometric_mean, zip(*pairs.values(), strict=True))
-            yield row(f"geometric mean at {shape}", *means, goal)
+    times = []
+    with ProcessPoolExecutor(len(names), multiprocessing.get_context("spawn")) as pool:
+        futures = {pool.submit(compare, folder / name, target): name for name in names}
+        for future in as_completed(futures):
+            if future.exception():
+                say(folder / futures[future], f"failed: {future.exception()}")
+                continue
+            times.append(future.result())
+            for shape, pair in zip(GOALS, times[-1], strict=True):
+                yield row(f"{futures[future]} at {shape}", *pair, AT_WORST)
     if len(times) < len(names):
         sys.exit("Some architectures failed, so there is no mean.")
+    for (shape, goal), pairs in zip(GOALS.items(), zip(*times, strict=True), strict=True):
+        yield row(f"geometric mean at {shape}", *map(geometric_mean, zip(*pairs, strict=True)), goal)
 
 
 if __name__ == "__main__":

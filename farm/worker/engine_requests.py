@@ -8,6 +8,7 @@ import ml_dtypes  # noqa: F401  (it gives NumPy the names bfloat16 and float8_e4
 from numpy.typing import NDArray
 
 from farm.records import Entry
+from farm.system.cuda import Gpu
 from farm.util.files import cache_root
 from farm.worker.task_context import TaskContext
 
@@ -28,12 +29,18 @@ def write_inputs(
     return described
 
 
+def timing_lock(gpu: Gpu) -> Path:
+    """The file that a process holds while it times on this GPU."""
+    lock = cache_root() / "locks" / f"timing-{gpu.uuid}"
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    lock.touch()
+    return lock
+
+
 def call_builder(entry: Entry, context: TaskContext, request: dict[str, Any]) -> dict[str, Any]:
     """Send `request` to a new process, with all that it takes to load engines like the entry's."""
     assert context.gpu is not None
-    lock = cache_root() / "locks" / f"timing-{context.gpu.uuid}"
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    lock.touch()
+    lock = timing_lock(context.gpu)
     plugins = [str(context.fetch(file, f"plugin-{file.sha256}.so")) for file in entry.files if file.plugin]
     loading = {
         "host_code": entry.built_for.host_code,

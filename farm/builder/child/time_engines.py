@@ -20,13 +20,15 @@ _Work = Callable[[], None]
 def time_engines(request: dict[str, Any]) -> dict[str, Any]:
     """Load all the engines, then go round them, giving each a short turn at each of its cases.
 
-    request: {runtime, host_code, built_for, plugins, lock, engines: [{engine, cases}]}, as for `run_engine`
+    request: {runtime, host_code, built_for, plugins, lock, engines: [{engine, cases}]}, as for `run_engine`,
+             and perhaps kernel_cache, a file of RTX's kernels to start from
     result:  {engines: [{rounds: [[milliseconds for each case]]} or {error}]}
     """
     results: list[dict[str, Any]] = []
     works: list[tuple[list[_Work], list[list[float]]]] = []
     with ExitStack() as resources:
-        gpu, kernels = CudaDevice(resources), None
+        gpu, cache = CudaDevice(resources), request.get("kernel_cache")
+        kernels = Path(cache).read_bytes() if cache else None
         for each in request["engines"]:
             try:
                 prepared, kernels = _prepare(request | each, gpu, resources, kernels)
