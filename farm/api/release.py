@@ -25,7 +25,7 @@ from farm.store.channels import (
 from farm.store.history import grafted
 from farm.store.leases import writing
 from farm.store.reachability import require_whole
-from farm.store.references import absent_channel, no_such_channel, resolve
+from farm.store.references import absent_channel, looks_like_digest, no_such_channel, resolve
 from farm.store.signing import KeyPath, Keys, Trusted, load_keys, write_key_pair
 from farm.store.step_notes import Causes, Labels, StepNote, clean_causes
 from farm.store.store import StoreLike, open_store
@@ -266,7 +266,9 @@ def diff(before: str, after: str, *, store: StoreLike = None, progress: Progress
     """What changes from one release to another. Each is a channel, `channel@sequence` or a digest."""
     opened = open_store(store)
     new = resolve(opened, after, Keys())
-    if layout.is_channel_name(before) and read_step(opened, before) is None:
+    # Part of a digest is a slip, and not a channel that is yet to be made.
+    is_channel = layout.is_channel_name(before) and not looks_like_digest(before)
+    if is_channel and read_step(opened, before) is None:
         progress(Event("note", f"{absent_channel(opened, before)} All of {after} is shown as added."))
         return DiffResult(before=None, after=new.digest, changes=changes_between(Manifest(), new.manifest))
     old = resolve(opened, before, Keys())

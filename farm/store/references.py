@@ -28,6 +28,10 @@ def as_digest(text: str) -> str | None:
     return match[1] if match else None
 
 
+def looks_like_digest(text: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{7,}", text) is not None
+
+
 def manifest_at(store: Store, text: str) -> ResolvedManifest:
     """The manifest whose digest a user gave."""
     digest = as_digest(text)
@@ -55,7 +59,7 @@ def absent_channel(store: Store, channel: str) -> str:
         known = f" {suggest(channel, channel_names(store))}"
     except (BadInput, StoreUnavailable):  # a hint must not fail for want of a listing
         known = ""
-    digest = " Of a digest, give all 64 digits." if re.fullmatch(r"[0-9a-f]{7,}", channel) else ""
+    digest = " Of a digest, give all 64 digits." if looks_like_digest(channel) else ""
     return f'{store.url} has no channel "{channel}".{known}{digest}'
 
 

@@ -219,6 +219,8 @@ class Fated(Watched):
         self.claims, self.moved, self.overtaken, self.lock = set(), False, False, threading.Lock()
 
     def meet_fate(self, method, key):
+        if method == "delete" and key in self.claims and self.calls >= 0:
+            return  # its work is over by the time that it withdraws its lease
         with self.lock:
             self.calls -= 1
             if self.fate == "killed" and self.calls < 0:

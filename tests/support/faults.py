@@ -7,6 +7,7 @@ from farm.store.backends.base import Backend
 from farm.store.store import Store
 
 WRITES = ("write", "swap", "upload", "delete", "move", "sweep")
+CLAIMS = ("leases/", "locks/")
 
 
 class Killed(BaseException):
@@ -21,7 +22,13 @@ class Watched(Backend):
 
     def _passed_on(name):
         def call(self, first, *args, **options):
-            self.before(name, first)
+            try:
+                self.before(name, first)
+            except Killed:
+                # A lease is withdrawn on a thread of its own, which has nobody to tell of the death.
+                if name == "delete" and first.startswith(CLAIMS):
+                    raise StoreUnavailable("killed") from None
+                raise
             return getattr(self.inner, name)(first, *args, **options)
 
         return call
@@ -65,7 +72,7 @@ def interrupted(store, method, prefix, action):
 
 def expire_claims(store):
     """What time does to the leases and the lock of killed processes."""
-    for prefix in ("leases/", "locks/"):
+    for prefix in CLAIMS:
         for info in store.records(prefix):
             store.backend.write(info.key, b'{"format":1,"holder":"killed","expires":1.0}')
 
