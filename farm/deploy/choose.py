@@ -7,10 +7,11 @@ from fnmatch import fnmatchcase
 
 from farm.compat.device import Device
 from farm.compat.gpus import same_gpu
+from farm.compat.profiles import opt_shapes
 from farm.compat.rules import incompatibility, runtime_incompatibility
 from farm.compat.versions import is_exact, numbers, starts_with, version_in
 from farm.errors import BadInput
-from farm.records import RTX, Blob, Entry, Level
+from farm.records import RTX, Blob, Check, Entry, Level, Tensor
 from farm.util.hashing import canonical
 
 __all__ = [
@@ -28,6 +29,8 @@ __all__ = [
 DEFAULT_VARIANT = "default"
 # Between precisions that no job file put in order, as with imports.
 _USUAL_ORDER = {name: place for place, name in enumerate(("fp16", "bf16", "fp32", "fp8", "int8", "fp4"))}
+
+TimedShapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -89,31 +92,62 @@ def choose(entries: Iterable[Entry], model: str, query: EngineQuery) -> Choice:
     order = query.precisions or _precision_order(fitting)
     fitting.sort(key=lambda e: (query.variants.index(e.variant), order.index(e.precision), _merit(e, query)))
     if query.fastest:
-        timed = latencies(fitting, query.device)
-        fitting.sort(key=lambda e: (query.variants.index(e.variant), timed.get(e.sha256, math.inf)))
+        timed = {
+            variant: latencies([e for e in fitting if e.variant == variant], query.device, query.batch_size)
+            for variant in query.variants
+        }
+        fitting.sort(
+            key=lambda e: (query.variants.index(e.variant), timed[e.variant].get(e.sha256, math.inf))
+        )
     if query.device is None and fitting:
         _require_one_kind(fitting, query)
     return Choice(model, tuple(fitting), tuple(Rejection(entry, why) for entry, why in judged if why))
 
 
-def latencies(entries: Iterable[Entry], device: Device | None) -> dict[str, float]:
-    """Median milliseconds by engine hash, all from one GPU model, as times from two do not compare.
+def latencies(
+    entries: Iterable[Entry], device: Device | None, batch_size: int | None = None
+) -> dict[str, float]:
+    """Median milliseconds by engine hash, all from one GPU model at the same shapes, as no others compare.
 
     That is the device's own model, else the one of its compute capability that timed the most engines.
+    The shapes are those at which most were timed, and of such, one with `batch_size`, else an opt.
     An engine that was left behind on older weights is in no race.
     """
-    by_gpu: dict[str, dict[str, float]] = {}
-    for entry in entries:
+    races: dict[tuple[str, TimedShapes], dict[str, float]] = {}
+    merits: dict[TimedShapes, tuple[bool, bool]] = {}
+    for entry in (entry for entry in entries if not entry.stale):
         version = version_in(device.runtimes, entry.built_for.runtime) if device else None
+        first = _batched_input(entry)
         # A time with the device's own TensorRT comes last, and so counts.
         for check in sorted(entry.checks, key=lambda each: each.version == version):
-            if check.latency_ms and not entry.stale and (device is None or check.cc == device.cc):
-                by_gpu.setdefault(check.gpu, {})[entry.sha256] = check.latency_ms.median
+            for index, (shapes, median) in enumerate(check_times(entry, check)):
+                if device is None or check.cc == device.cc:
+                    races.setdefault((check.gpu, shapes), {})[entry.sha256] = median
+                    batch = dict(shapes).get(first.name, ())[:1] if first else ()
+                    merits.setdefault(shapes, (batch == (batch_size,), index == 0))
 
-    def nearness(gpu: str) -> tuple[bool, int, str]:
-        return bool(device and device.gpu and same_gpu(device.gpu, gpu)), len(by_gpu[gpu]), gpu
+    def nearness(race: tuple[str, TimedShapes]) -> tuple[bool, int, tuple[bool, bool], str]:
+        gpu, shapes = race
+        return (
+            bool(device and device.gpu and same_gpu(device.gpu, gpu)),
+            len(races[race]),
+            merits[shapes],
+            gpu,
+        )
 
-    return by_gpu[max(by_gpu, key=nearness)] if by_gpu else {}
+    return races[max(races, key=nearness)] if races else {}
+
+
+def check_times(entry: Entry, check: Check) -> list[tuple[TimedShapes, float]]:
+    """Each of a check's median times with its shapes: the first profile's opt, then the exact profiles."""
+    opt = opt_shapes(entry.profiles[0]) if entry.profiles else {}
+    times = [(opt, check.latency_ms), *((hot.shapes, hot) for hot in check.hot_latency_ms)]
+    return [(tuple(sorted(shapes.items())), latency.median) for shapes, latency in times if latency]
+
+
+def _batched_input(entry: Entry) -> Tensor | None:
+    """The batch is the first axis of the first input that has one."""
+    return next((tensor for tensor in entry.inputs if tensor.shape and not tensor.shape_tensor), None)
 
 
 def kernel_cache(entry: Entry, device: Device | None) -> Blob | None:
@@ -170,8 +204,7 @@ def _runtime_incompatibility(entry: Entry, runtimes: Mapping[str, str]) -> str |
 
 
 def _batch_incompatibility(entry: Entry, size: int) -> str | None:
-    """The batch is the first axis of the first input that has one."""
-    first = next((tensor for tensor in entry.inputs if tensor.shape and not tensor.shape_tensor), None)
+    first = _batched_input(entry)
     if first is None:
         return "has no recorded batch size"
     ranges = [profile[first.name] for profile in entry.profiles if first.name in profile]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from farm.deploy.choose import check_times
 from farm.driver.run import SubmitRun
 from farm.records import Entry
 from farm.util.progress import Event
@@ -18,13 +19,13 @@ def warn_of_slower_precisions(run: SubmitRun) -> None:
 
 
 def slower_precisions(entries: Iterable[Entry]) -> Iterator[str]:
-    """Only engines for the same target that one GPU model timed with one TensorRT are compared."""
+    """Only engines for the same target that one GPU model timed with one TensorRT at one opt are compared."""
     timed: dict[tuple[str, ...], list[tuple[int, float, str]]] = defaultdict(list)
     for entry in entries:
         for check in entry.checks:
-            if check.latency_ms:
-                place = (entry.model, entry.variant, check.gpu, entry.target, check.version)
-                timed[place].append((entry.rank, check.latency_ms.median, entry.precision))
+            for shapes, median in check_times(entry, check)[:1]:
+                place = (entry.model, entry.variant, check.gpu, entry.target, check.version, repr(shapes))
+                timed[place].append((entry.rank, median, entry.precision))
     for (model, variant, gpu, *_), times in timed.items():
         times.sort()
         for rank, slow, preferred in times:
