@@ -93,7 +93,12 @@ class SubmitRun:
 
     def tunes(self, build: Build) -> bool | None:
         """None if nobody says: then an engine that was tuned stays, and no other is tuned."""
-        return build.model.config.tune if self.options.tune is None else self.options.tune
+        asked = build.model.config.tune if self.options.tune is None else self.options.tune
+        if asked is None and self.options.rebuild:
+            model = build.model
+            slots = {(model.name, model.precision, model.variant, target) for target in build.target_names}
+            return any(entry.tuning and entry.slot[:4] in slots for entry in self.published) or None
+        return asked
 
     def share(self, source: Source) -> None:
         self.pools.share(source, self.store)

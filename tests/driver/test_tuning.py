@@ -1,5 +1,6 @@
 """Tuning, over the stand-in GPU, on which an exact profile takes half the time."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from farm.worker.check import check_basis, check_key
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
-from tests.support.releases import make_entry
+from tests.support.releases import make_entry, publish
 from tests.support.toolchains import set_all, standin_machine
 
 L4 = {"l4": {"runtime": "tensorrt", "gpu": "L4", "version": "10"}}
@@ -85,17 +86,31 @@ def test_the_fastest_is_published_and_stays(job):
     assert not list(timings(layout.TIMINGS))
 
 
-def test_a_faster_engine_that_fails_its_check_gives_way_even_after_it_was_published(job, monkeypatch):
-    keys = {"tune": True, "dims": {"n": [1, 4, 4]}, "builder": {"optimization_level": 3}}
+def test_a_tuned_engine_outlasts_faults_and_a_rebuild_but_not_a_failed_check(job, monkeypatch):
+    keys = {"dims": {"n": [1, 4, 4]}, "builder": {"optimization_level": 3}}
     job(**keys)
     build()
-    assert entries()[0].tuning.chosen == "exact profiles"
+    with monkeypatch.context() as patch:
+        patch.setenv("STANDIN_TROUBLE", "cannot run")
+        assert "(plain: It does not run. TensorRT cannot run" in build(tune=True)[0].builds[0].untuned
+    for options in ({"tune": True}, {"rebuild": True}):
+        assert "time" in build(**options)[1]
+        assert entries()[0].tuning.chosen == "exact profiles"
+
+    # As if a later release had other candidates.
+    (entry,) = entries()
+    publish(
+        open_store(None), entry.model_copy(update={"tuning": entry.tuning.model_copy(update={"shapes": ()})})
+    )
+    shutil.rmtree(Path(open_store(None).backend.root, layout.TIMINGS))
+    monkeypatch.setenv("STANDIN_TROUBLE", "cannot run")
+    assert not build(tune=True)[0].moved
+
     monkeypatch.setenv("STANDIN_TROUBLE", "wrong when exact")
     job(**keys, verify={"atol": 0.001})
     result, ran = build()
     (entry,) = entries()
     assert (result.ok, ran.count("check"), entry.tuning.chosen) == (True, 2, "plain")
-    assert not {"build", "time"} & set(ran)
     assert "It gives wrong results on NVIDIA L4" in entry.tuning.candidates[1].note
     assert build()[1] == []
 

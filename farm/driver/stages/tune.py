@@ -148,14 +148,16 @@ def _queue_timing(run: SubmitRun, contest: _Contest) -> None:
     samples = model.verify.samples[0] if model.verify else None
     key = hash_value([sorted(entries), shapes, samples, contest.gpu.gpu, contest.gpu.version, TIMING_VERSION])
     place = timing_place(key)
-    if record := run.cache.find(TimingRecord, () if run.options.rebuild else [place]).get(place):
+    record = run.cache.find(TimingRecord, () if run.options.rebuild else [place]).get(place)
+    # What kept an engine from running may have passed, as a want of memory does.
+    if record and not any(timing.error for timing in record.engines.values()):
         _rank(run, contest, Completed(record))
         return
     run.share(model.source)
     estimate = Estimate(0, sum(entry.size for entry in entries.values()), model.source.sha256)
     name = contest.state.name
     task = TimingTask(key, name, contest.gpu, estimate, tuple(entries.values()), model.source, shapes)
-    run.runner.add(task, partial(_timed, run, contest), again=run.options.rebuild)
+    run.runner.add(task, partial(_timed, run, contest), again=run.options.rebuild or bool(record))
 
 
 def _is_measured(state: BuildState) -> bool:
@@ -212,17 +214,22 @@ def _drops_leader(run: SubmitRun, contest: _Contest) -> bool:
 
 
 def _close(run: SubmitRun, contest: _Contest) -> None:
-    """With no winner the plain engine is judged, as in any submit."""
+    """With no winner, a sound engine that was tuned before stays. Else the plain one is judged as ever."""
     state = contest.state
     state.awaits_tuning = False
-    winner = contest.leader if contest.order else contest.entrants[PLAIN]
     if contest.order:
-        state.take(winner, _tuning(contest))
+        state.take(contest.leader, _tuning(contest))
         return
-    if winner is not state:
-        state.take(winner, None)
-    state.untuned = state.untuned or "none of its candidates passed"
-    run.progress(Event("warning", f"{state.name} was not tuned: {state.untuned}."))
+    first = next((f" ({name}: {note.rstrip('.')})" for name, note in contest.notes.items()), "")
+    state.untuned = state.untuned or f"none of its candidates passed{first}"
+    if state.tuning and not run.checks.failures(state.entries[0]):
+        outcome = "The engine that was tuned before stays."
+    else:
+        state.take(contest.entrants[PLAIN], None)
+        slots = {entry.slot for entry in state.entries}
+        lost = any(entry.tuning and entry.slot in slots for entry in run.published)
+        outcome = "The plain engine takes the place of a tuned one." if lost else ""
+    run.progress(Event("warning", f"{state.name} was not tuned: {state.untuned}. {outcome}".rstrip()))
 
 
 def _tuning(contest: _Contest) -> Tuning:
