@@ -50,6 +50,16 @@ def test_a_fast_link_gives_large_chunks(monkeypatch):
     assert b"".join(chunks) == OLD[: CHUNK + 5] and len(chunks) == 5
 
 
+def test_what_has_arrived_is_taken_in_one_read():
+    near, far = socket.socketpair()
+    with near, far:
+        response = SimpleNamespace(
+            read=near.recv, read1=lambda most: near.recv(1), fileno=near.fileno, isclosed=bool
+        )
+        far.sendall(bytes(80_000))
+        assert [len(base.ready_reader(response, "https://store")(CHUNK)) for _ in range(2)] == [40_000, 1]
+
+
 def test_a_body_that_ends_early_is_an_outage_on_s3(tmp_path, monkeypatch):
     (tmp_path / "engines").mkdir()
     (tmp_path / "engines" / "blob").write_bytes(b"12345678")

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from farm.errors import StoreUnavailable
 from farm.util.hashing import CHUNK
@@ -15,6 +16,7 @@ from farm.util.hashing import CHUNK
 Sent = Callable[[int], None]
 # What arrives from a connection is passed on at this size, or after so many seconds.
 _ENOUGH_BYTES, _ENOUGH_TIME = CHUNK // 4, 0.05
+_WORTH_A_FULL_READ = 32 << 10
 
 
 class CredentialsExpired(StoreUnavailable):
@@ -39,6 +41,35 @@ def web_page_error(place: str) -> StoreUnavailable:
 
 def clock_advice() -> str:
     return f"This machine's clock says {time.strftime('%Y-%m-%d %H:%M', time.gmtime())} UTC: is that right?"
+
+
+class _Response(Protocol):
+    """The body of an answer, from `http.client` or urllib3."""
+
+    def read(self, size: int, /) -> bytes: ...
+    def read1(self, size: int, /) -> bytes: ...
+    def fileno(self) -> int: ...
+    def isclosed(self) -> bool: ...
+
+
+def ready_reader(response: _Response, url: str) -> Callable[[int], bytes]:
+    """A `read1` that takes much at once if much has arrived. Over TLS, the plain one gives only 16 KiB."""
+
+    def read1(most: int) -> bytes:
+        # Half leaves room for the framing of TLS and HTTP, so that this read does not wait.
+        ready = 0 if response.isclosed() else _unread_bytes(response.fileno()) // 2
+        return response.read(min(most, ready)) if ready >= _WORTH_A_FULL_READ else response.read1(most)
+
+    return read1 if url.startswith("https:") else response.read1
+
+
+def _unread_bytes(socket: int) -> int:
+    if sys.platform == "win32":
+        return 0
+    import fcntl
+    import termios
+
+    return int.from_bytes(fcntl.ioctl(socket, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def arrivals(read1: Callable[[int], bytes], size: int | None = None) -> Iterator[bytes]:

@@ -25,6 +25,7 @@ from farm.store.backends.base import (
     arrivals,
     clock_advice,
     is_web_page,
+    ready_reader,
     web_page_error,
 )
 
@@ -184,10 +185,11 @@ def _validator(response: HTTPResponse) -> str:
 
 def _chunks(response: HTTPResponse, skip: int, size: int | None) -> Iterator[bytes]:
     """The body from `skip` on. One that ends before its stated length is a broken connection."""
-    for _ in arrivals(response.read1, skip):
+    read1 = ready_reader(response, response.url)
+    for _ in arrivals(read1, skip):
         yield b""  # of no use to the caller, but progress
     given = 0
-    for chunk in arrivals(response.read1, size):
+    for chunk in arrivals(read1, size):
         given += len(chunk)
         yield chunk
     if given != size and response.length:

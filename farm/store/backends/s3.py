@@ -20,6 +20,7 @@ from farm.store.backends.base import (
     Sent,
     StoredObject,
     arrivals,
+    ready_reader,
     web_page_error,
 )
 from farm.store.backends.s3_client import make_client
@@ -109,7 +110,7 @@ class S3Backend(Backend):
                     return
                 raise
             with answer["Body"] as response:  # urllib3's, since botocore's wrapper has no `read1`
-                yield from arrivals(response.read1)
+                yield from arrivals(ready_reader(response, self.client.meta.endpoint_url))
                 if response.length_remaining:
                     raise StoreUnavailable(f"The connection to {self.url} broke before the end of {key}.")
 
