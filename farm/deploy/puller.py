@@ -234,11 +234,12 @@ class Puller:
         rivals = [e for e in choice.ranked if e.variant == choice.ranked[0].variant and not e.stale]
         if not self.query.fastest or len({entry.sha256 for entry in rivals}) < 2:
             return
-        timed = latencies(choice.ranked, self.query.device)
+        timed = latencies(rivals, self.query.device, self.query.batch_size)
         if untimed := [f"{e.precision} for {e.target}" for e in rivals if e.sha256 not in timed]:
             self._warn(
-                f'--fastest has no latency on this kind of GPU for "{choice.model}" {", ".join(untimed)}, '
-                "so a faster engine may be passed over. On such a GPU, run:  farm verify"
+                f'--fastest has no latency on this kind of GPU for "{choice.model}" {", ".join(untimed)} '
+                "at the shapes of the others, so a faster engine may be passed over. Give them the same opt, "
+                "and on such a GPU run:  farm verify"
             )
 
     def _warn(self, message: str) -> None:

@@ -45,7 +45,8 @@ def analyze(run: SubmitRun) -> None:
         return
     for state in waiting:
         key = str(state.awaited_analysis)
-        if key not in run.analysis_listeners:
+        # An analysis that this run has made already is taken at once, by all that wait for it.
+        if state.awaited_analysis and key not in run.analysis_listeners:
             run.analysis_listeners[key] = []
             _queue(run, _task(key, state))
 
