@@ -50,7 +50,9 @@ def cause_in(log: str) -> str:
             return _short(f"{operator} node{label}: {_in_words(cause)}" if operator else _in_words(cause))
     if errors and (layer := _NO_KERNEL.search(errors[0])):
         return _short(f'TensorRT has no kernel for layer "{layer[1]}".')
-    return _short("".join((errors or lines)[:1]) or "".join(log.strip().splitlines()[-1:]))
+    # A log's heading, which names the toolchain and the command, is no cause.
+    printed = [line for line in log.strip().splitlines() if not line.startswith(("# ", "$ "))]
+    return _short("".join((errors or lines)[:1]) or "".join(printed[-1:]))
 
 
 def _thrown(log: str) -> str:

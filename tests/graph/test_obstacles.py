@@ -134,3 +134,7 @@ def test_both_bounds_of_an_inconsistent_profile_are_named():
         'The graph cannot run at its max shapes: node "/flat": reshaping failed.',
     ]
     assert inconsistent_profile("[I] Finished engine building") is None
+
+
+def test_a_log_with_only_its_heading_names_no_cause():
+    assert cause_in("# TensorRT-RTX 1.4.0.76\n$ polygraphy convert model.onnx\n") == ""
