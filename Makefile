@@ -11,7 +11,7 @@ run: .venv/run.stamp
 	$(BIN)/farm submit --models all
 
 test: lint $(TOOLS)/stamp
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'not hosts' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not cluster and not hosts' $(ARGS)
 
 # As root: a cluster of separate hosts with Ray's autoscaler, and the Dockerfiles.
 test-hosts: .venv/dev.stamp

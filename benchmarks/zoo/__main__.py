@@ -98,7 +98,8 @@ def judge(case: Case, actual: dict, precision: str) -> tuple[list[str], bool]:
     found, first = compare_case(case, actual, precision), next(iter(case.expected))
     faults = planted_faults(actual[first])
     caught = sum(bool(compare_case(case, actual | {first: fault}, precision).failure) for fault in faults)
-    largest = max(error.max_rel for error in found.errors.values())
+    # An output with NaN has no error figure.
+    largest = max((error.max_rel for error in found.errors.values()), default=np.nan)
     rms = max(row_changes(actual[name], want)[1] for name, want in case.expected.items())
     cells = [f"{largest:.2%}", f"{rms:.2%}", found.cause or "passes", f"{caught} of {len(faults)}"]
     return cells, not found.failure and caught == len(faults)

@@ -17,7 +17,7 @@ from tests.support.jobs import entries, model, statuses, write_jobs
 from tests.support.s3 import proxy_for
 from tests.support.toolchains import set_all, standin_machine
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from tests.support.cluster import eventually, ray_cluster
 from tests.support.jobs import entries, model, standin_engine, statuses, write_jobs
 from tests.support.toolchains import ROOT, set_all, standin_machine
 
-pytestmark = pytest.mark.xdist_group("fleet")
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("fleet")]
 CLUSTER_FILE = (ROOT / "cluster.yaml").read_text()
 
 
