@@ -469,17 +469,6 @@ class TimingRecord(KeyedRecord):
     engines: dict[str, EngineTiming]
 
 
-class LogRecord(Record):
-    """Where the log of a key's last build is, or with `engine` that of a check of that engine."""
-
-    key: str
-    status: str
-    log: Blob
-    precision: str = ""
-    targets: tuple[str, ...] = ()
-    engine: Digest | None = None
-
-
 R = TypeVar("R", bound=Record)
 
 

@@ -13,9 +13,10 @@ from farm.driver.references import References
 from farm.driver.runner import TaskRunner
 from farm.graph.info import Source
 from farm.planner.requirements import Node, Requirements
-from farm.records import Blob, Check, CheckRecord, Entry, LogRecord, Manifest
+from farm.records import Blob, Check, CheckRecord, Entry, Manifest
 from farm.store import layout
 from farm.store.failed_checks import stands
+from farm.store.logs import note_log
 from farm.store.task_cache import TaskCache
 from farm.util.hashing import hash_value
 from farm.util.progress import Event, Progress
@@ -148,15 +149,11 @@ class CheckResults:
             return
         entry, needs = task.entry, task.requirements
         key = record.check.key if record else check_key(task.basis, str(needs.gpu), needs.version)
-        note = LogRecord(
-            key=_log_name(entry.sha256, key),
-            status="check passed" if record and not record.failure else "check failed",
-            log=log,
-            precision=entry.precision,
-            targets=(entry.target,),
-            engine=entry.sha256,
+        status = "check passed" if record and not record.failure else "check failed"
+        name = _log_name(entry.sha256, key)
+        note_log(
+            self._cache.store, entry.model, name, status, log, entry.precision, (entry.target,), entry.sha256
         )
-        self._cache.store.backend.write(layout.log_key(entry.model, note.key), note.encode())
         self._logged.add((entry.sha256, key))
 
     def _record(self, task: CheckTask, record: CheckRecord) -> None:

@@ -1,15 +1,14 @@
 """What became of each build, and what the caller is told."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from farm.deploy.check_summary import CheckSummary, inputs_of
+from farm.driver.entries import entries_for, request_of
 from farm.graph.info import Rewrites
-from farm.planner.batch_axis import has_batch_axis
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
-from farm.records import Analysis, AnalysisRecord, EngineArtifact, Entry, InputKind, SourceRef, Tuning, Value
+from farm.records import Analysis, AnalysisRecord, EngineArtifact, Entry, InputKind, Tuning, Value
 from farm.worker.tasks import Failed, Unschedulable
 
 Status = Literal["to-build", "built", "cached", "failed", "unschedulable", "external", "skipped"]
@@ -83,10 +82,6 @@ def _listed(value: Any) -> Any:
     return [_listed(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _request(recipe: Recipe) -> dict[str, str]:
-    return {name: digest[:12] for name, digest in recipe.parts.items()}
-
-
 @dataclass(eq=False)
 class BuildState:
     """A build on its way through a submit. `entries` are the slots that its engine would fill.
@@ -135,7 +130,7 @@ class BuildState:
     def set_tuning(self, tuning: Tuning | None) -> None:
         """A tuned entry has the plain build's `request`, which is what the next job file is held against."""
         assert self.build.recipe is not None
-        changes = {"tuning": tuning, "request": _request(self.build.recipe)} if tuning else {"tuning": None}
+        changes = {"tuning": tuning, "request": request_of(self.build.recipe)} if tuning else {"tuning": None}
         self.entries = tuple(entry.model_copy(update=changes) for entry in self.entries)
 
     def take(self, candidate: "BuildState", tuning: Tuning | None) -> None:
@@ -157,39 +152,9 @@ class BuildState:
 
     def fill(self, engine: EngineArtifact, recipe: Recipe, status: Status) -> None:
         """Take an engine and the recipe that gave it, which may cover more GPUs than were asked for."""
-        self.status, self.entries = status, tuple(self._entries(engine, recipe))
+        self.status, self.entries = status, entries_for(self.build, engine, recipe)
         # Where the analysis chose the types, the engine's own is the true one.
         self.set_analysis(engine.analysis if recipe.analysis else self.analysis or engine.analysis)
-
-    def _entries(self, engine: EngineArtifact, recipe: Recipe) -> Iterator[Entry]:
-        model, version = self.build.model, self.build.requirements.version
-        for name, written in dict.fromkeys(
-            (target.config.name, target.written) for target in self.build.targets
-        ):
-            ccs = tuple(
-                target.cc for target in self.build.targets if target.cc and target.config.name == name
-            )
-            yield Entry(
-                **{**dict(engine), "command": recipe.command()},
-                model=model.name,
-                precision=model.precision,
-                variant=model.variant,
-                target=name,
-                target_version=written,
-                rank=model.rank,
-                key=recipe.key(version),
-                source=SourceRef(
-                    address=model.source.address, revision=model.source.revision, sha256=model.source.sha256
-                ),
-                request=_request(recipe),
-                files=(*model.plugins[name].shipped, *model.files),
-                batch_axis=has_batch_axis(model.source.info, model.shapes),
-                verify=model.verify,
-                target_cc=ccs,
-                unchecked=ccs,
-                weights=model.source.info.weights,
-                metadata=model.metadata,
-            )
 
     def report(self) -> BuildReport:
         build, entry = self.build, next(iter(self.released or self.entries), None)

@@ -5,10 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 
 from farm.errors import IntegrityError
-from farm.records import Blob, LogRecord, Value
+from farm.records import Blob, Digest, Record, Value
 from farm.store import layout
 from farm.store.backends.base import ObjectInfo
 from farm.store.store import Store
+
+
+class LogRecord(Record):
+    """Where the log of a key's last build is, or with `engine` that of a check of that engine."""
+
+    key: str
+    status: str
+    log: Blob
+    precision: str = ""
+    targets: tuple[str, ...] = ()
+    engine: Digest | None = None
 
 
 class BuildLog(Value):
@@ -26,6 +37,21 @@ class BuildLog(Value):
     @property
     def failed(self) -> bool:
         return self.status in ("failed", "check failed")
+
+
+def note_log(
+    store: Store,
+    model: str,
+    key: str,
+    status: str,
+    log: Blob,
+    precision: str,
+    targets: tuple[str, ...],
+    engine: str | None = None,
+) -> None:
+    """Record where the log that a worker uploaded is, so that `farm logs` finds it."""
+    record = LogRecord(key=key, status=status, log=log, precision=precision, targets=targets, engine=engine)
+    store.backend.write(layout.log_key(model, key), record.encode())
 
 
 def named(info: ObjectInfo) -> tuple[str, str]:

@@ -10,7 +10,6 @@ from farm.records import (
     BuildRecord,
     CheckRecord,
     Entry,
-    LogRecord,
     Manifest,
     Record,
     ReferenceRecord,
@@ -19,6 +18,7 @@ from farm.records import (
 )
 from farm.store import layout
 from farm.store.backends.base import ObjectInfo
+from farm.store.logs import LogRecord
 from farm.store.store import Store
 
 CACHES: dict[str, type[Record]] = {

@@ -8,8 +8,9 @@ import pytest
 import farm
 from farm.compat.failures import narrowed
 from farm.errors import BadInput, IntegrityError
-from farm.records import Check, CheckRecord, Latency, LogRecord
+from farm.records import Check, CheckRecord, Latency
 from farm.store import layout
+from farm.store.logs import LogRecord
 from farm.store.store import open_store
 from tests.support.cli import farm_cli
 from tests.support.faults import interrupted

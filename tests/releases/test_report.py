@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.records import Check, Deviation, Latency, LogRecord
+from farm.records import Check, Deviation, Latency
 from farm.store import layout
+from farm.store.logs import LogRecord
 from tests.support.cli import farm_cli
 from tests.support.releases import make_entry, publish
 

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.records import LogRecord, Manifest, Step, decode
+from farm.records import Manifest, Step, decode
 from farm.store import layout
 from farm.store.channels import read_channel
+from farm.store.logs import LogRecord
 from farm.store.signing import load_keys
 from farm.util.hashing import canonical
 from tests.support.cli import farm_cli

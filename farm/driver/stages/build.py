@@ -8,9 +8,9 @@ from farm.driver.results import BuildState
 from farm.driver.run import SubmitRun
 from farm.driver.stages.analyze import after_analysis
 from farm.driver.stages.check import prepare_reference, queue_checks
-from farm.records import BuildRecord, CheckRecord, LogRecord
+from farm.records import BuildRecord, CheckRecord
 from farm.scheduler.autoscaling import no_node_for
-from farm.store import layout
+from farm.store.logs import note_log
 from farm.util.progress import Event
 from farm.util.text import format_size
 from farm.worker.build import BuildTask
@@ -103,14 +103,16 @@ def _file(
     """Note where the build's log is, and fetch the checks that the same engine has had before."""
     if not isinstance(result, Unschedulable) and result.log:
         for build in (state.build for state in states):
-            note = LogRecord(
-                key=key,
-                status="built" if isinstance(result, Completed) else "failed",
-                log=result.log,
-                precision=build.model.precision,
-                targets=build.target_names,
+            status = "built" if isinstance(result, Completed) else "failed"
+            note_log(
+                run.store,
+                build.model.name,
+                key,
+                status,
+                result.log,
+                build.model.precision,
+                build.target_names,
             )
-            run.store.backend.write(layout.log_key(build.model.name, key), note.encode())
     return (
         run.checks.fetch({result.record.engine.sha256}, run.published)
         if isinstance(result, Completed)

@@ -13,7 +13,6 @@ from farm.records import (
     AnalysisRecord,
     BuildRecord,
     CheckRecord,
-    LogRecord,
     Record,
     ReferenceRecord,
     Step,
@@ -24,6 +23,7 @@ from farm.store.backends.base import ObjectInfo
 from farm.store.channels import Head, channel_names, read_step, steps_from
 from farm.store.layout import blob_key
 from farm.store.leases import Lease
+from farm.store.logs import LogRecord
 from farm.store.pins import read_pins
 from farm.store.reachability import CACHES, digest_of, named_blobs, possible_keys, stored_blobs
 from farm.store.store import Store

@@ -18,7 +18,6 @@ from farm.records import (
     Check,
     CheckRecord,
     EngineArtifact,
-    LogRecord,
     Part,
     SideFile,
     Verification,
@@ -26,6 +25,7 @@ from farm.records import (
 from farm.store import layout
 from farm.store.backends.folder import FolderBackend
 from farm.store.leases import writing
+from farm.store.logs import LogRecord
 from farm.store.signing import load_keys
 from farm.store.store import open_store
 from farm.util.hashing import hash_bytes

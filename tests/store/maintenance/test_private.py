@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.records import AnalysisRecord, LogRecord, ReferenceRecord, SourceRef, Verification
+from farm.records import AnalysisRecord, ReferenceRecord, SourceRef, Verification
 from farm.store import layout
+from farm.store.logs import LogRecord
 from farm.store.store import open_store
 from farm.util.hashing import hash_bytes
 from tests.store.maintenance.test_maintenance import age, build

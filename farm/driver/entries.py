@@ -1,0 +1,40 @@
+"""The entries that a build's engine would have in a manifest."""
+
+from farm.planner.batch_axis import has_batch_axis
+from farm.planner.plan import Build
+from farm.planner.recipe import Recipe
+from farm.records import EngineArtifact, Entry, SourceRef
+
+
+def request_of(recipe: Recipe) -> dict[str, str]:
+    return {name: digest[:12] for name, digest in recipe.parts.items()}
+
+
+def entries_for(build: Build, engine: EngineArtifact, recipe: Recipe) -> tuple[Entry, ...]:
+    """One for each target. `recipe` gave the engine, and may cover more GPUs than the build asks for."""
+    model, source = build.model, build.model.source
+
+    def entry(target: str, written: str) -> Entry:
+        ccs = tuple(each.cc for each in build.targets if each.cc and each.config.name == target)
+        return Entry(
+            **{**dict(engine), "command": recipe.command()},
+            model=model.name,
+            precision=model.precision,
+            variant=model.variant,
+            target=target,
+            target_version=written,
+            rank=model.rank,
+            key=recipe.key(build.requirements.version),
+            source=SourceRef(address=source.address, revision=source.revision, sha256=source.sha256),
+            request=request_of(recipe),
+            files=(*model.plugins[target].shipped, *model.files),
+            batch_axis=has_batch_axis(source.info, model.shapes),
+            verify=model.verify,
+            target_cc=ccs,
+            unchecked=ccs,
+            weights=source.info.weights,
+            metadata=model.metadata,
+        )
+
+    slots = dict.fromkeys((each.config.name, each.written) for each in build.targets)
+    return tuple(entry(*slot) for slot in slots)
