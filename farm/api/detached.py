@@ -71,31 +71,31 @@ def hand_over(options: SubmitOptions) -> SubmitResult:
             share(source, store, options.progress)
         blob = store.put_bytes(TypeAdapter(ResolvedSubmit).dump_json(resolved, exclude_defaults=True))
     name = f"farm-{uuid.uuid4().hex[:10]}"
-    parcel = {
+    request = {
         "store": store.url,
         "submit": blob.sha256,
         "settings": store_settings(),
         "farm": farm.__version__,
     }
-    server.start(name, shlex.join(["python", "-m", "farm.cli.job", json.dumps(parcel)]))
+    server.start(name, shlex.join(["python", "-m", "farm.cli.job", json.dumps(request)]))
     write_atomic(
         cache_root() / "last-job.json", json.dumps({"job": name, "address": options.address}).encode()
     )
     return SubmitResult(channel=options.channel, job=name)
 
 
-def carry_out(parcel: dict[str, Any], progress: Progress) -> SubmitResult:
+def carry_out(request: dict[str, Any], progress: Progress) -> SubmitResult:
     """The job itself, on the cluster's head node."""
-    if parcel["farm"] != farm.__version__:
-        raise BadInput(f"The cluster has trt-farm {farm.__version__}, and the submitter {parcel['farm']}.")
-    settings = RunSettings(parcel["store"], store_settings=parcel["settings"])
+    if request["farm"] != farm.__version__:
+        raise BadInput(f"The cluster has trt-farm {farm.__version__}, and the submitter {request['farm']}.")
+    settings = RunSettings(request["store"], store_settings=request["settings"])
     settings.adopt_store_settings()
     store = open_store(settings.store)
-    if store.backend.stat(layout.blob_key(parcel["submit"])) is None:
+    if store.backend.stat(layout.blob_key(request["submit"])) is None:
         raise BadInput(
             f"The cluster does not share the store {store.url}. Use a bucket: --store s3://bucket/prefix"
         )
-    resolved = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(parcel["submit"]))
+    resolved = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(request["submit"]))
     settings = replace(settings, options=resolved.options)
     with (
         settings.driving(store) as opened,

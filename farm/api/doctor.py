@@ -123,14 +123,14 @@ def _cluster(address: str | None, store: PathLike | None) -> Iterator[Finding]:
     require("build", "psutil")
     from farm.cluster.pool import RayPool
 
-    with _witnessed(store) as settings, closing(RayPool(settings, address, lambda event: None)) as pool:
+    with _with_lease(store) as settings, closing(RayPool(settings, address, lambda event: None)) as pool:
         pool.await_probes()
         for status in sorted(pool.statuses(), key=lambda status: status.node.name):
             yield from _node(status, settings)
 
 
 @contextmanager
-def _witnessed(address: PathLike | None) -> Iterator["RunSettings"]:
+def _with_lease(address: PathLike | None) -> Iterator["RunSettings"]:
     """Settings with which nodes try the store, if this machine can put a file there for them to find."""
     from farm.driver.pools import store_settings
     from farm.worker.settings import RunSettings
@@ -143,7 +143,7 @@ def _witnessed(address: PathLike | None) -> Iterator["RunSettings"]:
                 backend.write(key, b"")
                 stack.callback(backend.delete, key)
                 settings = RunSettings(
-                    backend.url, witness=key, store_settings=store_settings(), diagnose=True
+                    backend.url, lease_key=key, store_settings=store_settings(), diagnose=True
                 )
         yield settings
 
@@ -161,7 +161,7 @@ def _node(status: "NodeStatus", settings: "RunSettings") -> Iterator[Finding]:
         state: Literal["problem", "note"] = "problem" if node.cpus or node.gpus else "note"
         remedy = f"Check the network and the credentials of {node.name}. A folder must be mounted there."
         yield Finding("store", state, f"{node.name} cannot use it: {status.store_problem}", remedy)
-    elif not settings.witness:
+    elif not settings.lease_key:
         remedy = "Give a --store that exists, and that this machine can write."
         yield Finding("store", "note", f"it was not tried from {node.name}", remedy)
     elif node.toolchains or not node.problems:

@@ -96,7 +96,7 @@ def verify(
         writing(opened, progress) as lease,
         closing(Pools(settings, address, progress, on_device=True)) as pools,
     ):
-        pools.witness(lease.key)
+        pools.require_shared_store(lease.key)
         pool = pools.pool
         release = read_channel(opened, channel)
         if release is None:

@@ -29,8 +29,8 @@ from farm.cluster.protocol import (
     ClusterView,
     Command,
     Ended,
-    Heard,
     Joined,
+    Relayed,
     Report,
     to_line,
 )
@@ -68,7 +68,7 @@ class Gateway:
 
     def probe(self, needs: list[Requirements]) -> None:
         self._registry = self._registry or NodeRegistry(
-            self._ray, self._settings, lambda event: self._reports.append(Heard(None, event)), self._wake
+            self._ray, self._settings, lambda event: self._reports.append(Relayed(None, event)), self._wake
         )
         self._registry.expect(needs)
 
@@ -82,7 +82,7 @@ class Gateway:
             self._view = view
             self._reports.append(view)
         reports, self._reports = self._reports, []
-        return [*reports, *(Heard(worker, message) for worker, message in self._actors.messages())]
+        return [*reports, *(Relayed(worker, message) for worker, message in self._actors.messages())]
 
     def shut_down(self) -> None:
         self._actors.close()

@@ -96,9 +96,9 @@ class ProcessLink(Link):
 
     def _watch(self) -> None:
         """Seconds are counted, not read from a clock, so that a suspended driver blames nobody."""
-        heard, silent = self._next, 0
+        seen, silent = self._next, 0
         while not self._ended.wait(1):
-            heard, silent = self._next, silent + 1 if heard == self._next else 0
+            seen, silent = self._next, silent + 1 if seen == self._next else 0
             doubt = None if self._joined.is_set() else self._doubt
             if silent >= (_DOUBTFUL_JOIN if doubt else _CHILD_SILENCE):
                 self._tell(
@@ -150,7 +150,7 @@ class JobLink(Link):
         self._server, self._head = JobServer(dashboard), head
         self._name = f"farm-gateway-{uuid.uuid4().hex[:12]}"
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._heard, self._started = time.monotonic(), threading.Event()
+        self._last_call, self._started = time.monotonic(), threading.Event()
         self._in_background(self._listen)
         self._in_background(self._upload)
 
@@ -173,7 +173,7 @@ class JobLink(Link):
         while not self._ended.is_set():
             with suppress(Transient):
                 self._follow()
-            if time.monotonic() - self._heard > (
+            if time.monotonic() - self._last_call > (
                 _HEAD_SILENCE if self._joined.is_set() else _JOB_STARTS_WITHIN
             ):
                 raise FarmError(
@@ -207,7 +207,7 @@ class JobLink(Link):
     def _read_log(self, lines: Iterable[bytes]) -> None:
         for line in lines:
             if self._read(line):
-                self._heard = time.monotonic()
+                self._last_call = time.monotonic()
             if self._ended.is_set():
                 return
 

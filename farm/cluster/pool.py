@@ -11,7 +11,7 @@ from farm.builder.toolchain import Toolchain
 from farm.cluster import labels, local_head
 from farm.cluster.autoscaler import Bundle
 from farm.cluster.links import Link, ProcessLink, connect
-from farm.cluster.protocol import ClusterView, Ended, Heard, NodeStatus
+from farm.cluster.protocol import ClusterView, Ended, NodeStatus, Relayed
 from farm.errors import BadInput, FarmError
 from farm.planner.requirements import Node, Requirements
 from farm.scheduler.pool import LEAST_WAIT, TICK, LocalPool, Pool
@@ -32,7 +32,7 @@ class _ActorPool(Pool):
         self._progress, self._view = progress, ClusterView()
         self._link: Link | None = None
         self._configured: RunSettings | None = None
-        self._heard: list[tuple[int, Message]] = []
+        self._inbox: list[tuple[int, Message]] = []
         self._failure: FarmError | None = None
 
     def _connect(self) -> Link:
@@ -60,18 +60,18 @@ class _ActorPool(Pool):
                 raise self._failure
             if isinstance(report, ClusterView):
                 self._view = report
-            elif isinstance(report, Heard) and report.worker is not None:
-                self._heard.append((report.worker, report.message))
-            elif isinstance(report, Heard) and isinstance(report.message, Event):
+            elif isinstance(report, Relayed) and report.worker is not None:
+                self._inbox.append((report.worker, report.message))
+            elif isinstance(report, Relayed) and isinstance(report.message, Event):
                 self._progress(report.message)
 
     def start(self, worker: int, task: AnyTask, toolchain: Toolchain | None, memory: int) -> None:
         self._send("start", worker, task, toolchain, memory)
 
     def messages(self, timeout: float) -> list[tuple[int, Message]]:
-        self._receive(0 if self._heard else timeout)
-        heard, self._heard = self._heard, []
-        return heard
+        self._receive(0 if self._inbox else timeout)
+        messages, self._inbox = self._inbox, []
+        return messages
 
     def release(self, worker: int) -> None:
         self._send("release", worker)

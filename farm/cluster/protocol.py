@@ -60,7 +60,7 @@ class Joined:
 
 
 @dataclass(frozen=True)
-class Heard:
+class Relayed:
     """A message from the worker of this number, or an event of the gateway's own."""
 
     worker: int | None
@@ -75,7 +75,7 @@ class Ended:
     bad_input: bool = False
 
 
-Report = Joined | ClusterView | Heard | Ended
+Report = Joined | ClusterView | Relayed | Ended
 _CLASSES = (*get_args(Report), *get_args(Message), NodeStatus, Node, Gpu, Toolchain)
 
 

@@ -14,7 +14,7 @@ from farm.util.progress import Event
 from farm.util.text import format_size
 from farm.worker.settings import RunSettings
 from farm.worker.tasks import AnyTask, Unschedulable
-from farm.worker.worker import Done, Freed, Lost, Message, Stranded
+from farm.worker.worker import Done, Freed, Lost, Message, StoreUnreachable
 
 # Smaller builds are not worth a placement group; the queue still counts their memory.
 _RESERVE_FROM = 2 << 30
@@ -113,7 +113,7 @@ class ActorSet:
             return self._lose(actor, f"Its actor or its node was lost.{detail}")
         actor.ready = True
         self._poll(actor)
-        ended = {message.task for message in messages if isinstance(message, Freed | Done | Stranded)}
+        ended = {message.task for message in messages if isinstance(message, Freed | Done | StoreUnreachable)}
         if actor.reservation and actor.reservation[0] in ended:
             self._unreserve(actor)
         return messages

@@ -69,7 +69,7 @@ def run_submit(
     """The workers are stopped before the lease ends, as they write under it."""
     channel = resolved.options.channel
     with writing(store, progress) as lease, closing(pools):
-        pools.witness(lease.key)
+        pools.require_shared_store(lease.key)
         release = read_channel(store, channel)
         require_writable(release, channel, keys)
         return _through(SUBMIT_STAGES, SubmitRun(resolved, store, keys, pools, progress, release, lease))

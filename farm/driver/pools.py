@@ -54,9 +54,9 @@ class Pools:
 
             self.pool = RayPool(settings, address, progress)
 
-    def witness(self, key: str) -> None:
+    def require_shared_store(self, key: str) -> None:
         """Name an object that every node must see, to show that it has the same store."""
-        self.pool.settings = replace(self.pool.settings, witness=key)
+        self.pool.settings = replace(self.pool.settings, lease_key=key)
 
     def share(self, source: Source, store: Store) -> None:
         """Put a local graph into the store, if a task for it goes to another machine."""

@@ -12,7 +12,7 @@ from farm.records import TaskRecord
 from farm.scheduler.background import BackgroundWrites
 from farm.scheduler.scheduler import Scheduler
 from farm.store.task_cache import TaskCache
-from farm.worker.outbox import Outbox, Parcel
+from farm.worker.outbox import Outbox, PendingResult
 from farm.worker.tasks import AnyTask, Completed, Result, Task
 
 R = TypeVar("R", bound=TaskRecord)
@@ -53,8 +53,8 @@ class TaskRunner:
             return
         if not keep:
             self._scheduler.add(task, partial(self._tell, task))
-        elif parcel := self._unwritten(task):
-            self._write(task, again, parcel.result, parcel)
+        elif pending := self._unwritten(task):
+            self._write(task, again, pending.result, pending)
         else:
             self._scheduler.add(task, partial(self._keep, task, again))
 
@@ -75,32 +75,34 @@ class TaskRunner:
     def _outbox(self) -> Outbox:
         return Outbox(self._scheduler.settings, driver=True)
 
-    def _unwritten(self, task: AnyTask) -> Parcel | None:
+    def _unwritten(self, task: AnyTask) -> PendingResult | None:
         """The task's record, if an earlier run here got it and could not write it."""
-        parcel = self._outbox.take(task, self._cache.store)
-        if parcel and self._cache.store.missing(parcel.result.record.needs()):
-            parcel.release(keep=False)
+        pending = self._outbox.take(task, self._cache.store)
+        if pending and self._cache.store.missing(pending.result.record.needs()):
+            pending.release(keep=False)
             return None
-        return parcel
+        return pending
 
     def _keep(self, task: AnyTask, again: bool, result: Result[Any]) -> None:
         if not isinstance(result, Completed):
             self._tell(task, result)
             return
-        parcel = None
+        pending = None
         with suppress(OSError):
-            parcel = self._outbox.put(task.key, result)
-        self._write(task, again, result, parcel)
+            pending = self._outbox.put(task.key, result)
+        self._write(task, again, result, pending)
 
-    def _write(self, task: AnyTask, again: bool, result: Completed[Any], parcel: Parcel | None) -> None:
+    def _write(
+        self, task: AnyTask, again: bool, result: Completed[Any], pending: PendingResult | None
+    ) -> None:
         def write() -> Result[Any]:
             record = None
             try:
                 record = self._cache.put(task.place(result.record), result.record, replace=again)
                 return replace(result, record=record)
             finally:
-                if parcel:
-                    parcel.release(keep=record is None)
+                if pending:
+                    pending.release(keep=record is None)
 
         self.background.add(write, partial(self._tell, task))
 

@@ -6,7 +6,7 @@ from farm.scheduler.background import BackgroundWrites
 from farm.util.progress import Event, Progress
 from farm.worker.settings import RunSettings
 from farm.worker.tasks import AnyTask
-from farm.worker.worker import Stranded
+from farm.worker.worker import StoreUnreachable
 
 KEPT = "The finished engine is kept on its node, and the same command will only upload it."
 
@@ -21,7 +21,7 @@ class StoreWatch:
     def __init__(self, settings: RunSettings, progress: Progress) -> None:
         self._settings, self._progress = settings, progress
         self._trial = BackgroundWrites()
-        self._stranded: list[tuple[Node, AnyTask, Stranded]] = []
+        self._held: list[tuple[Node, AnyTask, StoreUnreachable]] = []
         self._cause: StoreUnavailable | None = None
         self.cut_off: dict[str, str] = {}
         self.kept: set[str] = set()
@@ -34,8 +34,8 @@ class StoreWatch:
     def holds_work(self) -> bool:
         return self.is_down or self._trial.pending
 
-    def stranded(self, node: Node, task: AnyTask, message: Stranded) -> None:
-        self._stranded.append((node, task, message))
+    def unreachable_from(self, node: Node, task: AnyTask, message: StoreUnreachable) -> None:
+        self._held.append((node, task, message))
         if message.kept:
             self.kept.add(task.key)
         if not self.holds_work and node.id not in self.cut_off:
@@ -54,17 +54,17 @@ class StoreWatch:
         try:
             self._trial.collect(0)
         except FarmError:
-            self.give_up(StoreUnavailable(self._stranded[0][2].cause))
+            self.give_up(StoreUnavailable(self._held[0][2].cause))
         if self.holds_work:
             return []
-        stranded, self._stranded = self._stranded, []
-        for node, _, message in stranded:
+        held, self._held = self._held, []
+        for node, _, message in held:
             if node.id not in self.cut_off:
                 self.cut_off[node.id] = message.cause
                 self._progress(
                     Event("warning", f"Node {node.name} is left out: {message.cause.splitlines()[0]}")
                 )
-        return [task for _, task, _ in stranded]
+        return [task for _, task, _ in held]
 
     def error(self) -> StoreUnavailable:
         return StoreUnavailable(

@@ -18,7 +18,7 @@ from farm.scheduler.queue import TaskQueue
 from farm.system.cuda import Gpu
 from farm.util.progress import Event, Progress
 from farm.worker.tasks import AnyTask, Failed, Result, Unschedulable
-from farm.worker.worker import Done, Freed, Lost, Message, Ready, Spent, Stranded
+from farm.worker.worker import Done, Freed, Lost, Message, Ready, StoreUnreachable, Stuck
 
 ATTEMPTS = 3
 # How long an interrupted run waits for the records of its finished builds.
@@ -42,7 +42,7 @@ class _WorkerState:
     working: str | None = None
     tasks: dict[str, AnyTask] = field(default_factory=dict)
     last_graph: str = ""
-    spent: bool = False
+    stuck: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Scheduler:
         self._attempts: Counter[str] = Counter()
         self._workers: dict[int, _WorkerState] = {}
         self._numbers = count()
-        self._heard: deque[tuple[int, Message]] = deque()
+        self._inbox: deque[tuple[int, Message]] = deque()
         self.background = BackgroundWrites()
         self.node_waits = NodeWaits(pool, wait, progress)
         self.settings = pool.settings
@@ -110,7 +110,7 @@ class Scheduler:
         alive, probed_again = {node.id for node in nodes}, self._pool.arriving()
         for number, worker in list(self._workers.items()):
             if worker.node.id not in alive and worker.node.name not in probed_again:
-                self._hear(number, Lost("Its node left the cluster."))
+                self._handle(number, Lost("Its node left the cluster."))
         for task in self._store.to_run_elsewhere():
             self._queue.add(self._tasks[task.key])
         if self._store.holds_work:
@@ -118,11 +118,11 @@ class Scheduler:
             self._pool.ask_for({})
         else:
             self._hand_out(nodes)
-        self._heard.extend(self._pool.messages(TICK) if self._is_busy() else ())
-        while self._heard:
-            number, message = self._heard.popleft()
+        self._inbox.extend(self._pool.messages(TICK) if self._is_busy() else ())
+        while self._inbox:
+            number, message = self._inbox.popleft()
             if number in self._workers:
-                self._hear(number, message)
+                self._handle(number, message)
         self.background.collect(0 if self._is_busy() else TICK)
 
     def _hand_out(self, nodes: list[Node]) -> None:
@@ -168,7 +168,7 @@ class Scheduler:
     def _assign(self, usable: set[str]) -> None:
         for number, worker in self._workers.items():
             # One task may upload while the next builds; more would only fill the disk.
-            free = worker.ready and not worker.spent and worker.working is None and len(worker.tasks) < 2
+            free = worker.ready and not worker.stuck and worker.working is None and len(worker.tasks) < 2
             free = free and worker.node.id in usable
             if free and (task := self._queue.take(worker.node, worker.gpu, worker.last_graph)):
                 self._attempts[task.key] += 1
@@ -230,12 +230,12 @@ class Scheduler:
         waiting = self._queue.waiting()
         for number, worker in list(self._workers.items()):
             # A pending write may bring a task, and is over long before another worker could open.
-            if worker.tasks or (not worker.spent and (self.background.pending or self._added)):
+            if worker.tasks or (not worker.stuck and (self.background.pending or self._added)):
                 continue
             wanted = (
                 self._could_take(requirements, worker.node, worker.with_gpu) for requirements in waiting
             )
-            if worker.spent or worker.node.id not in usable or not any(wanted):
+            if worker.stuck or worker.node.id not in usable or not any(wanted):
                 self._pool.release(number)
                 del self._workers[number]
 
@@ -251,7 +251,7 @@ class Scheduler:
         for worker in self._workers.values():
             if not worker.ready and now - worker.opened < _OPENS_WITHIN:
                 claim(worker.node, worker.with_gpu)
-            elif worker.ready and not worker.spent and worker.working is None:
+            elif worker.ready and not worker.stuck and worker.working is None:
                 unmet.subtract(
                     [each for each in +unmet if self._queue.fits(each, worker.node, worker.gpu)][:1]
                 )
@@ -281,7 +281,7 @@ class Scheduler:
             for worker in self._workers.values()
         )
 
-    def _hear(self, number: int, message: Message) -> None:
+    def _handle(self, number: int, message: Message) -> None:
         worker = self._workers[number]
         if isinstance(message, Event):
             self._progress(message)
@@ -292,12 +292,12 @@ class Scheduler:
             self._free(worker, message.task)
         elif isinstance(message, Done):
             self._end(worker, message.task, message.result)
-        elif isinstance(message, Stranded):
+        elif isinstance(message, StoreUnreachable):
             self._free(worker, message.task)
             self._attempts[message.task] -= 1
-            self._store.stranded(worker.node, worker.tasks.pop(message.task), message)
-        elif isinstance(message, Spent):
-            worker.spent = True
+            self._store.unreachable_from(worker.node, worker.tasks.pop(message.task), message)
+        elif isinstance(message, Stuck):
+            worker.stuck = True
         else:
             if not worker.ready:
                 self._broken.setdefault((worker.node.id, worker.with_gpu), []).append(message.cause)

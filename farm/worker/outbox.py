@@ -28,7 +28,7 @@ _RESULT = "result.json"
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PendingResult:
     """The result of one task and the files that it names, held by this process until `release`."""
 
     folder: Path
@@ -58,7 +58,7 @@ def _count(done: list[int], upload: Upload, progress: Progress, count: int) -> N
 
 
 class Outbox:
-    """This machine's parcels for one store.
+    """This machine's pending results for one store.
 
     A worker's hold engines, and the `driver`'s hold records that it has yet to write. A signing run has an
     outbox of its own, as it must not sign what was built with the unsigned timing caches. So has a
@@ -74,47 +74,49 @@ class Outbox:
     def keys(self) -> tuple[str, ...]:
         return tuple(unquote(path.parent.stem) for path in self._folder.glob(f"*/{_RESULT}"))
 
-    def put(self, key: str, result: Completed[Any], uploads: Iterable[Upload] = ()) -> Parcel:
+    def put(self, key: str, result: Completed[Any], uploads: Iterable[Upload] = ()) -> PendingResult:
         """The files are moved here."""
         folder = self._folder / f"{quote(key, safe='')}.{uuid.uuid4().hex[:8]}"
         folder.mkdir(parents=True, mode=0o700)
         moved: list[Upload] = []
-        parcel = Parcel(folder, _claimed(folder), result, moved)
+        pending = PendingResult(folder, _claimed(folder), result, moved)
         try:
             for number, upload in enumerate(uploads):
                 shutil.move(upload.path, folder / str(number))
                 moved.append(replace(upload, path=str(number)))
             write_atomic(folder / _RESULT, encoding.encode([result, moved]).encode())
         except BaseException:
-            parcel.release(keep=False)
+            pending.release(keep=False)
             raise
-        return parcel
+        return pending
 
-    def take(self, task: AnyTask, store: Store) -> Parcel | None:
-        """A whole parcel for this task that nobody holds. One that a later record has outdated is dropped."""
-        parcel = self._whole(task.key)
-        if parcel is None:
+    def take(self, task: AnyTask, store: Store) -> PendingResult | None:
+        """A whole result for this task that nobody holds. One older than the stored record is dropped."""
+        pending = self._whole(task.key)
+        if pending is None:
             return None
         try:
-            record = store.backend.stat(task.place(parcel.result.record))
+            record = store.backend.stat(task.place(pending.result.record))
         except BaseException:
-            parcel.release(keep=True)
+            pending.release(keep=True)
             raise
-        if record and record.modified > (parcel.folder / _RESULT).stat().st_mtime:
-            parcel.release(keep=False)
+        if record and record.modified > (pending.folder / _RESULT).stat().st_mtime:
+            pending.release(keep=False)
             return None
-        return parcel
+        return pending
 
-    def _whole(self, key: str) -> Parcel | None:
+    def _whole(self, key: str) -> PendingResult | None:
         for path in self._folder.glob(f"{quote(key, safe='')}.*/{_RESULT}"):
             try:
                 lock = _claimed(path.parent)
             except OSError:
                 continue
             with suppress(OSError, ValueError, KeyError, TypeError):
-                parcel = Parcel(path.parent, lock, *encoding.decode(path.read_text(), (Completed, Upload)))
-                if all(_is_whole(path.parent / upload.path, upload.blob) for upload in parcel.uploads):
-                    return parcel
+                pending = PendingResult(
+                    path.parent, lock, *encoding.decode(path.read_text(), (Completed, Upload))
+                )
+                if all(_is_whole(path.parent / upload.path, upload.blob) for upload in pending.uploads):
+                    return pending
             lock.release()
             shutil.rmtree(path.parent, ignore_errors=True)
         return None

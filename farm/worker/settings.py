@@ -20,14 +20,14 @@ _SECRET_WORDS = ("TOKEN", "SECRET", "PASSWORD")
 class RunSettings:
     """The store, options and secrets of one run, as they go from its driver to its workers.
 
-    `witness` is an object that the driver wrote, by which a node can tell that it sees the same
+    `lease_key` is an object that the driver wrote, by which a node can tell that it sees the same
     store. `store_settings` are the driver's S3 endpoint and region, for nodes that have none, and
     `patience` is how long it waits out an outage. To `diagnose` them, nodes also try a write.
     """
 
     store: str
     options: RunOptions = field(default_factory=RunOptions)
-    witness: str | None = None
+    lease_key: str | None = None
     store_settings: Mapping[str, str] = field(default_factory=dict)
     patience: str | None = field(default_factory=lambda: os.environ.get(PATIENCE))
     diagnose: bool = False
@@ -49,12 +49,12 @@ class RunSettings:
 
     def try_store(self, *, patient: bool = False) -> None:
         """Raise unless this machine reaches the run's store. Only a `patient` try takes more than seconds."""
-        if not self.witness:
+        if not self.lease_key:
             return
         backend = self.open_store().backend if patient else open_backend(self.store)
 
         def reach() -> None:
-            if backend.stat(str(self.witness)) is None:
+            if backend.stat(str(self.lease_key)) is None:
                 raise BadInput("it has another store at that address")
             if self.diagnose:
                 key = f"{layout.PROBES}{uuid.uuid4().hex}"

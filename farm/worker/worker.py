@@ -22,7 +22,7 @@ from farm.store.store import describe_file
 from farm.system.cuda import Gpu
 from farm.util.files import cache_root
 from farm.util.progress import Event, Progress
-from farm.worker.outbox import Outbox, Parcel
+from farm.worker.outbox import Outbox, PendingResult
 from farm.worker.settings import RunSettings
 from farm.worker.task_context import TaskContext, Upload
 from farm.worker.tasks import AnyTask, Completed, Failed, Result
@@ -62,7 +62,7 @@ class Lost:
 
 
 @dataclass(frozen=True)
-class Stranded:
+class StoreUnreachable:
     """A worker's word that it has given up on the store for this task, whose result it may have `kept`."""
 
     task: str
@@ -71,11 +71,11 @@ class Stranded:
 
 
 @dataclass(frozen=True)
-class Spent:
+class Stuck:
     """A worker's word that a task has overrun and cannot be stopped, so that it must be replaced."""
 
 
-Message = Ready | Freed | Done | Stranded | Spent | Lost | Event
+Message = Ready | Freed | Done | StoreUnreachable | Stuck | Lost | Event
 
 
 class Worker:
@@ -123,7 +123,7 @@ class Worker:
 
         def expire() -> None:
             if answered.acquire(blocking=False):
-                self._send(Spent())
+                self._send(Stuck())
                 self._send(Done(task.key, self._failure(late, folder)))
 
         timer = threading.Timer(min(limit, threading.TIMEOUT_MAX), expire)
@@ -138,26 +138,28 @@ class Worker:
     def _attempt(
         self, task: AnyTask, toolchain: Toolchain | None, folder: Path, progress: Progress
     ) -> Message:
-        parcel, keep = None, False
+        pending, keep = None, False
         try:
             folder.mkdir()
-            if parcel := self._outbox.take(task, self._store):
+            if pending := self._outbox.take(task, self._store):
                 progress(Event("note", f"{task.name}: kept from an earlier submit, so it is only uploaded."))
                 self._send(Freed(task.key))
-            parcel = parcel or self._run(task, toolchain, folder, progress)
-            parcel.send(self._store, progress)
-            return Done(task.key, parcel.result)
+            pending = pending or self._run(task, toolchain, folder, progress)
+            pending.send(self._store, progress)
+            return Done(task.key, pending.result)
         except StoreUnavailable as error:
             keep = True
-            return Stranded(task.key, self._settings.redacted(str(error)), kept=parcel is not None)
+            return StoreUnreachable(task.key, self._settings.redacted(str(error)), kept=pending is not None)
         except Exception as error:
             keep = isinstance(error, TimedOut)
             return Done(task.key, self._failure(error, folder))
         finally:
-            if parcel:
-                parcel.release(keep=keep)
+            if pending:
+                pending.release(keep=keep)
 
-    def _run(self, task: AnyTask, toolchain: Toolchain | None, folder: Path, progress: Progress) -> Parcel:
+    def _run(
+        self, task: AnyTask, toolchain: Toolchain | None, folder: Path, progress: Progress
+    ) -> PendingResult:
         started, freed = time.monotonic(), list[float]()
 
         def free() -> None:

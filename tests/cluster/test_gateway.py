@@ -11,7 +11,7 @@ import pytest
 import farm
 from farm.cluster import gateway
 from farm.cluster.links import ProcessLink
-from farm.cluster.protocol import Heard, from_line, to_line
+from farm.cluster.protocol import Relayed, from_line, to_line
 from farm.cluster.ray_internals import take_package
 from farm.records import Blob, Check, CheckRecord
 from farm.worker.tasks import Completed
@@ -25,8 +25,8 @@ def test_a_result_comes_back_as_it_was_sent_and_nothing_else_can():
 
     check = Check(key="c" * 64, cc="8.9", gpu="L4\n“é”", version="10.16.1.11", level="loaded")
     result = Completed(CheckRecord(engine="a" * 64, check=check), 1.5, Blob(sha256="b" * 64, size=1))
-    _, line = to_line(7, [Heard(3, Done("key", result))]).splitlines(keepends=True)
-    assert from_line(line) == (7, (Heard(3, Done("key", result)),))
+    _, line = to_line(7, [Relayed(3, Done("key", result))]).splitlines(keepends=True)
+    assert from_line(line) == (7, (Relayed(3, Done("key", result)),))
     assert from_line(line[:-9]) is None and from_line(b"Runtime env is setting up.\n") is None
     with pytest.raises(KeyError):
         from_line(to_line(0, [make_dataclass("Popen", ["args"])("true")])[1:])

@@ -82,18 +82,18 @@ def test_a_kept_engine_that_was_damaged_is_built_again(proxy):
 
 
 @pytest.mark.parametrize("since", ["nothing", "rebuild", "a week", "a record"])
-def test_a_parcel_that_is_out_of_date_is_not_taken(store, since):
+def test_a_pending_result_that_is_out_of_date_is_not_taken(store, since):
     settings = RunSettings(store.url)
-    parcel = Outbox(settings).put(TASK.key, Completed(WordRecord(key=TASK.key, word="old")))
-    parcel.release(keep=True)
+    pending = Outbox(settings).put(TASK.key, Completed(WordRecord(key=TASK.key, word="old")))
+    pending.release(keep=True)
     made = time.time() - (8 * 24 * 3600 if since == "a week" else 60)
-    for path in (*parcel.folder.iterdir(), parcel.folder):
+    for path in (*pending.folder.iterdir(), pending.folder):
         os.utime(path, (made, made))
     if since == "a record":
         store.backend.write(TASK.place(None), b"{}")
     taken = Outbox(RunSettings(store.url, RunOptions(rebuild=since == "rebuild"))).take(TASK, store)
     assert bool(taken) == (since == "nothing")
-    assert parcel.folder.exists() == (since in ("nothing", "rebuild"))
+    assert pending.folder.exists() == (since in ("nothing", "rebuild"))
 
 
 def test_ctrl_c_ends_the_wait_for_the_store(proxy):
