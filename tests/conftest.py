@@ -33,11 +33,14 @@ from farm.system.cuda import visible_gpus  # noqa: E402
 from tests.support.s3 import s3_server  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by these markers
 def pytest_collection_modifyitems(items):
-    if not visible_gpus():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    has_gpu = bool(visible_gpus())
+    for item in items:
+        if "s3_endpoint" in item.fixturenames:
+            item.add_marker(pytest.mark.s3)
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +68,6 @@ def store(tmp_path):
     return open_store(tmp_path / "store")
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.s3)])
 def any_store(request, tmp_path):
     return open_store(request.getfixturevalue("s3_url") if request.param == "s3" else tmp_path / "store")

@@ -1,5 +1,6 @@
 """Starting from the cache, whatever stands between a device and its store."""
 
+import shutil
 import threading
 from functools import partial
 from pathlib import Path
@@ -78,7 +79,10 @@ def test_a_wrong_clock_is_an_outage_and_an_expired_login_is_not(s3_url, s3_endpo
     with proxy_for(s3_endpoint) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-        proxy.rule = lambda method, path, headers: headers.update({"X-Amz-Date": "20010101T000000Z"})
+        if shutil.which("minio"):
+            proxy.rule = lambda method, path, headers: headers.update({"X-Amz-Date": "20010101T000000Z"})
+        else:  # moto does not look at a request's date
+            proxy.rule = lambda *request: (403, "RequestTimeTooSkewed")
         assert is_last_good(pull(store=s3_url)) and "clock" in caplog.text
         proxy.rule = lambda *request: (400, "ExpiredToken")
         with pytest.raises(BadInput, match="expired"):
