@@ -1,17 +1,22 @@
 PYTHON ?= python3
+PYTHON_310 ?= python3.10
 BIN := .venv/bin
 # Further toolchains for the tests, each in a folder of its own, as they cannot share an environment.
 TOOLS := .venv/tools
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-hosts test-classic lint docs bench zoo quantisation wheel
+.PHONY: run test test-py310 test-hosts test-classic lint docs bench zoo quantisation wheel
 
 run: .venv/run.stamp
 	$(BIN)/farm submit --models all
 
 test: lint $(TOOLS)/stamp
 	$(BIN)/pytest -n 2 --dist loadgroup -m 'not cluster and not hosts' $(ARGS)
+
+# The oldest Python that the farm supports, which JetPack 6 has.
+test-py310: .venv/py310/stamp
+	.venv/py310/bin/pytest tests/e2e/test_oldest_python.py $(ARGS)
 
 # As root: a cluster of separate hosts with Ray's autoscaler, and the Dockerfiles.
 test-hosts: .venv/dev.stamp
@@ -47,6 +52,11 @@ quantisation: .venv/dev.stamp .venv/torch/stamp
 .venv/torch/stamp: benchmarks/zoo/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/torch
 	.venv/torch/bin/pip install --quiet --requirement $<
+	touch $@
+
+.venv/py310/stamp: pyproject.toml | $(BIN)/python
+	$(PYTHON_310) -m venv --clear .venv/py310
+	.venv/py310/bin/pip install --quiet --no-compile --editable '.[build,rtx]' pytest pytest-timeout
 	touch $@
 
 wheel: $(BIN)/python

@@ -23,7 +23,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 @lru_cache(maxsize=64)
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """NumPy works a name out in Python each time, which a short inference would feel."""
-    return dtype.name
+    return str(dtype.name)
 
 
 class Library(Protocol):

@@ -115,7 +115,7 @@ class InputMaker:
 
 def _planted(array: NDArray[Any], ids: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
     """`array` with `ids` among its values, the first of them at the start."""
-    result = array.copy()
+    result = np.copy(array, order="C")
     places = [0, *(1 + rng.permutation(array.size - 1))][: len(ids)]
     result.flat[places] = ids[: len(places)]
     return result
@@ -123,7 +123,7 @@ def _planted(array: NDArray[Any], ids: NDArray[Any], rng: np.random.Generator) -
 
 def _half_silent(array: NDArray[Any]) -> NDArray[Any]:
     """Zeros in the second half of the longest axis: a pause in sound, or the border of a padded image."""
-    result = array.copy()
+    result = np.copy(array, order="C")
     if result.ndim:
         along = np.moveaxis(result, int(np.argmax(result.shape)), 0)
         along[(len(along) + 1) // 2 :] = 0

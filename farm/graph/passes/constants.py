@@ -19,7 +19,8 @@ def value_of(name: str, scope: Scope, model: onnx.ModelProto, weights: "Weights"
     def read(tensor: onnx.TensorProto) -> Array:
         if tensor.data_location != tensor.EXTERNAL:
             return numpy_helper.to_array(tensor)
-        return np.concatenate(list(weights.arrays(ir.serde.deserialize_tensor(tensor)))).reshape(tensor.dims)
+        pieces = list(weights.arrays(ir.serde.deserialize_tensor(tensor)))
+        return np.reshape(np.concatenate(pieces), tuple(tensor.dims))
 
     return np.asarray(scope.evaluate(name, default_opset(model), read))
 
