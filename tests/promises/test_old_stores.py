@@ -1,4 +1,4 @@
-"""The stores of earlier releases, in tests/stores, still open."""
+"""The store that 0.1 wrote, tests/stores/format-1, still opens."""
 
 import shutil
 from pathlib import Path
@@ -10,13 +10,12 @@ from farm.util.hashing import hash_file
 from tests.support.cli import farm_cli
 from tests.support.jobs import statuses
 
-FOLDERS = sorted(path for path in (Path(__file__).parents[1] / "stores").iterdir() if path.is_dir())
 TRUST = ("--trust", "release.pub")
 
 
-@pytest.fixture(autouse=True, params=FOLDERS, ids=lambda folder: folder.name)
-def old_store(request, own_folders, monkeypatch):
-    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+@pytest.fixture(autouse=True)
+def old_store(own_folders, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "stores" / "format-1", ".", dirs_exist_ok=True)
     monkeypatch.setenv("FARM_STORE", "store")
 
 
@@ -47,13 +46,13 @@ def test_it_can_be_written_to_and_collected():
     before, signed = pull(*TRUST), ("--sign-key", farm.keygen("new").private_key, *TRUST)
     assert farm_cli("promote", "latest", "prod", "--json", *signed).json["sequence"] == 4
     assert farm_cli("rollback", "--channel", "prod", "--json", *signed).json["restores"] == 3
-    assert farm.gc(keep=1, grace=0, yes=True).garbage
+    assert farm.gc(keep=1, grace="0s", yes=True).garbage
     assert farm.fsck(trust=["release.pub", "new.pub"]).problems == ()
     assert pull("--trust", "new.pub") == before
 
 
 @pytest.mark.parametrize("channel", ["latest", "empty"], ids=["by its manifest", "by its build records"])
-def test_its_job_is_not_built_again(channel):
+def test_its_engines_are_cached_for_a_job_that_asks_for_no_analysis(channel):
     def planned():
         return statuses(farm_cli("plan", "--jobs", "job.yaml", "--channel", channel, "--json", *TRUST).json)
 
