@@ -19,6 +19,7 @@ from farm.builder.toolchain import CHILD, Toolchain, environment_for
 from farm.errors import EngineFault, FarmError, Transient
 from farm.records import RTX
 from farm.system.cuda import Gpu
+from farm.util.masking import mask
 
 GRAPH_FILE = "model.onnx"
 ENGINE_FILE = "model.engine"
@@ -43,6 +44,7 @@ class Builder:
         self._process: subprocess.Popen[str] | None = None
         self._toolchain: Toolchain | None = None
         self._container: tuple[list[str], CleanupProcess] | None = None
+        self._variables: list[tuple[str, str]] = []
         self._lock = threading.RLock()
         self._closed = False
 
@@ -60,8 +62,7 @@ class Builder:
         """Work in `folder`, logging to its log file. A container also sees the files in `reads`.
 
         A process that has failed once goes on to give different engines, so it is never used again.
-        Nor is one that is not to be kept warm, which also does not inherit another build's heap, or one with
-        an `environment` of its own.
+        Without `keep_warm`, or with an `environment`, the request gets a new process that ends after it.
         """
         log = folder / LOG_FILE
         keep_warm = keep_warm and toolchain.image is None and not environment
@@ -81,9 +82,9 @@ class Builder:
         try:
             answer = self._exchange(process, request, timeout, log)
             if "error" in answer:
-                cause = answer["error"] or cause_in(log.read_text(errors="replace"))
+                cause, passing = self._cause(log, answer["error"])
                 own = answer.get("engine_fault") and "driver" not in cause.lower()
-                kind = Transient if may_pass(cause) else EngineFault if own else FarmError
+                kind = Transient if passing else EngineFault if own else FarmError
                 raise kind(cause or "Polygraphy failed.")
         except BaseException:
             self.stop()
@@ -117,23 +118,30 @@ class Builder:
             raise TimedOut(f"It was stopped at its time limit of {timeout:g} s. To allow more:  --timeout")
         raise self._death(process.wait(), log)
 
+    def _cause(self, log: Path, said: str = "") -> tuple[str, bool]:
+        """Why the builder failed, and whether that may pass.
+
+        The log is masked first, because a secret in a line that has been shortened would be missed.
+        """
+        text = log.read_text(errors="replace") if log.exists() else ""
+        return said or cause_in(mask(text, self._variables)), may_pass(said or cause_in(text))
+
     def _death(self, code: int, log: Path) -> FarmError:
         number = -code if code < 0 else code - 128 if self._container else 0
-        last = cause_in(log.read_text(errors="replace")) if log.exists() else ""
+        last, passing = self._cause(log)
         if number in _SENT_FROM_OUTSIDE:
             return Transient("The builder was killed, perhaps for want of memory.")
         if number in set(signal.Signals):
             return FarmError(f"The builder crashed with {signal.Signals(number).name}. {last}".strip())
         what = "container" if self._container else "builder"
-        return (Transient if may_pass(last) else FarmError)(
-            f"The {what} ended with code {code}. {last}".strip()
-        )
+        return (Transient if passing else FarmError)(f"The {what} ended with code {code}. {last}".strip())
 
     def _start(
         self, toolchain: Toolchain, log: Path, reads: Iterable[Path], keep_warm: bool, own: Mapping[str, str]
     ) -> None:
         if self._closed:
             raise Transient("The worker was closed.")
+        self._variables = [*self._environment.items(), *own.items()]
         settings = {
             **(allocator_settings(self._gpu is not None, self._environment) if keep_warm else {}),
             "OPENBLAS_NUM_THREADS": "1",

@@ -73,7 +73,9 @@ def _env(value: object) -> dict[str, str]:
         raise BadInput("expected names with values, like {CUDA_MODULE_LOADING: EAGER}.")
     for name, text in value.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII):
-            raise BadInput(f'"{name}" cannot be the name of a variable.')
+            # The rest is not shown, since in NAME=VALUE it may be a secret.
+            start = re.sub(r"(?s)(\W).+", r"\1...", str(name), count=1)
+            raise BadInput(f'"{start}" cannot be the name of a variable. Write each as  NAME: VALUE')
         if not isinstance(text, str | int | float) or not str(text).isprintable():
             raise BadInput(f"{name} needs one line of text as its value.")
         for reason, pattern in _REFUSED_VARIABLES.items():

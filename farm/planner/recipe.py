@@ -2,7 +2,7 @@
 
 import glob
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
 from farm.builder.process import ENGINE_FILE, GRAPH_FILE
@@ -22,7 +22,7 @@ class Options:
     workspace: int | None = None
     tactic_sources: tuple[str, ...] | None = None
     extra_args: tuple[str, ...] = ()
-    env: tuple[tuple[str, str], ...] = ()
+    env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

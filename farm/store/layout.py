@@ -15,7 +15,7 @@ HINTS = "hints/"
 LEASES = "leases/"
 LOGS = "logs/"
 PINS = "pins/"
-# Blobs that devices may not read: samples, and the outputs computed from them.
+# Blobs that devices may not read: samples, the outputs computed from them, and logs.
 PRIVATE = "private/sha256/"
 PROBES = "probes/"
 REFERENCES = "references/"

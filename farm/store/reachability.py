@@ -52,6 +52,8 @@ def needed_blobs(record: Record) -> list[tuple[str, Blob]]:
     match record:
         case ReferenceRecord():
             return [(layout.blob_key(record.reference.sha256, private=True), record.reference)]
+        case LogRecord() if record.private_log:
+            return [(layout.blob_key(record.private_log.sha256, private=True), record.private_log)]
         case Manifest():
             blobs = (blob for entry in record.engines for blob in entry.blobs())
         case BuildRecord():

@@ -69,7 +69,7 @@ def describe_file(path: Path) -> Blob:
 
 
 def _is_record(info: ObjectInfo) -> bool:
-    """File managers and editors leave other files beside them."""
+    """File managers and editors leave files of their own among the records."""
     return info.key.endswith(".json") and "/._" not in info.key
 
 
@@ -77,7 +77,7 @@ class Store:
     """Blobs named by their hash and records named by key, in one back end.
 
     A `private` blob lies apart from the others, where devices may not read and mirrors do not copy.
-    With `single_writer`, the caller vouches that nothing else writes meanwhile.
+    With `single_writer`, the caller promises that nothing else writes meanwhile.
     """
 
     def __init__(self, backend: Backend, *, single_writer: bool = False) -> None:
@@ -171,22 +171,24 @@ class Store:
         except BadInput:  # builders may not delete blobs, and one of another size counts as missing
             self.backend.write(key, b"")
 
-    def get_bytes(self, digest: str) -> bytes:
+    def get_bytes(self, digest: str, *, private: bool = False) -> bytes:
         """A small blob, checked."""
-        data = self.find_bytes(digest)
+        data = self.find_bytes(digest, private=private)
         if data is None:
-            raise self._damaged(digest, "is missing")
+            raise self._damaged(digest, "is missing", private)
         return data
 
-    def find_bytes(self, digest: str) -> bytes | None:
+    def find_bytes(self, digest: str, *, private: bool = False) -> bytes | None:
         """A small blob, checked; None if it is not there."""
-        stored = self.backend.read(layout.blob_key(digest))
+        stored = self.backend.read(layout.blob_key(digest, private=private))
         if stored is None:
             return None
         if len(stored.data) > MAX_RECORD_BYTES:
-            raise self._damaged(digest, f"is larger than the limit of {format_size(MAX_RECORD_BYTES)}")
+            raise self._damaged(
+                digest, f"is larger than the limit of {format_size(MAX_RECORD_BYTES)}", private
+            )
         if hash_bytes(stored.data) != digest:
-            raise self._damaged(digest, "does not match its hash")
+            raise self._damaged(digest, "does not match its hash", private)
         return stored.data
 
     def get_file(
@@ -206,7 +208,7 @@ class Store:
             if seen.hexdigest() != digest:
                 raise self._damaged(digest, "does not match its hash", private)
 
-    def _damaged(self, digest: str, how: str, private: bool = False) -> IntegrityError:
+    def _damaged(self, digest: str, how: str, private: bool) -> IntegrityError:
         key = layout.blob_key(digest, private=private)
         return IntegrityError(f"{self.url}/{key} {how}. Run:  farm fsck --repair")
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from farm.builder.log_parser import is_parse_error
+from farm.builder.log_parser import inconsistent_profile, is_parse_error
 from farm.builder.process import ENGINE_FILE, GRAPH_FILE, LOG_FILE, TimedOut
 from farm.builder.toolchain import Toolchain
 from farm.errors import FarmError, Transient
 from farm.graph.info import GraphTensor, Source
+from farm.graph.obstacles import explain_failure, obstacles_for
 from farm.graph.passes.pipeline import rewritten
 from farm.planner.recipe import Recipe
 from farm.records import RTX, Analysis, Blob, BuildRecord, BuiltFor, EngineArtifact, Tensor, ranges_of
@@ -18,8 +19,8 @@ from farm.store.chunks import make_index
 from farm.system.cuda import Gpu
 from farm.system.host import host_l4t, host_os
 from farm.util.hashing import hash_value
+from farm.util.masking import MASK
 from farm.util.progress import Event
-from farm.worker.build_failures import diagnosing
 from farm.worker.task_context import TaskContext
 from farm.worker.tasks import Task
 from farm.worker.timing_cache import SharedTimingCache
@@ -59,7 +60,7 @@ class BuildTask(Task[BuildRecord]):
 
 def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     recipe = task.recipe
-    settings = [f"{name}={shlex.quote(value)}" for name, value in recipe.options.env]
+    settings = [f"{name}={MASK}" for name, _ in recipe.options.env]
     command = " ".join([*settings, shlex.join(recipe.command())])
     (context.folder / LOG_FILE).write_text(f"# {context.toolchain.title}\n$ {command}\n", "utf-8")
     original = context.graph(task.source)
@@ -74,8 +75,16 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     for plugin in recipe.plugins:
         context.fetch(plugin, plugin.name)
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]
-    with diagnosing(task.source.info, recipe, context):
+    try:
         network = _convert_with_timings(task, context, graph, reads if graph == original else [graph.parent])
+    except (Transient, TimedOut):
+        raise
+    except FarmError as error:
+        # TensorRT stops at its first obstacle, and the user should learn of all of them at once.
+        obstacles = obstacles_for(task.source.info, context.toolchain.runtime, context.toolchain.version)
+        raise FarmError(explain_failure(str(error), obstacles, with_plugins=bool(recipe.plugins))) from error
+    if cause := inconsistent_profile((context.folder / LOG_FILE).read_text("utf-8", "replace")):
+        raise FarmError(cause)
     context.free()
     context.require_unchanged(task.source, original)
     blob = context.upload(context.folder / ENGINE_FILE, task.name)

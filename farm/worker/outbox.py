@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
+from farm import __version__
 from farm.records import Blob
 from farm.store.store import Store, describe_file
 from farm.util.files import cache_root, write_atomic
@@ -60,14 +61,15 @@ def _count(done: list[int], upload: Upload, progress: Progress, count: int) -> N
 class Outbox:
     """This machine's pending results for one store.
 
-    A worker's hold engines, and the `driver`'s hold records that it has yet to write. A signing run has an
-    outbox of its own, as it must not sign what was built with the unsigned timing caches. So has a
-    run with `--rebuild` or `--recheck`, which asks for nothing that an ordinary run has made.
+    Workers keep engines here, and the `driver` keeps the records that it has yet to write. A run takes only
+    what a run like it left: a signing run must not sign what was built with the unsigned timing caches,
+    `--rebuild` and `--recheck` want nothing that an ordinary run made, and another release of farm may
+    store a result in another way.
     """
 
     def __init__(self, settings: RunSettings, *, driver: bool = False) -> None:
         self._root = cache_root() / "outbox"
-        scope = [settings.store, settings.timing_caches, settings.options.rebuild, driver]
+        scope = [__version__, settings.store, settings.timing_caches, settings.options.rebuild, driver]
         self._folder = self._root / hash_value(scope)[:16]
         self._sweep()
 
@@ -75,7 +77,7 @@ class Outbox:
         return tuple(unquote(path.parent.stem) for path in self._folder.glob(f"*/{_RESULT}"))
 
     def put(self, key: str, result: Completed[Any], uploads: Iterable[Upload] = ()) -> PendingResult:
-        """The files are moved here."""
+        """Keep a result. The files of `uploads` are moved into the outbox."""
         folder = self._folder / f"{quote(key, safe='')}.{uuid.uuid4().hex[:8]}"
         folder.mkdir(parents=True, mode=0o700)
         moved: list[Upload] = []

@@ -2,27 +2,25 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from farm.builder.env_file import redact
 from farm.errors import BadInput
 from farm.store import layout
 from farm.store.backends.retry import PATIENCE, RetryingBackend, briefly
 from farm.store.store import Store, open_backend
+from farm.util.masking import mask
 from farm.worker.options import RunOptions
-
-_SECRET_WORDS = ("TOKEN", "SECRET", "PASSWORD")
 
 
 @dataclass(frozen=True)
 class RunSettings:
     """The store, options and secrets of one run, as they go from its driver to its workers.
 
-    `lease_key` is an object that the driver wrote, by which a node can tell that it sees the same
-    store. `store_settings` are the driver's S3 endpoint and region, for nodes that have none, and
-    `patience` is how long it waits out an outage. To `diagnose` them, nodes also try a write.
+    `lease_key` names an object that the driver wrote: a node that sees it has the same store.
+    `store_settings` are the driver's S3 endpoint and region, for nodes that have none, and `patience`
+    is how long it waits out an outage. With `diagnose`, nodes also try a write.
     """
 
     store: str
@@ -49,26 +47,26 @@ class RunSettings:
 
     def try_store(self, *, patient: bool = False) -> None:
         """Raise unless this machine reaches the run's store. Only a `patient` try takes more than seconds."""
-        if not self.lease_key:
+        if not (key := self.lease_key):
             return
         backend = self.open_store().backend if patient else open_backend(self.store)
 
         def reach() -> None:
-            if backend.stat(str(self.lease_key)) is None:
+            if backend.stat(key) is None:
                 raise BadInput("it has another store at that address")
             if self.diagnose:
-                key = f"{layout.PROBES}{uuid.uuid4().hex}"
-                backend.write(key, b"")
-                backend.delete(key)
+                probe = f"{layout.PROBES}{uuid.uuid4().hex}"
+                backend.write(probe, b"")
+                backend.delete(probe)
 
         if patient:
             reach()
         else:
             briefly(reach, self.store)
 
-    def redacted(self, text: str) -> str:
-        own = (value for name, value in os.environ.items() if any(word in name for word in _SECRET_WORDS))
-        return redact(text, [self.token or "", *self.environment.values(), *(v for v in own if len(v) >= 16)])
+    def redacted(self, text: str, variables: Iterable[tuple[str, str]] = ()) -> str:
+        """`text` without the run's secrets, or the values of a task's own `variables`."""
+        return mask(text, [("HF_TOKEN", self.token or ""), *self.environment.items(), *variables])
 
     def adopt_store_settings(self) -> None:
         if self.store_settings:

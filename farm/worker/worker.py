@@ -1,4 +1,4 @@
-"""A place to work: one GPU or one core, with a warm builder. A Ray actor is a worker and no more."""
+"""A worker, which runs tasks on one GPU or one core, and the messages that it sends to the scheduler."""
 
 import errno
 import queue
@@ -17,14 +17,13 @@ from farm.builder.cleanup import CleanupProcess
 from farm.builder.process import LOG_FILE, Builder, TimedOut
 from farm.builder.toolchain import Toolchain, find_gpus
 from farm.errors import FarmError, StoreUnavailable, Transient
-from farm.store.layout import blob_key
-from farm.store.store import describe_file
 from farm.system.cuda import Gpu
 from farm.util.files import cache_root
 from farm.util.progress import Event, Progress
+from farm.worker.build import BuildTask
 from farm.worker.outbox import Outbox, PendingResult
 from farm.worker.settings import RunSettings
-from farm.worker.task_context import TaskContext, Upload
+from farm.worker.task_context import TaskContext
 from farm.worker.tasks import AnyTask, Completed, Failed, Result
 
 T = TypeVar("T")
@@ -34,21 +33,21 @@ _LOG_LIMIT = 16 << 20
 
 @dataclass(frozen=True)
 class Ready:
-    """A worker's word that it can take tasks, and on which GPU."""
+    """The worker can take tasks, on this GPU if it has one."""
 
     gpu: Gpu | None
 
 
 @dataclass(frozen=True)
 class Freed:
-    """A worker's word that it can take the next task, while this one goes on uploading."""
+    """The worker can take the next task, while this one goes on uploading."""
 
     task: str
 
 
 @dataclass(frozen=True)
 class Done:
-    """A worker's word that the task of this key has ended."""
+    """The task with this key has ended."""
 
     task: str
     result: Result[Any]
@@ -56,14 +55,14 @@ class Done:
 
 @dataclass(frozen=True)
 class Lost:
-    """The word that a worker is gone, or never opened."""
+    """The worker is gone, or never started."""
 
     cause: str
 
 
 @dataclass(frozen=True)
 class StoreUnreachable:
-    """A worker's word that it has given up on the store for this task, whose result it may have `kept`."""
+    """The worker gave up on the store for this task. With `kept`, the result waits in its outbox."""
 
     task: str
     cause: str
@@ -72,7 +71,7 @@ class StoreUnreachable:
 
 @dataclass(frozen=True)
 class Stuck:
-    """A worker's word that a task has overrun and cannot be stopped, so that it must be replaced."""
+    """A task has passed its time limit and cannot be stopped, so the worker must be replaced."""
 
 
 Message = Ready | Freed | Done | StoreUnreachable | Stuck | Lost | Event
@@ -124,7 +123,7 @@ class Worker:
         def expire() -> None:
             if answered.acquire(blocking=False):
                 self._send(Stuck())
-                self._send(Done(task.key, self._failure(late, folder)))
+                self._send(Done(task.key, self._failure(task, late, folder)))
 
         timer = threading.Timer(min(limit, threading.TIMEOUT_MAX), expire)
         timer.daemon = True
@@ -152,7 +151,7 @@ class Worker:
             return StoreUnreachable(task.key, self._settings.redacted(str(error)), kept=pending is not None)
         except Exception as error:
             keep = isinstance(error, TimedOut)
-            return Done(task.key, self._failure(error, folder))
+            return Done(task.key, self._failure(task, error, folder))
         finally:
             if pending:
                 pending.release(keep=keep)
@@ -171,24 +170,29 @@ class Worker:
         )
         record, log = task.run(context), None
         seconds = min(freed or [time.monotonic()]) - started
-        if text := self._log(folder):
+        if text := self._log(task, folder):
             (folder / LOG_FILE).write_bytes(text)
-            log = describe_file(folder / LOG_FILE)
-            context.uploads.append(Upload(blob_key(log.sha256), str(folder / LOG_FILE), log, None))
+            log = context.upload(folder / LOG_FILE, None, private=True)
         return self._outbox.put(task.key, Completed(record, seconds, log), context.uploads)
 
-    def _log(self, folder: Path, ending: str = "") -> bytes | None:
+    def _redacted(self, task: AnyTask, text: str) -> str:
+        return self._settings.redacted(text, task.recipe.options.env if isinstance(task, BuildTask) else ())
+
+    def _log(self, task: AnyTask, folder: Path, ending: str = "") -> bytes | None:
         with suppress(OSError):
-            text = (folder / LOG_FILE).read_text("utf-8", "replace")[-_LOG_LIMIT:]
-            return self._settings.redacted(text + ending).encode()
+            text = (folder / LOG_FILE).read_text("utf-8", "replace")
+            if len(text) > _LOG_LIMIT:
+                # Whole lines only, since the rest of a secret that was cut would not be masked.
+                text = text[-_LOG_LIMIT:].partition("\n")[2]
+            return self._redacted(task, text + ending).encode()
         return None
 
-    def _failure(self, error: Exception, folder: Path) -> Failed:
+    def _failure(self, task: AnyTask, error: Exception, folder: Path) -> Failed:
         (cause, retry), log = _describe(error, folder), None
         with suppress(FarmError):
-            if text := self._log(folder, f"\n{cause}\n"):
-                log = self._store.put_bytes(text)
-        return Failed(self._settings.redacted(cause), retry, log)
+            if text := self._log(task, folder, f"\n{cause}\n"):
+                log = self._store.put_bytes(text, private=True)
+        return Failed(self._redacted(task, cause), retry, log)
 
     def close(self) -> None:
         self._closed = True

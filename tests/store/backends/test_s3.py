@@ -16,6 +16,7 @@ from farm.records import Verification
 from farm.store import layout
 from farm.store.backends import s3
 from farm.store.backends.s3_client import adopt_settings, own_settings
+from farm.store.logs import find_logs, log_text
 from farm.store.store import open_store
 from tests.support import graphs
 from tests.support.cli import farm_cli
@@ -93,6 +94,7 @@ def test_the_documented_rights_are_enough_and_give_no_more(become, in_parts):
     farm.mirror(store, "copy", channel="prod")
     farm.mirror("copy", store, channel="prod")
     assert farm.fsck(store=store).ok and farm.logs("built", store=store).text
+    (log,) = find_logs(store)
     assert farm.gc(store=store, keep=1, grace=0).garbage
     assert [info.key for prefix in ("leases/", "probes/") for info in store.backend.list(prefix)] == []
     with pytest.raises(BadInput, match="AccessDenied"):
@@ -113,10 +115,12 @@ def test_the_documented_rights_are_enough_and_give_no_more(become, in_parts):
     for refused in (
         lambda: store.get_file(samples.sha256, Path("samples"), private=True),
         lambda: store.records(layout.BUILDS),
+        lambda: log_text(store, log),
         lambda: store.put_bytes(b"engine"),
     ):
         with pytest.raises(BadInput, match="AccessDenied"):
             refused()
+    assert "Logs are private" in farm_cli("logs", "built", "--store", store.url, code=2).err
 
     store, warnings = become("gc"), []
     backend = store.backend
