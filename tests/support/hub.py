@@ -13,7 +13,8 @@ class Hub(ThreadingHTTPServer):
     """Serves `REPO`. Setting `token` gates it, `status` fails every request, and `spoil` edits downloads.
 
     With `lfs`, files are tagged with their SHA-256 and served after a redirect, as large files are.
-    `busy` is the number of downloads to turn away with "too many requests".
+    `busy` is the number of downloads to turn away with "too many requests". Each of the next requests
+    takes one of `faults`: a status and its headers, or None to hang up.
     """
 
     daemon_threads = True
@@ -22,7 +23,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.revisions, self.commits = {}, {}
-        self.requests, self.downloads = [], []
+        self.requests, self.downloads, self.faults = [], [], []
         self.token = self.status = None
         self.lfs, self.busy = True, 0
         self.spoil = lambda data: data
@@ -43,6 +44,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404)
         hub.requests.append(self.path)
         _, org, repo, route, revision, name = map(unquote, self.path.split("/", 5))
+        if hub.faults:
+            fault = hub.faults.pop(0)
+            return fault and self.answer(*fault)
         if hub.status:
             return self.answer(hub.status)
         if f"{org}/{repo}" != REPO:

@@ -25,6 +25,10 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
 
 
+class HubOffline(Transient):
+    """The user has set HF_HUB_OFFLINE, so the hub is not asked."""
+
+
 class HubFolder:
     """A graph's folder in a Hugging Face repository. `pin` makes `revision` a commit."""
 
@@ -46,8 +50,12 @@ class HubFolder:
     def identity(self) -> tuple[str, ...]:
         return (self._endpoint, self._repo, self.revision, self._path)
 
+    @property
+    def is_pinned(self) -> bool:
+        return bool(_COMMIT.fullmatch(self.revision))
+
     def pin(self) -> None:
-        if _COMMIT.fullmatch(self.revision):
+        if self.is_pinned:
             return
         commit = self._metadata(self.graph).commit_hash
         if not _COMMIT.fullmatch(commit or ""):
@@ -68,7 +76,7 @@ class HubFolder:
             from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
             url = hf_hub_url(self._repo, self._in_repo(name), revision=self.revision, endpoint=self._endpoint)
-            return get_hf_file_metadata(url, token=self._token, endpoint=self._endpoint)
+            return get_hf_file_metadata(url, token=self._token, endpoint=self._endpoint, retry_on_errors=True)
 
     def _cached(self, name: str) -> Path | None:
         """The file in the user's hub cache, where other tools may have left it."""
@@ -146,21 +154,28 @@ class HubFolder:
         except errors.HFValidationError as error:
             raise BadInput(f"{self.url(name)}: {error}") from None
         except errors.OfflineModeIsEnabled:
-            raise Transient(f"{self.url(name)}: the hub is not asked while HF_HUB_OFFLINE is set.") from None
+            raise HubOffline(f"{self.url(name)}: the hub is not asked while HF_HUB_OFFLINE is set.") from None
         except (network_fault, OSError) as error:
             if getattr(error, "errno", None) in _DISK_FAULTS:
                 raise
             raise Transient(
                 f"{self.url(name)}: {self._endpoint} cannot be reached ({type(error).__name__}: {error}).\n"
-                "Check the network, and try again."
+                f"Check the network, and try again.{self._without_hub()}"
             ) from None
+
+    def _without_hub(self) -> str:
+        return (
+            "" if self.is_pinned else " To use the commit that this machine saw last, set HF_HUB_OFFLINE=1."
+        )
 
     def _refusal(self, name: str, response: Any) -> FarmError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         place, page = self.url(name), f"{self._endpoint}/{self._repo}"
         give_token = "give a token that may read it, with --api-key or HF_TOKEN."
         if status >= 500 or status in (408, 429):
-            return Transient(f"{place}: the hub answered with status {status}.\nTry again later.")
+            return Transient(
+                f"{place}: the hub answered with status {status}.\nTry again later.{self._without_hub()}"
+            )
         if code == "RevisionNotFound":
             return BadInput(f'{place}: the repository has no revision "{self.revision}".\nSee {page}')
         if code == "RepoNotFound":

@@ -13,7 +13,7 @@ from farm.graph.external_data import check_data_files, check_length, missing_dat
 from farm.graph.info import Source, SourceFile
 from farm.graph.inspect import read_summary
 from farm.graph.sources.downloads import assemble, download, exclusively, holds, keep_loose, transfer
-from farm.graph.sources.hub import HubFolder
+from farm.graph.sources.hub import HubFolder, HubOffline
 from farm.graph.sources.metadata_cache import recall, remember
 from farm.graph.sources.remote import NoSuchFile, Remote, RemoteFile
 from farm.graph.sources.s3 import BucketFolder
@@ -106,15 +106,15 @@ def _resolve_local(path: Path) -> Source:
 
 def _resolve_hub(address: str, token: str | None, progress: Progress) -> Source:
     hub = HubFolder(address, token)
-    asked = hub.identity
+    asked, names_commit = hub.identity, hub.is_pinned
     earlier = recall(Source, asked)
     try:
         hub.pin()
         source = recall(Source, hub.identity)
         source = source or remember(_resolve_remote(hub, address, hub.revision, progress), hub.identity)
     except Transient as error:
-        # Once the hub has named a newer commit, the earlier one is known to be stale.
-        if hub.identity != asked:
+        # Only the hub knows where a branch or a tag is now, so a cached answer could give old weights.
+        if not (names_commit or isinstance(error, HubOffline)):
             raise
         if earlier:
             source, found = earlier, "as found earlier"

@@ -226,11 +226,14 @@ def test_the_users_hub_cache_spares_a_download_unless_it_is_damaged(hub, another
     assert hub.downloads == ["onnx/data/w.bin"]
 
 
-def test_the_users_hub_cache_serves_offline(hub):
+@pytest.mark.parametrize("leave", ["commit", "HF_HUB_OFFLINE"])
+def test_the_users_hub_cache_serves_without_the_hub(hub, leave, monkeypatch):
     fill_hub_cache(hub)
-    hub.status, events = 503, []
-    source = resolve(ADDRESS, progress=events.append)
-    assert (source.revision, source.sha256) == (hub.revisions["main"], resolve(str(model())).sha256)
+    hub.status, events, commit = 503, [], hub.revisions["main"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", leave == "HF_HUB_OFFLINE")
+    address = ADDRESS.replace("repo/", f"repo@{commit}/") if leave == "commit" else ADDRESS
+    source = resolve(address, progress=events.append)
+    assert (source.revision, source.sha256) == (commit, resolve(str(model())).sha256)
     assert "from the hub's cache" in events[-1].name
     assert_whole(materialise(source), source)
 
@@ -282,19 +285,36 @@ def test_external_data_on_the_hub_must_be_whole(hub):
             resolve(ADDRESS)
 
 
-def test_an_earlier_answer_serves_while_the_hub_is_down(hub):
-    source, events = resolve(ADDRESS), []
-    hub.status = 503
-    assert resolve(ADDRESS, progress=events.append) == source
-    assert [(event.activity, source.revision in event.name) for event in events] == [("warning", True)]
-    hub.status = 403
-    with pytest.raises(BadInput, match="refused access"):
+@pytest.mark.parametrize("fault", [(429, {"Retry-After": 40}), (503, {}), None])
+def test_pinning_waits_as_the_hub_asks_and_gets_the_new_commit(hub, fault, monkeypatch):
+    resolve(ADDRESS)
+    model(seed=1)
+    commit, hub.faults, pauses = hub.commit(Path("repo")), [fault], []
+    monkeypatch.setattr(_http.time, "sleep", pauses.append)
+    assert resolve(ADDRESS).revision == commit
+    assert len(pauses) == 1 and (pauses[0] >= 40) == (fault is not None and fault[0] == 429)
+
+
+@pytest.mark.parametrize("seen_by", [lambda hub: resolve(ADDRESS), fill_hub_cache], ids=["farm", "hub cache"])
+@pytest.mark.parametrize("fault", [(429, {}), (500, {}), (522, {}), (200, {}), None])
+def test_a_branch_is_never_taken_from_a_cache_while_the_hub_fails(hub, seen_by, fault):
+    seen_by(hub)
+    hub.faults = [fault] * 100
+    with pytest.raises(Transient, match=ADDRESS):
         resolve(ADDRESS)
+
+
+def test_an_earlier_answer_serves_under_hf_hub_offline(hub, monkeypatch):
+    source, events = resolve(ADDRESS), []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    assert resolve(ADDRESS, progress=events.append) == source and not hub.requests
+    assert [(event.activity, source.revision in event.name) for event in events] == [("warning", True)]
 
 
 def test_an_unreachable_hub(hub, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
-    with pytest.raises(Transient, match="cannot be reached"):
+    with pytest.raises(Transient, match=r"(?s)cannot be reached.*HF_HUB_OFFLINE=1"):
         resolve(ADDRESS)
 
 
