@@ -56,27 +56,31 @@ def materialise(
         raise _changed(changed)
 
     def fetch(file: SourceFile, path: Path) -> None:
-        if store.missing([_blob(file)]):
+        private = not store.missing([_blob(file)], private=True)
+        if not private and store.missing([_blob(file)]):  # before 0.3, graphs lay among the other blobs
             raise _changed(changed)
         with transfer("download", str(_local_path(source, file)), file.size, progress) as moved:
-            store.get_file(file.sha256, path, moved)
+            store.get_file(file.sha256, path, moved, private=private)
 
     return assemble(source, fetch)
 
 
 def share(source: Source, store: Store, progress: Progress = silent) -> None:
-    """Put a local source's files into the store, for workers that cannot see them."""
+    """Put a local source's files into the store, for workers that cannot see them.
+
+    They are private: an entry names its graph's hash, so any device could fetch a public copy.
+    """
     if not source.is_local:
         return
-    if changed := _first_changed(source):
+    missing = store.missing(map(_blob, source.files), private=True)
+    if missing and (changed := _first_changed(source)):
         raise _changed(changed)
-    missing = store.missing(map(_blob, source.files))
     for file in {file.sha256: file for file in source.files if file.sha256 in missing}.values():
         path = _local_path(source, file)
         with transfer("upload", str(path), file.size, progress) as moved, reading_graph(path, str(path)):
-            store.put_file(path, moved, blob=_blob(file))
+            store.put_file(path, moved, blob=_blob(file), private=True)
         if not holds(path, file):
-            store.discard(file.sha256)
+            store.discard(file.sha256, private=True)
             raise _changed(path)
 
 

@@ -129,15 +129,25 @@ def test_a_shared_source_reaches_a_worker_that_cannot_see_it(any_store):
     share(source, any_store, events.append)
     share(source, any_store, events.append)
     assert [event.done for event in events if event.finished] == [file.size for file in source.files]
+    assert not list(any_store.backend.list("blobs/")), "devices may read those"
     shutil.rmtree("repo")
+    share(source, any_store)  # as a detached job does, on the head node
     assert_whole(materialise(source, store=any_store), source)
+
+
+def test_a_graph_that_an_earlier_release_shared_is_still_found(store):
+    source = resolve(str(path := model()))
+    for file in source.files:
+        store.put_file(path.parent / file.name)
+    shutil.rmtree("repo")
+    assert_whole(materialise(source, store=store), source)
 
 
 def test_a_file_that_changes_during_its_upload_leaves_no_blob(store):
     source = resolve(str(graphs.matmul("m.onnx")))
     with pytest.raises(FarmError, match="has changed"):
         share(source, store, lambda event: event.done or graphs.matmul("m.onnx", seed=1))
-    assert list(store.backend.list("blobs/")) == []
+    assert list(store.backend.list("")) == []
 
 
 @pytest.mark.parametrize(("lfs", "planning"), [(True, ["model.onnx"]), (False, ["model.onnx", "w.bin"])])
