@@ -17,7 +17,6 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from farm.deploy.deadline import TICK, Deadline
 from farm.deploy.download import download, parts_of
 from farm.deploy.names import ENGINE
 from farm.deploy.room import NoRoom, has_room, is_full
@@ -25,6 +24,7 @@ from farm.errors import BadInput, IntegrityError
 from farm.records import Blob, Entry
 from farm.store.delta import Transfer
 from farm.store.store import Store
+from farm.util.deadline import TICK, Deadline
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import canonical, fingerprint, hash_file, hash_value
 from farm.util.progress import Event, Progress

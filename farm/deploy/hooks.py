@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from farm.deploy.deadline import TICK, Stopped
 from farm.deploy.results import PulledEngine, PullResult
 from farm.errors import BadInput, FarmError
+from farm.util.deadline import TICK, Stopped
 
 # What a shell answers for a command that it cannot find or start. So does a program that lacks a symbol.
 _NOT_STARTED = (9009,) if sys.platform == "win32" else (126, 127)

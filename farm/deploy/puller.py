@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from farm.deploy.cache import CachedFile
 from farm.deploy.choose import Choice, EngineQuery, choose, kernel_cache, latencies, matching_models
-from farm.deploy.deadline import Deadline
 from farm.deploy.explain import NothingFits, cautions, explain
 from farm.deploy.names import ENGINE, KERNEL_CACHE, require_plain_names
 from farm.deploy.release_source import ReleaseSource, Snapshot, absent_or_refused
@@ -17,6 +16,7 @@ from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
 from farm.records import Entry
 from farm.store.backends.base import LoginExpired
 from farm.store.delta import Transfer
+from farm.util.deadline import Deadline
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
 
@@ -147,11 +147,13 @@ class Puller:
                 return isinstance(error, IntegrityError)
 
         if self.stop or (self.allow_stale and self.source.was_pulled_from()):
-            self.source.deadline = Deadline(self.source.url, self.deadline, can_fall_back, self.stop)
+            message = f"{self.source.url} made no progress for {self.deadline:g} s (--deadline)."
+            self.source.deadline = Deadline(self.deadline, message, can_fall_back, self.stop)
         try:
             yield
         finally:
-            self.source.deadline = Deadline(self.source.url, math.inf, bool, self.stop) if self.stop else None
+            # A later fetch has nothing to fall back on, but must still end when the watch does.
+            self.source.deadline = Deadline(math.inf, "", stop=self.stop) if self.stop else None
 
     def _newest(self, patterns: Sequence[str], approve: Approve) -> _Served:
         snapshot = self.source.newest(self.progress)

@@ -9,17 +9,17 @@ from functools import partial
 from pathlib import Path
 
 from farm.deploy.channel_state import ChannelState
-from farm.deploy.deadline import Deadline, DeadlineBackend
 from farm.deploy.explain import NothingFits
 from farm.deploy.room import NoRoom
 from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
 from farm.store import layout
-from farm.store.backends.base import StoredObject
+from farm.store.backends.base import Backend, ObjectInfo, ReadOnlyBackend, StoredObject
+from farm.store.ranges import stream_bytes
 from farm.store.references import absent_channel, as_digest
 from farm.store.signing import Keys
 from farm.store.store import Store, StoreLike, open_store, store_url
-from farm.store.streamed import stream_bytes
+from farm.util.deadline import Deadline
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import hash_bytes
 from farm.util.progress import Event, Progress, silent
@@ -45,6 +45,31 @@ class Snapshot:
         return self.step.sequence if self.step else None
 
 
+class _DeadlineBackend(ReadOnlyBackend):
+    """A back end whose reads end at a `Deadline`."""
+
+    def __init__(self, inner: Backend, deadline: Deadline) -> None:
+        self.inner, self.url, self._deadline = inner, inner.url, deadline
+
+    def read(self, key: str) -> StoredObject | None:
+        return self._deadline.call(lambda: self.inner.read(key))
+
+    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
+        return self._deadline.call(lambda: self.inner.read_again(key, known))
+
+    def serves_ranges(self, key: str) -> bool:
+        return self._deadline.call(lambda: self.inner.serves_ranges(key))
+
+    def stream(self, key: str, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
+        return self._deadline.each(lambda: self.inner.stream(key, offset, size))
+
+    def stat(self, key: str) -> ObjectInfo | None:
+        return self._deadline.call(lambda: self.inner.stat(key))
+
+    def list(self, prefix: str) -> Iterator[ObjectInfo]:
+        return self._deadline.each(lambda: self.inner.list(prefix))
+
+
 class ReleaseSource:
     """A channel or a pinned manifest of one store, with what this machine remembers of it."""
 
@@ -62,7 +87,7 @@ class ReleaseSource:
             # A look for credentials may hang too, but loading the client on a slow device is no outage.
             opened = partial(open_store, self.url)
             self._store = self.deadline.call(opened, grace=5) if self.deadline else opened()
-        return Store(DeadlineBackend(self._store.backend, self.deadline)) if self.deadline else self._store
+        return Store(_DeadlineBackend(self._store.backend, self.deadline)) if self.deadline else self._store
 
     def was_pulled_from(self) -> bool:
         return bool(_cached(self.pinned) if self.pinned else self._history.steps())

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import Any, Literal
 
-from farm.deploy.deadline import Stopped
 from farm.deploy.results import PullResult
 from farm.deploy.updater import Updater
 from farm.errors import BadInput, FarmError, NoEngineFits, StoreUnavailable
+from farm.util.deadline import Stopped
 from farm.util.progress import Event, Progress
 from farm.util.text import format_size
 

@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from farm.deploy.deadline import Stopped
 from farm.deploy.last_good import content_of
 from farm.deploy.results import PulledEngine
 from farm.deploy.watch import NewWarnings, jittered
 from farm.errors import BadInput, FarmError
 from farm.records import Entry
 from farm.runtime.engine import Engine
+from farm.util.deadline import Stopped
 from farm.util.progress import Event, Progress
 
 Candidates = Callable[[threading.Event, Progress], Iterable[PulledEngine]]

@@ -1,25 +1,20 @@
 """Putting a blob together from similar local files, the seeds, and ranges from the store."""
 
 import io
-import threading
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
-from farm.errors import IntegrityError, StoreUnavailable
+from farm.errors import IntegrityError
 from farm.records import Blob
-from farm.store import layout
 from farm.store.backends.base import Sent
 from farm.store.chunks import MAX_INDEX_BYTES, ChunkIndex, chunk_hash, cut
+from farm.store.ranges import RangeFetcher, stream_bytes
 from farm.store.store import Store
-from farm.store.streamed import stream_bytes
 
-STREAMS = 8
-_TRIES = 3
 # A blob is read in more ranges than this only where each further request saves so many bytes.
 _RANGES, _WORTH_A_REQUEST = 160, 512 << 10
 _LONGEST_RANGE = 64 << 20
@@ -56,28 +51,31 @@ def merge_spans(spans: Sequence[_Span], most: int) -> list[_Span]:
 class Delta:
     """One attempt to make `path` hold a blob with few bytes from the store. The caller checks the result.
 
-    `downloaded` counts also after a failure. `advanced` hears of each further piece that is in place.
+    `downloaded` counts also after a failure. `advanced` gets the size of each piece put in place.
     """
 
     def __init__(self, store: Store, blob: Blob, path: Path, advanced: Sent = lambda size: None) -> None:
         self._store, self._blob, self._path, self._advanced = store, blob, path, advanced
-        self._key = layout.blob_key(blob.sha256)
-        self._writing, self._stop = threading.Lock(), threading.Event()
-        self.downloaded = self.reused = 0
+        self._fetcher = RangeFetcher(store, blob, path, advanced)
+        self._index_size = self.reused = 0
+
+    @property
+    def downloaded(self) -> int:
+        return self._index_size + self._fetcher.downloaded
 
     def apply(self, chunks: Blob, seeds: Sequence[Path]) -> bool:
         """False if the seeds have too little to offer, or the store serves no ranges."""
         if not seeds or chunks.size > MAX_INDEX_BYTES:
             return False
         data = stream_bytes(self._store, chunks.sha256)
-        self.downloaded += len(data)
+        self._index_size = len(data)
         index = ChunkIndex.decode(data, self._blob.size)
         lacking: dict[bytes, list[int]] = {}
         for number, digest in enumerate(index.hashes):
             lacking.setdefault(digest, []).append(number)
         samples = {seed: _sample(seed, index.average) for seed in seeds}
         seed = self._best(samples, lacking)
-        if seed is None or not self._store.backend.serves_ranges(self._key):
+        if seed is None or not self._store.backend.serves_ranges(self._fetcher.key):
             return False
         self._path.touch()
         with self._path.open("r+b") as file:
@@ -96,9 +94,10 @@ class Delta:
                 for number, span in zip(numbers, spans, strict=True)
                 if span[1] > left_over or chunk_hash(_read(file, *span)) != index.hashes[number]
             ]
-            ranges = merge_spans(spans, _RANGES)
-            self._advanced(self._blob.size - _length(ranges))
-            self._fetch_all(file, ranges)
+        ranges = merge_spans(spans, _RANGES)
+        self._advanced(self._blob.size - _length(ranges))
+        pieces = [(at, min(at + _LONGEST_RANGE, b)) for a, b in ranges for at in range(a, b, _LONGEST_RANGE)]
+        self._fetcher.in_parallel(self._fetch, pieces)
         self.reused = max(0, copied - (_length(ranges) - _length(spans)))
         return True
 
@@ -117,37 +116,9 @@ class Delta:
                     file.seek(index.edges[number])
                     file.write(chunk[: index.edges[number + 1] - index.edges[number]])
 
-    def _fetch_all(self, file: BinaryIO, ranges: list[_Span]) -> None:
-        pieces = [(at, min(at + _LONGEST_RANGE, b)) for a, b in ranges for at in range(a, b, _LONGEST_RANGE)]
-        with ThreadPoolExecutor(STREAMS) as pool:
-            try:
-                futures = [pool.submit(self._fetch, file, *piece) for piece in pieces]
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    future.result()
-            finally:
-                self._stop.set()
-
-    def _fetch(self, file: BinaryIO, start: int, end: int) -> None:
-        for attempt in range(1, _TRIES + 1):
-            if self._stop.is_set():
-                return
-            try:
-                for piece in self._store.backend.stream(self._key, start, end - start):
-                    if self._stop.is_set() or start + len(piece) > end:
-                        break
-                    with self._writing:
-                        file.seek(start)
-                        file.write(piece)
-                        self.downloaded += len(piece)
-                    start += len(piece)
-                    self._advanced(len(piece))
-            except StoreUnavailable:
-                if attempt == _TRIES:
-                    raise
-            else:
-                if start < end and not self._stop.is_set():
-                    raise IntegrityError(f"{self._store.url}/{self._key} did not give the range asked for.")
-                return
+    def _fetch(self, span: _Span) -> None:
+        if not self._fetcher.fetch(span[0], span[1] - span[0]):
+            raise IntegrityError(f"{self._store.url}/{self._fetcher.key} did not give the range asked for.")
 
 
 def _length(spans: Sequence[_Span]) -> int:

@@ -14,14 +14,13 @@ from contextlib import contextmanager, suppress
 from farm.errors import FarmError, IntegrityError, StoreUnavailable
 from farm.records import Record, decode
 from farm.store import layout
+from farm.store.backends.retry import briefly
 from farm.store.store import Store
 from farm.util.progress import Event, Progress, silent
 
 LIFETIME = 600.0
 # How far the clocks of two machines may differ, and how long one request may take.
 MARGIN = 120.0
-# How long a silent store may hold up the end of a run. The claim then runs out by itself.
-_WITHDRAWAL = 10.0
 _IF_KILLED = f"If it was killed, its claim runs out within {LIFETIME / 60:.0f} minutes."
 
 
@@ -71,22 +70,21 @@ class Lease:
     def kept(self, claim: Claim, progress: Progress) -> Iterator["Lease"]:
         """Renew a claim that was just written, and withdraw it at the end."""
         self._expires, done = claim.expires, threading.Event()
+        renewing = threading.Thread(target=self._renew, args=(done, progress), daemon=True)
 
-        def keep() -> None:
-            self._renew(done, progress)
-            done.wait()
+        def withdraw() -> None:
+            renewing.join()
             # A lock that ran out may be someone else's by now.
             if self.is_held() or self.key != layout.GC_LOCK:
-                with suppress(FarmError):
-                    self.store.backend.delete(self.key)
+                self.store.backend.delete(self.key)
 
-        thread = threading.Thread(target=keep, daemon=True)
-        thread.start()
+        renewing.start()
         try:
             yield self
         finally:
             done.set()
-            thread.join(_WITHDRAWAL)
+            with suppress(FarmError):  # the claim then runs out by itself
+                briefly(withdraw, self.store.url)
 
     def _renew(self, done: threading.Event, progress: Progress) -> None:
         failing = False

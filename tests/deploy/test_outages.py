@@ -10,10 +10,10 @@ from botocore.exceptions import UnauthorizedSSOTokenError
 
 import farm
 from farm.deploy.cache import lock
-from farm.deploy.deadline import Deadline
 from farm.errors import BadInput, StoreUnavailable
 from farm.store.layout import channel_key
 from farm.store.store import open_store
+from farm.util.deadline import Deadline
 from tests.support.deploy import DEVICE, web_server
 from tests.support.releases import make_entry, publish
 from tests.support.s3 import proxy_for
@@ -55,7 +55,7 @@ def test_another_process_that_hangs_on_the_download_holds_nobody_up(site):
 
 def test_with_nothing_to_fall_back_on_a_slow_store_is_waited_for():
     overdue = threading.Event()
-    deadline = Deadline("store", 0.01, lambda: bool(overdue.set()))
+    deadline = Deadline(0.01, "late", lambda: bool(overdue.set()))
     assert deadline.call(lambda: overdue.wait() and "answer") == "answer"
 
 

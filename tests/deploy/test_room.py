@@ -49,12 +49,12 @@ def test_room_is_checked_first_and_broken_downloads_give_way(store, monkeypatch)
 
 
 def test_a_download_that_fills_the_disk_is_removed(store, monkeypatch):
-    def fill(self, file, part):
-        file.write(b"half")
+    def fill(*arguments):
+        yield b"half"
         raise OSError(errno.ENOSPC, "No space left on device")
 
     publish(store, make_entry(store))
-    monkeypatch.setattr("farm.deploy.download._Download._fetch", fill)
+    monkeypatch.setattr("farm.store.ranges.resumed_stream", fill)
     with pytest.raises(FarmError, match="no room"):
         pull()
     assert not list(Path("cache").rglob("partial"))

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from farm.deploy.deadline import Deadline
 from farm.errors import StoreUnavailable
 from farm.store.backends import base
 from farm.store.backends.http import HttpBackend
 from farm.store.store import open_store
+from farm.util.deadline import Deadline
 from farm.util.hashing import CHUNK
 from tests.deploy.test_delta import NEW, OLD, pull, release
 from tests.support.deploy import web_server
@@ -97,7 +97,7 @@ def test_the_index_never_keeps_a_device_from_updating(store, index, monkeypatch)
         release(store, OLD)
         pull(store=web.url)
         entry, web.rule, progressed = release(store, NEW), rule, Deadline.progressed
-        monkeypatch.setattr("farm.deploy.deadline.time", SimpleNamespace(monotonic=monotonic))
+        monkeypatch.setattr("farm.util.deadline.time", SimpleNamespace(monotonic=monotonic))
         monkeypatch.setattr(Deadline, "progressed", restarted)
         monkeypatch.setattr(HttpBackend, "read", read_whole)
         [new] = pull(store=web.url).pulled

@@ -263,7 +263,7 @@ def test_the_first_failure_to_renew_a_lease_is_a_warning(store, monkeypatch):
 
 
 def test_a_silent_store_does_not_hold_up_the_end_of_a_run(store, monkeypatch):
-    monkeypatch.setattr(leases, "_WITHDRAWAL", 0.01)
+    monkeypatch.setattr("farm.store.backends.retry._BRIEF_SECONDS", 0.01)
     answer = threading.Event()
     with writing(watched(store, lambda method, key: method == "delete" and answer.wait(60))) as lease:
         pass

@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from farm.records import Check, Entry, Part, SideFile
 from farm.store.signing import load_keys, write_key_pair
@@ -51,19 +52,26 @@ def in_parts(entry, data, size):
 
 
 class _Files(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
     def do_GET(self):
-        server, path = self.server, self.server.root / self.path.lstrip("/")
+        server, path = self.server, self.server.root / urlsplit(self.path).path.lstrip("/")
+        server.clients.add(self.client_address)
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if server.ranges else None
         start = int(span[1]) if span else 0
         server.requests.append((self.path, start, dict(self.headers)))
         verdict = server.rule(self.path, start) or (None if path.is_file() else 404)
+        self.close_connection |= verdict in ("hang", "cut")
         if isinstance(verdict, int):
             return self.send_error(verdict)
+        if isinstance(verdict, tuple):
+            return self.answer(*verdict)
         if verdict == "hang":
             return server.closing.wait()
         data = verdict if isinstance(verdict, bytes) else path.read_bytes()
         if self.headers.get("If-None-Match") == (etag := f'"{hash_bytes(data)}"'):
-            return self.send_error(304)
+            return self.answer(304, {})
         body = data[start : int(span[2]) + 1 if span and span[2] else None]
         self.send_response(206 if span else 200)
         self.send_header("ETag", etag)
@@ -75,7 +83,14 @@ class _Files(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(body[: (len(body) + 1) // 2] if verdict == "cut" else body)
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -90,12 +105,15 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def web_server(root, tls=None):
-    """Serve a folder. `rule(path, offset)` may return a status, other bytes, "hang", or "cut" (half)."""
+    """Serve a folder, also when asked as a proxy. `clients` has an item for each connection.
+
+    `rule(path, offset)` may return a status, (status, headers, body), other bytes, "hang", or "cut" (half).
+    """
     with _Server(("127.0.0.1", 0), _Files) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.root, server.requests, server.ranges = Path(root), [], True
-        server.closing = threading.Event()
+        server.closing, server.clients = threading.Event(), set()
         server.rule = lambda path, offset: None
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NoReturn, Protocol
 
-from farm.errors import StoreUnavailable
+from farm.errors import BadInput, StoreUnavailable
 from farm.util.hashing import CHUNK
 
 Sent = Callable[[int], None]
@@ -44,7 +44,7 @@ def clock_advice() -> str:
 
 
 class _Response(Protocol):
-    """The body of an answer, from `http.client` or urllib3."""
+    """The body of an answer, as urllib3 gives it."""
 
     def read(self, size: int, /) -> bytes: ...
     def read1(self, size: int, /) -> bytes: ...
@@ -152,10 +152,10 @@ class Backend(ABC):
 
     @abstractmethod
     def upload(self, key: str, path: Path, sent: Sent | None = None) -> None:
-        """Write a file of any size; `sent` hears each further number of bytes."""
+        """Write a file of any size; `sent` is called with each further number of bytes."""
 
     def adopt(self, key: str, path: Path, sent: Sent | None = None) -> None:
-        """Upload a file that nobody will write to again, which may spare a copy."""
+        """Upload a file that nobody will write to again, which may save a copy."""
         self.upload(key, path, sent)
 
     @abstractmethod
@@ -182,3 +182,22 @@ class Backend(ABC):
     def sweep(self, before: float) -> int:
         """Remove what killed writers left half-written before that time, and say how many."""
         return 0
+
+
+class ReadOnlyBackend(Backend):
+    """A back end that refuses every write."""
+
+    def _refuse(self, what: str = "written to") -> NoReturn:
+        raise BadInput(f"{self.url} is read-only, and cannot be {what}. Give the s3:// store behind it.")
+
+    def write(self, key: str, data: bytes) -> NoReturn:
+        self._refuse()
+
+    def swap(self, key: str, data: bytes, tag: str | None) -> NoReturn:
+        self._refuse()
+
+    def upload(self, key: str, path: Path, sent: Sent | None = None) -> NoReturn:
+        self._refuse()
+
+    def delete(self, key: str) -> NoReturn:
+        self._refuse()

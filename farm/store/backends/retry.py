@@ -5,7 +5,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +12,8 @@ from typing import TypeVar
 from farm.errors import StoreUnavailable
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, Sent, StoredObject
+from farm.util.backoff import Backoff
+from farm.util.deadline import Deadline
 from farm.util.text import parse_duration
 
 T = TypeVar("T")
@@ -23,35 +24,69 @@ _BRIEF_SECONDS = 10.0
 
 def briefly(call: Callable[[], T], url: str) -> T:
     """One call to a store, which is left behind if it takes more than a few seconds."""
-    answer: Future[T] = Future()
+    return Deadline(_BRIEF_SECONDS, f"{url} gave no answer within {_BRIEF_SECONDS:g} s.").call(call)
 
-    def work() -> None:
-        try:
-            answer.set_result(call())
-        except BaseException as error:
-            answer.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
-    if not wait([answer], _BRIEF_SECONDS).done:
-        raise StoreUnavailable(f"{url} gave no answer within {_BRIEF_SECONDS:g} s.")
-    return answer.result()
+def resumed_stream(
+    backend: Backend, backoff: Backoff, key: str, offset: int, size: int | None
+) -> Iterator[bytes]:
+    """`backend.stream`, going on from the same byte when the connection breaks."""
+    done = 0
+
+    def rest() -> Iterator[bytes]:
+        return backend.stream(key, offset + done, size and size - done)
+
+    for chunk in backoff.each(rest):
+        done += len(chunk)
+        yield chunk
+
+
+class _Patience(Backoff):
+    """A back-off that is limited by the length of the outage, which all its calls share."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(first=_FIRST_PAUSE, longest=_LONGEST_PAUSE)
+        self._seconds = seconds
+        self._down_since: float | None = None
+        self._last_failure = self._last_sent = 0.0
+        self._given_up: tuple[StoreUnavailable, float] | None = None
+
+    def call(self, request: Callable[[], T]) -> T:
+        if (given_up := self._given_up) and time.monotonic() < given_up[1]:
+            raise given_up[0]
+        return super().call(request)
+
+    def sent(self) -> None:
+        """A long upload that breaks has met an outage since its last byte, and not since its start."""
+        self._last_sent = time.monotonic()
+
+    def _answered(self) -> None:
+        self._down_since = None
+
+    def _wait(self, error: StoreUnavailable, failures: int, silent_since: float) -> bool:
+        now, silent_since = time.monotonic(), max(silent_since, self._last_sent)
+        since = self._down_since
+        if since is None or silent_since - self._last_failure > self._seconds + _LONGEST_PAUSE:
+            since = self._down_since = silent_since
+        self._last_failure, pause = now, self._pause(failures)
+        if now + pause > since + self._seconds or self.stop.wait(pause):
+            self._given_up = error, now + min(now - silent_since, _LONGEST_PAUSE)
+            return False
+        return True
 
 
 class RetryingBackend(Backend):
     """A back end that tries each call again until an outage has lasted `FARM_STORE_PATIENCE` (2m).
 
-    After that a call gets one try, or none while the last one, to a silent server, was slow and recent.
-    The probe and the lease with which a writer begins are tried once, so that a wrong address is
-    reported at once. A lease is renewed on a clock of its own, and hints are not worth waiting for.
+    After that each call gets one try. If that try was slow to fail, calls fail at once for up to 10 s.
+    A writer's first probe and lease are tried once, so that a wrong address is reported at once. Leases
+    have their own renewal, and hints are not worth waiting for.
     """
 
     def __init__(self, inner: Backend, patience: str | None = None) -> None:
         self.inner, self.url = inner, inner.url
-        self._patience = parse_duration(patience or os.environ.get(PATIENCE) or "2m")
-        self._down_since: float | None = None
-        self._last_failure = 0.0
-        self._given_up: tuple[StoreUnavailable, float] | None = None
-        self._interrupted = threading.Event()
+        self._patience = _Patience(parse_duration(patience or os.environ.get(PATIENCE) or "2m"))
+        self._retried = self._patience.call
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -65,7 +100,7 @@ class RetryingBackend(Backend):
         ]
 
         def interrupt(*_: object) -> None:
-            self._interrupted.set()
+            self._patience.stop.set()
             raise KeyboardInterrupt
 
         for number in raising:
@@ -73,48 +108,9 @@ class RetryingBackend(Backend):
         try:
             yield
         finally:
-            self._interrupted.set()
+            self._patience.stop.set()
             for number in raising:
                 signal.signal(number, handlers[number])
-
-    def _wait(self, error: StoreUnavailable, silent_since: float) -> None:
-        now = time.monotonic()
-        if self._down_since is None or silent_since - self._last_failure > self._patience + _LONGEST_PAUSE:
-            self._down_since = silent_since
-        since, self._last_failure = self._down_since or silent_since, now
-        pause = min(_FIRST_PAUSE + now - since, _LONGEST_PAUSE)
-        if now + pause > since + self._patience or self._interrupted.wait(pause):
-            self._given_up = error, now + min(now - silent_since, _LONGEST_PAUSE)
-            raise error
-
-    def _retried(self, call: Callable[[], T], last_sign: Callable[[], float] = float) -> T:
-        """An outage counts from the start of the call that met it, or from its `last_sign` of life."""
-        while True:
-            began = time.monotonic()
-            if (given_up := self._given_up) and began < given_up[1]:
-                raise given_up[0]
-            try:
-                result = call()
-            except StoreUnavailable as error:
-                self._wait(error, max(began, last_sign()))
-            else:
-                self._down_since = None
-                return result
-
-    def _resumed(self, rest: Callable[[], Iterator[T]]) -> Iterator[T]:
-        """`rest` gives the items that have not been yielded yet."""
-        while True:
-            began = time.monotonic()
-            try:
-                for item in rest():
-                    self._down_since = None
-                    yield item
-                    began = time.monotonic()
-            except StoreUnavailable as error:
-                self._wait(error, began)
-            else:
-                self._down_since = None
-                return
 
     def read(self, key: str) -> StoredObject | None:
         if key.startswith(layout.HINTS):
@@ -122,21 +118,14 @@ class RetryingBackend(Backend):
         return self._retried(lambda: self.inner.read(key))
 
     def stream(self, key: str, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
-        done = 0
-
-        def rest() -> Iterator[bytes]:
-            return self.inner.stream(key, offset + done, size and size - done)
-
-        for chunk in self._resumed(rest):
-            done += len(chunk)
-            yield chunk
+        return resumed_stream(self.inner, self._patience, key, offset, size)
 
     def stat(self, key: str) -> ObjectInfo | None:
         return self._retried(lambda: self.inner.stat(key))
 
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         seen: set[str] = set()
-        for info in self._resumed(lambda: (each for each in self.inner.list(prefix) if each.key not in seen)):
+        for info in self._patience.each(lambda: (i for i in self.inner.list(prefix) if i.key not in seen)):
             seen.add(info.key)
             yield info
 
@@ -159,11 +148,10 @@ class RetryingBackend(Backend):
     def _send(self, send: Callable[[str, Path, Sent], None], key: str, path: Path, sent: Sent | None) -> None:
         """A further try first takes back the bytes that the last one reported."""
         counts: list[int] = []
-        moved = 0.0
 
         def count(size: int) -> None:
-            nonlocal moved
-            moved = time.monotonic() if size > 0 else moved
+            if size > 0:
+                self._patience.sent()
             counts.append(size)
             if sent:
                 sent(size)
@@ -173,7 +161,7 @@ class RetryingBackend(Backend):
                 count(-sum(counts))
             send(key, path, count)
 
-        self._retried(attempt, lambda: moved)
+        self._retried(attempt)
 
     def delete(self, key: str) -> None:
         if key.startswith(layout.LEASES):

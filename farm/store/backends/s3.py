@@ -1,6 +1,5 @@
 """A store in an S3 bucket, on AWS or on any server that speaks its protocol."""
 
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -25,6 +24,7 @@ from farm.store.backends.base import (
 )
 from farm.store.backends.s3_client import make_client
 from farm.store.backends.s3_errors import ABSENT, error_code, explained
+from farm.util.backoff import Backoff
 from farm.util.hashing import CHUNK
 
 _LOST = {"PreconditionFailed", "412"}
@@ -157,7 +157,7 @@ class S3Backend(Backend):
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
         condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
         with self._explained(key):
-            for attempt in range(8):
+            for _ in Backoff(8, longest=4):
                 try:
                     self._put(key, data, **condition)
                     return True
@@ -166,7 +166,6 @@ class S3Backend(Backend):
                         return False
                     if error_code(error) not in _CONFLICT:
                         raise
-                time.sleep(0.05 * 2**attempt)
         raise StoreUnavailable(f"{self.url}/{key} kept meeting other writes. Try again.")
 
     def upload(self, key: str, path: Path, sent: Sent | None = None) -> None:
@@ -200,7 +199,7 @@ class S3Backend(Backend):
 
     @cached_property
     def _probe(self) -> bool:
-        """Lose two races on purpose and win one: servers ignore the conditions, or fail every one."""
+        """Two conditional writes must fail and one succeed: some servers take all, and some none."""
         key = f"{layout.PROBES}{uuid.uuid4().hex}"
         with self._explained(key):
             tag = self._put(key, b"first")

@@ -44,14 +44,15 @@ class Breaking(FolderBackend):
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr("farm.store.backends.retry.time", clock)
+    for module in ("farm.store.backends.retry", "farm.util.backoff"):
+        monkeypatch.setattr(f"{module}.time", clock)
     return clock
 
 
 @pytest.fixture
 def backend(clock):
     backend = RetryingBackend(Breaking(Path("store")))
-    backend._interrupted.wait = clock.sleep
+    backend._patience.stop.wait = clock.sleep
     return backend
 
 
@@ -91,6 +92,15 @@ def test_a_silent_store_is_not_asked_again_at_once_and_a_later_outage_gets_new_p
     clock.sleep(3600)
     backend.inner.faults = 1
     backend.write("a/b", b"")
+
+
+def test_a_long_upload_that_breaks_gets_the_whole_patience(backend, clock):
+    Path("file").write_bytes(b"x")
+    backend.inner.faults = 1
+    upload = backend.inner.upload
+    backend.inner.upload = lambda *arguments: (clock.sleep(3600), upload(*arguments))
+    backend.upload("a/b", Path("file"))
+    assert backend.read("a/b").data == b"x"
 
 
 @pytest.mark.parametrize("key", ["leases/mine.json", "hints/durations.json"])

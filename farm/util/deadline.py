@@ -1,15 +1,13 @@
-"""Giving up on a store that makes no progress, and on any store when the process is told to stop."""
+"""Giving up on a call that makes no progress, and on any call when the process is told to stop."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from queue import Empty, Full, Queue
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from farm.errors import StoreUnavailable
-from farm.store.backends.base import Backend, ObjectInfo, Sent, StoredObject
 
 T = TypeVar("T")
 TICK = 0.1
@@ -19,16 +17,25 @@ class Stopped(Exception):
     """The end of a wait that was cut short because the watch is ending."""
 
 
-class Deadline:
-    """The clock of one pull. It runs from the first wait after the last progress of any request.
+class Overdue(StoreUnavailable):
+    """The end of a wait at its deadline. There is no time for another try."""
 
-    It is heeded only if `can_fall_back()`: with nothing else to serve, a slow store beats none.
+
+class Deadline:
+    """A limit on the time with no progress, shared by all the requests that go through it.
+
+    After `seconds`, a wait ends in `Overdue(message)`. It goes on unless `can_fall_back()`, which is asked
+    once: with nothing else to serve, a slow store is better than none.
     """
 
     def __init__(
-        self, url: str, seconds: float, can_fall_back: Callable[[], bool], stop: threading.Event | None = None
+        self,
+        seconds: float,
+        message: str,
+        can_fall_back: Callable[[], bool] = lambda: True,
+        stop: threading.Event | None = None,
     ) -> None:
-        self._url, self._seconds, self._can_fall_back, self._stop = url, seconds, can_fall_back, stop
+        self._seconds, self._message, self._can_fall_back, self._stop = seconds, message, can_fall_back, stop
         self._since: float | None = None
         self._heeded: bool | None = None
         self._deciding = threading.Lock()
@@ -45,7 +52,7 @@ class Deadline:
             with self._deciding:
                 self._heeded = self._can_fall_back() if self._heeded is None else self._heeded
             if self._heeded:
-                raise StoreUnavailable(f"{self._url} made no progress for {self._seconds:g} s (--deadline).")
+                raise Overdue(self._message)
 
     def call(self, request: Callable[[], T], grace: float = 0) -> T:
         """`grace` is so many seconds more, for a request with work of its own to do."""
@@ -93,40 +100,3 @@ class Deadline:
                 self.waiting()
         finally:
             left.set()
-
-
-class DeadlineBackend(Backend):
-    """A back end whose reads end at a `Deadline`. A pull writes nothing."""
-
-    def __init__(self, inner: Backend, deadline: Deadline) -> None:
-        self.inner, self.url, self._deadline = inner, inner.url, deadline
-
-    def read(self, key: str) -> StoredObject | None:
-        return self._deadline.call(lambda: self.inner.read(key))
-
-    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
-        return self._deadline.call(lambda: self.inner.read_again(key, known))
-
-    def serves_ranges(self, key: str) -> bool:
-        return self._deadline.call(lambda: self.inner.serves_ranges(key))
-
-    def stream(self, key: str, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
-        return self._deadline.each(lambda: self.inner.stream(key, offset, size))
-
-    def stat(self, key: str) -> ObjectInfo | None:
-        return self._deadline.call(lambda: self.inner.stat(key))
-
-    def list(self, prefix: str) -> Iterator[ObjectInfo]:
-        return self._deadline.each(lambda: self.inner.list(prefix))
-
-    def write(self, key: str, data: bytes) -> NoReturn:
-        raise NotImplementedError("A pull only reads.")
-
-    def swap(self, key: str, data: bytes, tag: str | None) -> NoReturn:
-        raise NotImplementedError("A pull only reads.")
-
-    def upload(self, key: str, path: Path, sent: Sent | None = None) -> NoReturn:
-        raise NotImplementedError("A pull only reads.")
-
-    def delete(self, key: str) -> NoReturn:
-        raise NotImplementedError("A pull only reads.")
