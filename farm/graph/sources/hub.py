@@ -103,7 +103,8 @@ class HubFolder:
         )
 
     def fetch(self, name: str, path: Path, moved: Callable[[int], None], expected: str | None) -> str:
-        if cached := self._cached(name):
+        # A tool that saves a graph in place changes the hub cache, so only a known hash makes it safe.
+        if (expected or self._cache_only) and (cached := self._cached(name)):
             # A copy, since ONNX refuses external data behind a link of either kind.
             shutil.copyfile(cached, path)
             if expected in (None, digest := hash_file(path)):

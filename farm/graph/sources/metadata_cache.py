@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import hash_value
 
-# Raise this whenever inspection would say something else of the same file.
+# Raise this whenever inspection would give another result for the same file.
 MEMO_VERSION = 3
 
 T = TypeVar("T")

@@ -236,6 +236,13 @@ def test_the_users_hub_cache_spares_a_download_unless_it_is_damaged(hub, another
     assert hub.downloads == ["onnx/data/w.bin"]
 
 
+def test_an_edited_hub_cache_is_not_taken_where_the_hub_gives_no_hash(hub):
+    hub.lfs = False
+    _, data = fill_hub_cache(hub)
+    data.write_bytes(bytes(data.stat().st_size))
+    assert resolve(ADDRESS).sha256 == resolve(str(model())).sha256
+
+
 @pytest.mark.parametrize("leave", ["commit", "HF_HUB_OFFLINE"])
 def test_the_users_hub_cache_serves_without_the_hub(hub, leave, monkeypatch):
     fill_hub_cache(hub)
