@@ -120,7 +120,7 @@ def _require_like_first(gpu: int) -> None:
 
 
 class _Loader:
-    """The way of one model from its channel to a GPU. `options` are keywords of `Engine`."""
+    """Pulls one model and loads it on a GPU. `options` are keywords of `Engine`."""
 
     def __init__(self, model: str, puller: Puller, options: Mapping[str, Any]) -> None:
         self._model, self._puller, self._options = model, puller, options
@@ -154,7 +154,7 @@ class _Loader:
         raise NoEngineFits(f'No engine of "{self._model}" could be loaded:{"".join(failures)}')
 
     def _newest(self, stop: threading.Event, progress: Progress) -> Iterator[PulledEngine]:
-        puller = replace(self._puller, allow_stale=False, recheck=False, progress=progress, stop=stop)
+        puller = replace(self._puller, may_fall_back=False, recheck=False, progress=progress, stop=stop)
         return puller.candidates(self._model, self._note)
 
     def _note(self, snapshot: Snapshot) -> None:

@@ -7,8 +7,10 @@
 A sealed file is served with no lock. Files are changed only under the digest's lock.
 """
 
+import errno
 import json
 import os
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,8 +21,7 @@ from typing import TYPE_CHECKING
 
 from farm.deploy.download import download, parts_of
 from farm.deploy.names import ENGINE
-from farm.deploy.room import NoRoom, has_room, is_full
-from farm.errors import BadInput, IntegrityError
+from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Blob, Entry
 from farm.store.delta import Transfer
 from farm.store.store import Store
@@ -28,6 +29,7 @@ from farm.util.deadline import TICK, Deadline
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import canonical, fingerprint, hash_file, hash_value
 from farm.util.progress import Event, Progress
+from farm.util.text import format_size
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -37,6 +39,19 @@ LOCKS = "pull-locks"
 PARTIAL = "partial"
 # So many cached engines are sampled for chunks, if their size is within this factor of the new one.
 _SEEDS, _SIZE_FACTOR = 24, 4
+
+
+class NoRoom(FarmError):
+    """The error of a disk that is too full for a release."""
+
+    def __init__(self, folder: Path, size: int, way_out: str) -> None:
+        free = format_size(shutil.disk_usage(folder).free)
+        super().__init__(f"{folder} has no room for {format_size(size)}: {free} are free.\n{way_out}")
+
+
+def has_room(folder: Path, size: int) -> bool:
+    usage = shutil.disk_usage(folder)
+    return size <= usage.free or usage.total == 0  # some file systems do not tell
 
 
 def lock(name: str) -> "BaseFileLock":
@@ -100,7 +115,7 @@ class CachedFile:
         recheck: bool,
         deadline: Deadline | None,
     ) -> Transfer:
-        """See that the file is there, and return what this call did for that."""
+        """Download the file unless it is there already, and return the bytes that this took."""
         if not recheck and self._has_valid_seal():
             return Transfer()
         if not os.access(self._folder, os.W_OK) and self.is_intact(recheck):
@@ -144,7 +159,7 @@ class CachedFile:
         return sorted(used, key=used.__getitem__, reverse=True)[:_SEEDS]
 
     def _require_room(self, partial: Path) -> None:
-        """Downloads that were broken off give way first."""
+        """If room is short, unfinished downloads of other files are removed first."""
         needed = self.blob.size
         with suppress(FileNotFoundError):
             status = partial.stat()
@@ -200,7 +215,7 @@ class CachedFile:
         return False
 
     def _write_seal(self, seen: list[int], boot: str | None) -> None:
-        """A pull does not wait for the disk, so a power cut may spoil its file: that seal lasts one boot."""
+        """A seal with a `boot` lasts until the next one: a power cut may spoil a file that was not synced."""
         write_atomic(self._seal, canonical([seen, self._proof, boot]))
 
     @contextmanager
@@ -208,7 +223,7 @@ class CachedFile:
         try:
             yield
         except OSError as error:
-            if is_full(error):
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise self._no_room() from error
             raise BadInput(
                 f"The cache {cache_root()} cannot be used: {error.strerror or error}.\n"

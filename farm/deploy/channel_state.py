@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from pathlib import Path
 
 from farm.deploy.cache import lock
 from farm.errors import BadInput, FarmError, IntegrityError
@@ -13,14 +12,7 @@ from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import canonical, hash_value
 
 CHANNELS = "channels"
-STEPS_SUFFIX = ".steps.json"
 _KEPT_STEPS = 100
-
-
-def read_steps(path: Path) -> list[Step]:
-    with suppress(OSError, ValueError, TypeError, FarmError):
-        return [decode(Step, canonical(step), str(path)) for step in json.loads(path.read_bytes())]
-    return []
 
 
 class ChannelState:
@@ -29,19 +21,24 @@ class ChannelState:
     def __init__(self, url: str, channel: str, keys: Keys) -> None:
         self._channel, self._keys = channel, keys
         self._name = hash_value([url, channel])
-        self._steps = cache_root() / CHANNELS / f"{self._name}{STEPS_SUFFIX}"
+        self._steps = cache_root() / CHANNELS / f"{self._name}.steps.json"
         self._floor = cache_root() / CHANNELS / f"{self._name}.trusted"
         self._known: list[object] = []
         self._least = 0
 
     def mark(self) -> None:
-        """Call this before the store is asked: its answer is no replay of what other pulls see later."""
+        """Note what this machine has seen, before the store is asked.
+
+        Another pull may see a later step meanwhile, and that must not make this one's look like a replay.
+        """
         self._known = self._documents()
         self._least = self._newest_trusted() if self._keys.trusted else 0
 
     def steps(self) -> list[Step]:
         """The steps that were pulled from, the latest first."""
-        return read_steps(self._steps)
+        with suppress(ValueError, FarmError):
+            return [decode(Step, canonical(step), str(self._steps)) for step in self._documents()]
+        return []
 
     def last_sequence(self) -> int:
         """The step that was last pulled from, as of `mark`."""
@@ -61,12 +58,12 @@ class ChannelState:
             )
 
     def require_servable(self, step: Step) -> None:
-        """`require_trusted` for a step from the cache, for which the store is not to blame."""
+        """`require_trusted` for a step from the cache, with advice that suits an outage."""
         self.require_signed(step)
         if step.sequence < self._least:
             raise IntegrityError(
                 f"{self._too_old(step)} The cache holds no newer pull of these models.\n"
-                f"Pull while the store can be reached, or vouch for the old one:  --manifest {step.manifest}"
+                f"Pull while the store can be reached, or ask for the old one:  --manifest {step.manifest}"
             )
 
     def _too_old(self, step: Step) -> str:

@@ -5,23 +5,23 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from farm.deploy.cache import lock
+from farm.deploy.cache import NoRoom, has_room, lock
 from farm.deploy.names import ENGINE, ENTRY, KERNEL_CACHE
 from farm.deploy.results import PulledEngine, PullResult
-from farm.deploy.room import NoRoom, has_room
-from farm.deploy.staging_folder import staging_folder, sweep_staging
 from farm.errors import BadInput
 from farm.records import Entry
 from farm.util.files import write_atomic
 from farm.util.hashing import hash_bytes, hash_file, remembered_hash
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_STAGING, _LOCK = ".farm-staging-", "lock"
 
 
 class _Copy(NamedTuple):
@@ -108,7 +108,7 @@ class Export:
         return ENGINE
 
     def engine_for(self, folder: Path, *, new: bool) -> str:
-        """Where in it the engine is to lie."""
+        """Where in a model's folder this pull puts its engine, which may be a `new` one."""
         return ENGINE
 
     def find(self, entry: Entry) -> PulledEngine | None:
@@ -125,7 +125,7 @@ class Export:
         with ExitStack() as stack:
             with suppress(OSError):  # a cache may be read-only
                 stack.enter_context(lock(hash_bytes(os.fsencode(self.root.resolve()))))
-            sweep_staging(self.root)
+            _sweep_staging(self.root)
             plans = [self._plan(pulled, recheck) for pulled in result.pulled]
             # A folder that is up to date may be read-only.
             writes = any(plan.contents for plan in plans)
@@ -185,6 +185,38 @@ class Export:
             *self.other_names,
             *(f.name for f in earlier.files),
         }
+
+
+@contextmanager
+def staging_folder(root: Path) -> Iterator[Path]:
+    """A folder in which to prepare new files beside the old. It is locked for as long as its pull lives."""
+    from filelock import FileLock, Timeout
+
+    with ExitStack() as stack:
+        while True:  # a sweep by a pull with another cache may take a folder before it is locked
+            folder = root / f"{_STAGING}{uuid.uuid4().hex}"
+            folder.mkdir()
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            try:
+                stack.enter_context(FileLock(folder / _LOCK, timeout=0))
+            except (Timeout, FileNotFoundError):
+                continue
+            except (OSError, NotImplementedError):  # where nothing can be locked, nothing is swept
+                break
+            if (folder / _LOCK).exists():
+                break
+        yield folder
+
+
+def _sweep_staging(root: Path) -> None:
+    """Remove what killed pulls left."""
+    from filelock import FileLock
+
+    for folder in root.glob(f"{_STAGING}*"):
+        with suppress(OSError, NotImplementedError):  # a Timeout is an OSError
+            with FileLock(folder / _LOCK, timeout=0):
+                shutil.rmtree(folder, ignore_errors=True)
+            shutil.rmtree(folder)  # Windows keeps the lock's file until it is released
 
 
 def _listing(folder: Path) -> set[str]:

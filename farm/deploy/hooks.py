@@ -41,7 +41,7 @@ class Hooks:
 
     @contextmanager
     def stoppable(self) -> Iterator["Hooks"]:
-        """Hooks that a deadly signal cuts short. The signal ends the process once the block has tidied up.
+        """Hooks that SIGTERM or SIGHUP cuts short. The signal ends the process after the block's clean-up.
 
         A watch has its own `stop`, and a program's own handlers are left alone.
         """
@@ -64,7 +64,7 @@ class Hooks:
                 signal.signal(number, signal.SIG_DFL)
             if received:
                 signal.raise_signal(received[0])
-                sys.exit(128 + received[0])  # the first process of a container outlives that
+                sys.exit(128 + received[0])  # in a container, process 1 ignores such a signal
 
     def check(self, result: PullResult, models: Sequence[str], root: Path | None) -> None:
         """Run the health check once for each of `models`. Their folders, if any, lie in `root`."""
@@ -98,7 +98,7 @@ class Hooks:
         finally:
             if (code := process.poll()) is None:
                 _kill(process)
-        # A service manager signals the command along with farm, and that is no verdict on the release.
+        # A service manager may signal the command along with farm. That must not mark the release as bad.
         if code != 0 and self._stopping(grace=2 * TICK):
             raise Stopped
         if code is None:

@@ -1,18 +1,14 @@
 """What each kind of pull on this machine last gave, and which releases failed its health check."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from farm.deploy.cache import CachedFile, lock
-from farm.deploy.channel_state import CHANNELS, STEPS_SUFFIX, read_steps
-from farm.deploy.names import ENGINE
-from farm.deploy.release_source import manifest_path
+from farm.deploy.cache import lock
+from farm.deploy.channel_state import CHANNELS
 from farm.deploy.results import HeldBack
-from farm.errors import FarmError
-from farm.records import Entry, Manifest, Step, Value, decode
+from farm.records import Entry, Value
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import canonical, hash_value
 
@@ -20,7 +16,7 @@ _SUFFIX = ".served.json"
 
 
 def content_of(entry: Entry) -> str:
-    """What a server would notice: the hashes of the engine and the side files, and nothing else."""
+    """A hash of the engine and its side files. A new check or label leaves it as it is."""
     return hash_value([entry.sha256, sorted((file.name, file.sha256) for file in entry.files)])
 
 
@@ -35,8 +31,8 @@ class ServedEngine(Value):
 class PullMemory(Value):
     """A pull's last good engine of each model, and why each bad release is bad, by a hash of its content.
 
-    `held_back` is set while the newest release is a bad one. `unannounced` models still await `on_change`.
-    `unplaced` models have a newer release that a pull set out to put into its folder, and did not.
+    `held_back` is set while the newest release is a bad one. `on_change` has yet to run for the `unannounced`
+    models. For the `unplaced` ones, a pull began to put a newer release into the folder, and did not finish.
     """
 
     good: dict[str, ServedEngine] = {}
@@ -47,7 +43,7 @@ class PullMemory(Value):
 
 
 class LastGood:
-    """The file that holds the `PullMemory` of one kind of pull, which `scope` tells from the others."""
+    """The file that holds the `PullMemory` of one kind of pull, named after its `scope`."""
 
     def __init__(self, scope: object) -> None:
         self._path = cache_root() / CHANNELS / f"{hash_value(scope)}{_SUFFIX}"
@@ -71,38 +67,10 @@ class LastGood:
 
 def last_good_digests() -> Iterable[str]:
     """The hashes of all that a start in an outage needs."""
-    folder = cache_root() / CHANNELS
-    recorded = [served for path in folder.glob(f"*{_SUFFIX}") for served in _read(path).good.values()]
-    inferred = [
-        each for path in folder.glob(f"*{STEPS_SUFFIX}") for each in _inferred(read_steps(path), recorded)
-    ]
-    for served in (*recorded, *inferred):
-        yield served.manifest
-        yield from (blob.sha256 for blob in served.entry.blobs())
-
-
-def _inferred(steps: Sequence[Step], recorded: Sequence[ServedEngine]) -> Iterator[ServedEngine]:
-    """What an outage would serve of a channel's models that have no record, as after trt-farm 0.1.
-
-    A step counts unless a newer one has all of its cached models in the cache too.
-    """
-    documents = [step.model_dump(mode="json", exclude_unset=True) for step in steps]
-    known = {served.entry.model for served in recorded if served.step in documents}
-    newer: list[set[str]] = []
-    for step in steps:
-        entries: Sequence[Entry] = ()
-        with suppress(OSError, FarmError):
-            entries = decode(Manifest, manifest_path(step.manifest).read_bytes(), step.manifest).engines
-        cached = [entry for entry in entries if entry.model not in known and _is_cached(entry)]
-        models = {entry.model for entry in cached}
-        if not any(models <= others for others in newer):
-            newer.append(models)
-            yield from (ServedEngine(entry=entry, manifest=step.manifest) for entry in cached)
-
-
-def _is_cached(entry: Entry) -> bool:
-    files = (CachedFile(entry, ENGINE), *(CachedFile(file, file.name) for file in entry.files))
-    return all(os.path.exists(file.path) for file in files)
+    for path in (cache_root() / CHANNELS).glob(f"*{_SUFFIX}"):
+        for served in _read(path).good.values():
+            yield served.manifest
+            yield from (blob.sha256 for blob in served.entry.blobs())
 
 
 def _read(path: Path) -> PullMemory:

@@ -1,4 +1,4 @@
-"""The options of a pull, as the caller typed them, and what they come to."""
+"""The options of a pull, as the caller typed them, and the puller that they describe."""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -123,6 +123,6 @@ class PullOptions:
 
 
 def _variants(typed: str | None) -> tuple[str, ...]:
-    """The word for the job file's shapes also reaches a variant that was given that name."""
+    """`default` stands for the job file's shapes, and also for a variant with that name."""
     names = [(name, "") if name == DEFAULT_VARIANT else (name,) for name in split_list(typed)]
     return tuple(name for each in names for name in each) or ("",)

@@ -56,12 +56,15 @@ class _Served:
 
 @dataclass(frozen=True)
 class Puller:
-    """A fetcher of the engines that answer one query, from one source into the cache."""
+    """A fetcher of the engines that answer one query, from one source into the cache.
+
+    With `may_fall_back`, the last good release is served in an outage, or in place of one that is held back.
+    """
 
     source: ReleaseSource
     query: EngineQuery
     offline: bool
-    allow_stale: bool
+    may_fall_back: bool
     recheck: bool
     progress: Progress
     deadline: float
@@ -69,7 +72,7 @@ class Puller:
 
     @property
     def scope(self) -> list[object]:
-        """What tells this pull from others on the machine. Upgrades of driver or TensorRT keep it."""
+        """The key under which this kind of pull is remembered. It outlasts a new driver or TensorRT."""
         query, source = self.query, self.source
         wanted = [query.target, query.precisions, query.variants, query.batch_size, query.fastest]
         allowed = [query.require_check, query.allow_host_code, query.classic_only]
@@ -81,14 +84,14 @@ class Puller:
         """The best engine of each model."""
         served = self._serve(patterns, approve)
         rejected = tuple(rejection for choice in served.choices for rejection in choice.rejected)
-        stale = served.from_cache and not self.source.pinned
-        return PullResult(served.snapshot.digest, served.snapshot.sequence, stale, served.pulled, rejected)
+        offline = served.from_cache and not self.source.pinned
+        return PullResult(served.snapshot.digest, served.snapshot.sequence, offline, served.pulled, rejected)
 
     def candidates(self, model: str, chosen: Callable[[Snapshot], object] = bool) -> Iterator[PulledEngine]:
         """Every engine of one model that fits, best first, each fetched when it is asked for.
 
         The first `next` raises `NoEngineFits` if there is none, or no such model, or no release.
-        `chosen` hears which release they are from.
+        `chosen` is called with the release that they are from.
         """
 
         def only_one(snapshot: Snapshot, entries: Sequence[Entry]) -> None:
@@ -123,7 +126,7 @@ class Puller:
         except LoginExpired as error:
             raise BadInput(str(error)) from error
         except StoreUnavailable as error:
-            if not self.allow_stale:
+            if not self.may_fall_back:
                 raise
             outage = error
         try:
@@ -141,12 +144,12 @@ class Puller:
         def can_fall_back() -> bool:
             quiet = replace(self, progress=lambda event: None, recheck=False)
             try:
-                return self.allow_stale and bool(quiet._last_good(patterns, lambda *_: None, None))
+                return self.may_fall_back and bool(quiet._last_good(patterns, lambda *_: None, None))
             except FarmError as error:
-                # An engine that is too old for --trust may yet be the one that a health check holds on to.
+                # --trust refuses an older step from the cache, but the updater may still stay on it.
                 return isinstance(error, IntegrityError)
 
-        if self.stop or (self.allow_stale and self.source.was_pulled_from()):
+        if self.stop or (self.may_fall_back and self.source.was_pulled_from()):
             message = f"{self.source.url} made no progress for {self.deadline:g} s (--deadline)."
             self.source.deadline = Deadline(self.deadline, message, can_fall_back, self.stop)
         try:
@@ -233,11 +236,11 @@ class Puller:
         return replace(pulled, kernel_cache=kernels.path, kernels=kernels.blob) if kernels else pulled
 
     def _warn_of_untimed(self, choice: Choice) -> None:
-        rivals = [e for e in choice.ranked if e.variant == choice.ranked[0].variant and not e.stale]
-        if not self.query.fastest or len({entry.sha256 for entry in rivals}) < 2:
+        alike = [e for e in choice.ranked if e.variant == choice.ranked[0].variant and not e.stale]
+        if not self.query.fastest or len({entry.sha256 for entry in alike}) < 2:
             return
-        timed = latencies(rivals, self.query.device, self.query.batch_size)
-        if untimed := [f"{e.precision} for {e.target}" for e in rivals if e.sha256 not in timed]:
+        timed = latencies(alike, self.query.device, self.query.batch_size)
+        if untimed := [f"{e.precision} for {e.target}" for e in alike if e.sha256 not in timed]:
             self._warn(
                 f'--fastest has no latency on this kind of GPU for "{choice.model}" {", ".join(untimed)} '
                 "at the shapes of the others, so a faster engine may be passed over. Give them the same opt, "

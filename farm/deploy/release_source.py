@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from farm.deploy.cache import NoRoom
 from farm.deploy.channel_state import ChannelState
 from farm.deploy.explain import NothingFits
-from farm.deploy.room import NoRoom
 from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
 from farm.store import layout
@@ -31,7 +31,7 @@ MANIFESTS = "manifests"
 class Snapshot:
     """A manifest that has passed the checks. A pinned one has no step.
 
-    One that is `remembered` comes from the cache, with no word from the store.
+    One that is `remembered` comes from the cache, and the store may have a newer one.
     """
 
     title: str
@@ -84,7 +84,7 @@ class ReleaseSource:
 
     def store(self) -> Store:
         if self._store is None:
-            # A look for credentials may hang too, but loading the client on a slow device is no outage.
+            # The search for credentials may hang too. The grace is for importing the client on a slow device.
             opened = partial(open_store, self.url)
             self._store = self.deadline.call(opened, grace=5) if self.deadline else opened()
         return Store(_DeadlineBackend(self._store.backend, self.deadline)) if self.deadline else self._store
@@ -135,7 +135,7 @@ class ReleaseSource:
 
     @contextmanager
     def pulling(self, snapshot: Snapshot) -> Iterator[None]:
-        """A step counts as seen once a pull has had its answer. An outage or a full disk is none."""
+        """Remember the step when the block ends, unless an outage or a full disk cut it short."""
         try:
             yield
         except FarmError as error:
@@ -198,12 +198,12 @@ def _clean_digest(text: str) -> str:
     return digest
 
 
-def manifest_path(digest: str) -> Path:
+def _manifest_path(digest: str) -> Path:
     return cache_root() / MANIFESTS / digest
 
 
 def _cached(digest: str) -> bytes | None:
-    path = manifest_path(digest)
+    path = _manifest_path(digest)
     with suppress(OSError):
         if hash_bytes(data := path.read_bytes()) == digest:
             with suppress(OSError):
@@ -214,5 +214,5 @@ def _cached(digest: str) -> bytes | None:
 
 def _keep(manifest: bytes) -> bytes:
     with suppress(OSError):
-        write_atomic(manifest_path(hash_bytes(manifest)), manifest)
+        write_atomic(_manifest_path(hash_bytes(manifest)), manifest)
     return manifest

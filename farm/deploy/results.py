@@ -59,16 +59,21 @@ class HeldBack:
 class PullResult:
     """The engines that a pull fetched, all from one manifest, and those that it passed over.
 
-    `sequence` is None for a pinned manifest. `stale`: the channel may be further on, since the store
-    was not heard or its release is `held_back`.
+    `sequence` is None for a pinned manifest. An `offline` pull got its release from this machine, in an
+    outage or because it was told to. `held_back` is a newer release that failed the health check.
     """
 
     manifest: str
     sequence: int | None
-    stale: bool
+    offline: bool
     pulled: tuple[PulledEngine, ...]
     rejected: tuple[Rejection, ...]
     held_back: HeldBack | None = None
+
+    @property
+    def stale(self) -> bool:
+        """Whether the pull was `offline` or a release is `held_back`. It says nothing of the weights."""
+        return self.offline or self.held_back is not None
 
     @property
     def changed(self) -> bool:
@@ -83,6 +88,7 @@ class PullResult:
             "manifest": self.manifest,
             "sequence": self.sequence,
             "stale": self.stale,
+            "offline": self.offline,
             "changed": self.changed,
             "held_back": asdict(self.held_back) if self.held_back else None,
             "pulled": [pulled.to_json() for pulled in self.pulled],

@@ -26,8 +26,8 @@ _KEPT_BAD = 100
 class _BadRelease(FarmError):
     """The end of a pull whose release has failed the health check, now or before."""
 
-    def __init__(self, release: HeldBack) -> None:
-        self.release = release
+    def __init__(self, release: HeldBack, offline: bool) -> None:
+        self.release, self.offline = release, offline
 
 
 class _NeverPlaced(FarmError):
@@ -53,6 +53,7 @@ class Updater:
                 result = self._take_newest()
             except _BadRelease as bad:
                 result = self._stay(bad.release)
+                result = result and replace(result, offline=bad.offline)
             except _NeverPlaced as outage:
                 result = outage.in_place
                 self._warn(f"Serving the last good pull, from {_title(result)}, which is in {self._root}.")
@@ -67,12 +68,12 @@ class Updater:
 
     @property
     def _memory(self) -> LastGood:
-        """What the place holds, whichever health check let it in."""
+        """The record of what is in place, which all health checks share."""
         return LastGood([self.puller.scope, str(self._root or "")])
 
     @property
     def _verdicts(self) -> LastGood:
-        """`bad` and `held_back`: what one health check has failed says nothing of another."""
+        """The record with `bad` and `held_back`. Each health check command has its own."""
         return LastGood([self.puller.scope, str(self._root or ""), self.hooks.health_check])
 
     def _good(self) -> dict[str, ServedEngine]:
@@ -103,14 +104,16 @@ class Updater:
         except Unhealthy as fault:
             verdict = (content, str(fault))
             self._verdicts.update(lambda was: {"bad": dict([*was.bad.items(), verdict][-_KEPT_BAD:])})
-            raise _BadRelease(HeldBack(result.manifest, result.sequence, str(fault))) from None
+            held = HeldBack(result.manifest, result.sequence, str(fault))
+            raise _BadRelease(held, result.offline) from None
         except HookNotStarted as fault:
             if not self._good_release():
                 raise
             # The command may be at fault, so the next pull tries the release again.
-            raise _BadRelease(HeldBack(result.manifest, result.sequence, str(fault).rstrip("."))) from None
+            held = HeldBack(result.manifest, result.sequence, str(fault).rstrip("."))
+            raise _BadRelease(held, result.offline) from None
         except FarmError as error:
-            if not result.stale or not (in_place := self._in_place(self._good_release())):
+            if not result.offline or not (in_place := self._in_place(self._good_release())):
                 raise
             self._warn(f"The files of {_title(result)} cannot be put in place: {error}")
             raise _NeverPlaced(in_place) from None
@@ -127,9 +130,9 @@ class Updater:
         is_new = content != _content(served.entry for served in good)
         held, reason = verdicts.held_back, verdicts.bad.get(content)
         if held and snapshot.remembered and (snapshot.sequence or 0) < (held.sequence or 0):
-            raise _BadRelease(held)  # a trim has taken the bad one
+            raise _BadRelease(held, offline=True)  # a trim has removed the bad release from the cache
         if reason and is_new and not self.puller.recheck:
-            raise _BadRelease(HeldBack(snapshot.digest, snapshot.sequence, reason))
+            raise _BadRelease(HeldBack(snapshot.digest, snapshot.sequence, reason), snapshot.remembered)
         if not self.export:
             return
         for entry in entries:
@@ -147,9 +150,9 @@ class Updater:
         again = "To try it again, add:  --recheck"
         if not (good := self._good_release()):
             raise Unhealthy(f"{bad.sentence()} There is no earlier good release to serve.\n{again}")
-        if not self.puller.allow_stale:
+        if not self.puller.may_fall_back:
             raise Unhealthy(f"{bad.sentence()}\n{again}")
-        result = replace(self._stale_result(good), held_back=bad)
+        result = replace(self._last_good_result(good), held_back=bad)
         self._warn(f"{bad.sentence()} Staying on {_title(result)}.\n{again}")
         if in_place := self._in_place(good):
             return replace(in_place, held_back=bad)
@@ -158,19 +161,20 @@ class Updater:
             replace(result, pulled=pulled), _step(good[0]), replace(self.hooks, health_check=None)
         )
 
-    def _stale_result(self, good: Sequence[ServedEngine]) -> PullResult:
-        """The last good release was current when it was taken, so staying on it is no replay."""
+    def _last_good_result(self, good: Sequence[ServedEngine]) -> PullResult:
+        """Its step must be signed, but may be older than the newest seen: staying on it is no replay."""
         steps = [_step(served) for served in good]
         for each in filter(None, steps):
             self.puller.source.require_signed(each)
-        return PullResult(good[0].manifest, steps[0].sequence if steps[0] else None, True, (), ())
+        sequence = steps[0].sequence if steps[0] else None
+        return PullResult(good[0].manifest, sequence, offline=True, pulled=(), rejected=())
 
     def _in_place(self, good: Sequence[ServedEngine]) -> PullResult | None:
         """The last good release, if the folder holds all of it."""
         placed = [self.export.find(served.entry) if self.export else None for served in good]
         if not placed or not all(placed):
             return None
-        return replace(self._stale_result(good), pulled=tuple(filter(None, placed)))
+        return replace(self._last_good_result(good), pulled=tuple(filter(None, placed)))
 
     def _place(self, result: PullResult, step: Step | None, hooks: Hooks) -> PullResult | None:
         """Try the files and swap them in. None if the cache has lost some meanwhile."""
@@ -228,7 +232,7 @@ class Updater:
         try:
             with self.hooks.stoppable() as hooks:
                 fault = hooks.announce(result, models, self._root)
-        except HookNotStarted as error:  # it is still owed, and must not end a watch
+        except HookNotStarted as error:  # the next pull runs it again, and a watch must go on
             raise FarmError(f"{done}, but {error}") from None
         self._memory.update(lambda was: {"unannounced": tuple(m for m in was.unannounced if m not in models)})
         if fault:

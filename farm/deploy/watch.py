@@ -34,7 +34,7 @@ class WatchEvent:
 
 
 def jittered(interval: float) -> float:
-    """Devices that started together must not ask together for ever."""
+    """An interval that varies, so that devices which started together do not all poll at once."""
     return interval * random.uniform(1 - _JITTER, 1 + _JITTER)
 
 
@@ -57,7 +57,7 @@ class NewWarnings:
 
 
 def follow(updater: Updater, interval: float, stop: threading.Event) -> Iterator[WatchEvent]:
-    """Only bad input at the first poll ends it: all else may be mended while the device runs."""
+    """Only bad input at the first poll ends a watch. Any other fault may be fixed while the device runs."""
     warnings, last = NewWarnings(updater.puller.progress), None
     updater = replace(updater, puller=replace(updater.puller, progress=warnings))
     while not stop.is_set():
@@ -83,7 +83,7 @@ def _describe(result: PullResult) -> WatchEvent:
     step = f"step {result.sequence}"
     if result.held_back:
         return WatchEvent("held_back", f"{result.held_back.sentence()} Staying on {step}.", result)
-    if result.stale:
+    if result.offline:
         return WatchEvent("outage", f"The store cannot be reached. Staying on {step}.", result)
     if not result.changed:
         return WatchEvent("current", f"At {step}, with no new files.", result)
@@ -94,7 +94,7 @@ def _describe(result: PullResult) -> WatchEvent:
 
 
 def _state(event: WatchEvent) -> object:
-    """What must differ for an event to be news. The words of one outage or full disk vary."""
+    """What must change for an event to be reported again. The text of one outage or full disk may vary."""
     if event.result is None:
         return event.event, event.event != "outage" and re.sub(r"\S+ \S+ are free", "", event.message)
     return event.result.manifest, event.result.sequence, event.result.stale, event.result.held_back

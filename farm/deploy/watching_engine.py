@@ -81,15 +81,15 @@ class WatchingEngine(Engine):
         self._warnings.next_poll()
         try:
             for place, pulled in enumerate(self._candidates(stop, self._warnings)):
-                # An engine on older weights is no update, if a better one has failed.
-                if not (place and pulled.engine.stale) and self._settles(pulled):
+                # If the best engine did not load, the running one is better than one with older weights.
+                if not (place and pulled.engine.stale) and self._take(pulled):
                     return
         except Stopped:
             pass
         except Exception as error:  # the thread must outlive whatever a store or a release does
             self._warn(f"keeps its engine, as the channel cannot be followed now: {error}")
 
-    def _settles(self, pulled: PulledEngine) -> bool:
+    def _take(self, pulled: PulledEngine) -> bool:
         """Take an engine if it is new and fit. False if the next best should be tried."""
         content, old = content_of(pulled.engine), self.current
         if content in self._failed:

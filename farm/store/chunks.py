@@ -2,7 +2,7 @@
 
 Chunks are cut by content (FastCDC), so bytes that have only moved give the same chunks. An index is
 `farmcdc1`, the cutter's average size as u32, and for each chunk its size as u32 and the first 8 bytes of
-its SHA-256, all little-endian. The short hashes only find candidates: the blob's own hashes judge the result.
+its SHA-256, all little-endian. The short hashes only find candidates: the blob's own hashes check the result.
 """
 
 import hashlib

@@ -1,7 +1,6 @@
 """Staying on the last good release through edited checks, full disks, trims and signals."""
 
 import os
-import shutil
 import signal
 import subprocess
 from functools import partial
@@ -9,15 +8,13 @@ from pathlib import Path
 
 import pytest
 
-import farm
 from farm.api.pull import watch
+from farm.deploy.cache import NoRoom
 from farm.deploy.eviction import trim
-from farm.deploy.room import NoRoom
-from farm.deploy.staging_folder import staging_folder
+from farm.deploy.export import staging_folder
 from tests.deploy.test_updates import ANNOUNCE, HEALTHY, places, pull, put, served, text
 from tests.support.cli import FARM
-from tests.support.deploy import DEVICE, side_file, signing_keys
-from tests.support.releases import make_entry, publish
+from tests.support.deploy import DEVICE, signing_keys
 
 
 @places
@@ -65,27 +62,6 @@ def test_what_another_pull_cached_is_placed_offline_if_there_is_room(store, monk
     assert served(pull(out="out", offline=True)) == "two"
 
 
-def test_a_trim_spares_the_newest_whole_pull_of_models_with_no_record(store):
-    labels = side_file(store, "labels.txt")
-    for number, files in ((b"1", ()), (b"2", ()), (b"3", (labels,))):
-        publish(
-            store, make_entry(store, b"m" + number, files=files), make_entry(store, b"n" + number, model="n")
-        )
-        farm.pull("all", device=DEVICE, store="store")
-    shutil.rmtree(f"cache/engines/{labels.sha256}")
-    for record in Path("cache/channels").glob("*.served.json"):  # trt-farm 0.1 writes none
-        record.unlink()
-
-    def kept():
-        trim(0)
-        return sorted(path.read_text() for path in Path("cache/engines").glob("*/file/*"))
-
-    assert kept() == ["m2", "n2", "n3"] and served(pull(offline=True)) == "m2"
-    put(store, "m4")
-    pull()
-    assert kept() == ["m4", "n3"]
-
-
 @places
 @pytest.mark.parametrize("code", [126, 127])
 def test_a_check_that_seems_not_to_start_keeps_the_good_release(store, out, code, caplog):
@@ -130,3 +106,17 @@ def test_staging_folders_are_swept_at_once_unless_they_are_locked(store):
         pull(out="out")
         assert sorted(os.listdir("out")) == [live.name, "m"]
     assert os.listdir("out") == ["m"]
+
+
+@places
+def test_an_outage_and_a_held_back_release_are_told_apart(store, out):
+    def state(**options):
+        found = pull(out=out, health_check=HEALTHY, **options).to_json()
+        return found["offline"], bool(found["held_back"]), found["stale"]
+
+    put(store, "good")
+    assert (state(), state(offline=True)) == ((False, False, False), (True, False, True))
+    put(store, "bad")
+    assert state() == state() == (False, True, True)
+    os.rename("store", "away")
+    assert state() == (True, True, True)

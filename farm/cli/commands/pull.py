@@ -42,7 +42,10 @@ def command(
     fastest: selection.Fastest = False,
     trust: common.Trust = None,
     offline: Annotated[bool, typer.Option("--offline", help="Use the cache; never ask the store.")] = False,
-    stale: Annotated[bool, typer.Option(help="Serve the last good pull if the store is unreachable.")] = True,
+    fall_back: Annotated[
+        bool,
+        typer.Option("--stale/--no-stale", help="Serve the last good pull if offline or held back."),
+    ] = True,
     recheck: Annotated[
         bool, typer.Option("--recheck", help="Hash cached files again, and retry a bad release.")
     ] = False,
@@ -82,7 +85,7 @@ def command(
             "fastest": fastest,
             "trust": trust,
             "offline": offline,
-            "allow_stale": stale,
+            "allow_stale": fall_back,
             "recheck": recheck,
             "triton": triton,
             "deadline": deadline,

@@ -79,7 +79,7 @@ class FolderBackend(Backend):
         self._settle(key)
 
     def _place(self, key: str) -> Path:
-        """Where to write. Users who may only read the store, as a web server does, get no private blob."""
+        """Where to write. A folder of private blobs is closed to other users, such as a web server."""
         if layout.is_private(key):
             folder = (self.root / key).parent
             with suppress(FileExistsError):
@@ -90,7 +90,7 @@ class FolderBackend(Backend):
         return self.root / key
 
     def _settle(self, key: str) -> None:
-        """Make a rename last, so that a power cut cannot keep a channel's move and lose its blobs."""
+        """Sync a rename, so that a power cut cannot keep a channel's move and lose its blobs."""
         with suppress(OSError):  # Windows and some network file systems cannot sync a folder
             folder = os.open((self.root / key).parent, os.O_RDONLY)
             try:
