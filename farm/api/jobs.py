@@ -50,7 +50,7 @@ class ModelInfo:
 @takes(SubmitOptions)
 def models(options: SubmitOptions) -> list[ModelInfo]:
     """The registry, with no download. It takes `jobs`, `precision` and the shape options of `submit`."""
-    registry, configs = select_models(options)
+    registry, configs, _ = select_models(options)
     asked, shape_options = options.precisions, options.shape_options
     require_known_settings(configs, shape_options)
     listed = []
@@ -148,7 +148,7 @@ def init(
         raise BadInput(f"{folder}: is a file, and init writes into a folder.")
     address = None if onnx is None else graph_address(os.fspath(onnx), Path())
     source = None if address is None else resolve(address, token=api_key, progress=progress)
-    name = clean_name(name or ("minilm" if address is None else name_for(address, by_folder=True)))
+    name = clean_name(name or ("minilm" if address is None else name_for(address)))
     registry, path = load_registry(folder) if folder.exists() else Registry(), folder / f"{name}.yaml"
     if name in registry.models or path.exists():
         taken = f"{registry.models[name].subject} is" if name in registry.models else f"{path} is"

@@ -8,6 +8,9 @@ from farm.errors import BadInput
 from farm.util.text import require_two_slashes
 
 _HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?#]+).*")
+_HUB_REVISION = re.compile(r"^(hf://[^/]+/[^/@]+)@(?:refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+)")
+# Folders that hold a model's export or one of its versions, as in det/onnx/ and in Triton's det/1/.
+_SAME_MODEL = re.compile(r"onnx|model|(v|version|run|checkpoint)?[-_]?\d[\d._-]*", re.IGNORECASE)
 
 
 def local_path(text: str, folder: Path) -> str:
@@ -39,17 +42,23 @@ def looks_like_graph(text: str) -> bool:
     return "://" in text or text.lower().endswith(".onnx") or bool(os.path.dirname(text))
 
 
-def name_for(address: str, *, by_folder: bool = False) -> str:
-    """A model name for a graph that has no job file: its file's, or the repository's for a hub's "model".
+def model_path(address: str) -> tuple[str, ...]:
+    """The folders and the file of an address, without what differs between versions of one model."""
+    *folders, file = _HUB_REVISION.sub(r"\1", address).replace("\\", "/").split("/")
+    # On the hub and on S3, the first parts name the repository or the bucket.
+    fixed = 4 if address.startswith("hf://") else 3 if address.startswith("s3://") else 0
+    return (*folders[:fixed], *(each for each in folders[fixed:] if not _SAME_MODEL.fullmatch(each)), file)
 
-    With `by_folder` any other "model" is named after its folder, or the one above a folder "onnx".
+
+def name_for(address: str) -> str:
+    """The name of a graph that no job file names: that of its file or, for a model.onnx, of its folder.
+
+    On the hub the folder is the repository, and one inside it is added, as in "sdxl-unet".
     """
-    path = PurePosixPath(address.replace("\\", "/"))
-    name, parts = path.stem, address.split("/")
-    if address.startswith("hf://") and name == "model" and len(parts) > 3:
-        name = parts[3].partition("@")[0]
-    elif by_folder and name.lower() == "model":
-        name = next((folder.name for folder in path.parents if folder.name.lower() != "onnx"), "")
+    *folders, file = model_path(address)
+    name = PurePosixPath(file).stem
+    if name.lower() == "model":
+        name = "-".join(folders[3:] if address.startswith("hf://") else folders[-1:])
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", name)[:100].strip(".-")
     return "model" if name in ("", "all") else name
 

@@ -1,5 +1,6 @@
 """Reading the job files and pinning the graphs, which gives all that a driver anywhere needs."""
 
+import shlex
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from farm.builder.process import LOG_FILE
-from farm.config.addresses import on_disk
+from farm.config.addresses import model_path, on_disk
 from farm.config.fields import clean_name
 from farm.config.models import LOCAL, ModelConfig, ShapeOptions
 from farm.config.shapes import require_known_settings, variant_name
@@ -25,8 +26,9 @@ from farm.planner.profiles import ResolvedProfiles, resolve_profiles
 from farm.planner.quantisation import CALIBRATED, Calibration, can_calibrate
 from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
 from farm.records import Blob, SideFile, Verification
+from farm.store.channels import read_channel
 from farm.store.metadata import METADATA_FILE, split_metadata
-from farm.store.store import describe_file
+from farm.store.store import describe_file, open_store
 from farm.util.files import misplaced
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
@@ -65,7 +67,8 @@ def _defaults(options: RunOptions) -> Defaults:
     return Defaults(options.trt_forward_compatible, options.trt_same_cc_compatible, options.image)
 
 
-def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit:
+def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: bool = True) -> ResolvedSubmit:
+    """A run that `publishes` also makes sure that it will not replace another model of the channel."""
     shape_options, selection = options.shape_options, select(options)
     require_known_settings(selection.models, shape_options)
     targets = _resolve_targets(options, selection)
@@ -104,7 +107,37 @@ def resolve_submit(options: SubmitOptions, progress: Progress) -> ResolvedSubmit
     builds = resolved.builds
     if options.precisions:
         _require_possible(builds, named_targets=selection.named is not None)
+    if publishes and selection.unnamed:
+        _require_own_names([model for model in models if model.name in selection.unnamed], options, progress)
     return resolved
+
+
+def _require_own_names(models: list[ResolvedModel], options: SubmitOptions, progress: Progress) -> None:
+    """Two graphs may well get one name from their addresses, as det/best.onnx and seg/best.onnx do."""
+    release = read_channel(open_store(options.store), options.channel)
+    current = [entry for entry in release.manifest.engines if not entry.stale] if release else []
+    for model in models:
+        graph = str(model.config.onnx)
+        places = {model_path(graph), model_path(model.source.address)}
+        held = [(e.model, e.source) for e in current if e.source and e.variant == model.variant]
+        namesakes = [source for name, source in held if name == model.name]
+        if namesakes and not any(
+            source.sha256 == model.source.sha256 or model_path(source.address) in places
+            for source in namesakes
+        ):
+            raise BadInput(
+                f'{graph} would be called "{model.name}", and replace the model of that name in channel '
+                f'"{options.channel}", which is {namesakes[0].address}.\n'
+                f"To keep both, name it:  --models {shlex.quote(f'NAME={graph}')}\n"
+                f"To replace that model:  --models {shlex.quote(f'{model.name}={graph}')}"
+            )
+        other = next((name for name, source in held if model_path(source.address) in places), None)
+        if other and not namesakes:
+            warning = (
+                f'{graph} is called "{model.name}" here. Channel "{options.channel}" has it as "{other}", '
+                f"which this does not update.\nTo update that:  --models {shlex.quote(f'{other}={graph}')}"
+            )
+            progress(Event("warning", warning))
 
 
 def _resolve_targets(options: SubmitOptions, selection: Selection) -> dict[str, list[ResolvedTarget]]:
@@ -179,7 +212,7 @@ def _copies(addresses: Iterable[str], folder: Path) -> dict[str, str]:
 def _require_known_patterns(
     source: Source, token: str | None, progress: Progress, model: ModelConfig
 ) -> None:
-    """A slip in `keep_fp32` would leave in fp16 what its writer knows to overflow."""
+    """A misspelt `keep_fp32` pattern would leave a node in fp16 that is known to overflow."""
     if model.keep_fp32 and (source.info.precision == "fp32" or model.float_precision == "fp16"):
         from farm.graph.passes.mixed_precision_patterns import unmatched_patterns
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from farm.builder.toolchain import find_gpus
 from farm.compat.gpus import gpu_model
 from farm.config.addresses import graph_address, looks_like_graph, name_for
+from farm.config.fields import clean_name
 from farm.config.models import LOCAL, ModelConfig, TargetConfig
 from farm.config.registry import Registry, load_registry
 from farm.driver.options import SubmitOptions
@@ -24,15 +25,18 @@ class Selection:
 
     `named` has the targets that the options name, or is None where they name none.
     `local` is the name that the target "local" has taken from this machine.
+    `unnamed` are the models that have their names from the addresses of their graphs.
     """
 
     models: tuple[ModelConfig, ...]
     targets: dict[str, tuple[TargetConfig, ...]]
     named: tuple[str, ...] | None
-    local: str | None = None
+    local: str | None
+    unnamed: frozenset[str]
 
 
-def select_models(options: SubmitOptions) -> tuple[Registry, list[ModelConfig]]:
+def select_models(options: SubmitOptions) -> tuple[Registry, list[ModelConfig], frozenset[str]]:
+    """The job files, the selected models, and the names that were taken from addresses."""
     given = os.fspath(options.models) if isinstance(options.models, os.PathLike) else options.models
     # A file's name may hold a comma.
     items = [given] if isinstance(given, str) else list(given or ())
@@ -46,16 +50,23 @@ def select_models(options: SubmitOptions) -> tuple[Registry, list[ModelConfig]]:
     )
     registry = Registry() if bare else load_registry(options.jobs)
     models: dict[str, ModelConfig] = {}
+    unnamed = set()
     for name in names:
-        if looks_like_graph(name) and name not in registry.models:
+        if not looks_like_graph(name) or name in registry.models:
+            found = registry.matching(name)
+        elif (pair := re.fullmatch(r"([\w.-]+)=(.+)", name)) and not os.path.exists(name):
+            found = [ModelConfig(name=clean_name(pair[1]), onnx=graph_address(pair[2], Path()))]
+        else:
             address = graph_address(name, Path())
             found = [ModelConfig(name=name_for(address), onnx=address)]
-        else:
-            found = registry.matching(name)
+            unnamed.add(found[0].name)
         for model in found:
             if models.setdefault(model.name, model) != model:
-                raise BadInput(f'Two graphs would both be called "{model.name}". Name them in a job file.')
-    return registry, list(models.values())
+                raise BadInput(
+                    f'Two graphs would both be called "{model.name}".\n'
+                    "Name them in a job file, or like this:  --models NAME=GRAPH"
+                )
+    return registry, list(models.values()), frozenset(unnamed)
 
 
 def precisions_of(model: ModelConfig, asked: tuple[str, ...]) -> tuple[str | None, ...]:
@@ -69,7 +80,7 @@ def precisions_of(model: ModelConfig, asked: tuple[str, ...]) -> tuple[str | Non
 
 
 def select(options: SubmitOptions) -> Selection:
-    registry, models = select_models(options)
+    registry, models, unnamed = select_models(options)
     asked, named = options.precisions, split_list(options.targets)
     fleet = _Fleet(registry, named)
     targets = {model.name: fleet.targets_of(model) for model in models}
@@ -83,7 +94,7 @@ def select(options: SubmitOptions) -> Selection:
     if not models:
         raise BadInput(f"No selected model is for the target {' or '.join(named)}.")
     chosen = tuple(model for model in models if precisions_of(model, asked))
-    return Selection(chosen, targets, names, fleet.local.name if fleet.local else None)
+    return Selection(chosen, targets, names, fleet.local.name if fleet.local else None, unnamed)
 
 
 class _Fleet:
@@ -104,7 +115,7 @@ class _Fleet:
         return self._targets[name]
 
     def targets_of(self, model: ModelConfig) -> tuple[TargetConfig, ...]:
-        """Any model may be built for this machine, and the machine is probed only if that is asked."""
+        """`--targets local` applies to every model. Other `--targets` leave this machine unprobed."""
         names = list(model.targets or self._targets)
         if self._named:
             names = [name for name in names if name != LOCAL] + [LOCAL] * (LOCAL in self._named)

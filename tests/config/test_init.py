@@ -66,7 +66,6 @@ def test_it_says_when_no_guess_runs():
     assert "could not be tried" in farm_cli("init", graphs.unsupported(Path("plugin.onnx"))).err
 
 
-@pytest.mark.parametrize("path", ["detector/model.onnx", "detector/onnx/model.onnx", "other/detector.onnx"])
-def test_only_init_names_a_model_after_its_folder(path):
-    assert written(graphs.relu(Path(path))).name == "detector"
-    assert farm.plan(path, dims=["n=1"]).builds[0].model == Path(path).stem
+def test_init_and_a_submit_give_a_graph_one_name():
+    path = graphs.relu(Path("detector/onnx/model.onnx"))
+    assert written(path).name == farm.plan(path, dims=["n=1"]).builds[0].model == "detector"
