@@ -46,11 +46,10 @@ _EXPORTS = {
     "farm.driver.results": ("SubmitResult", "BuildReport"),
     "farm.errors": ("FarmError", "BadInput", "NoEngineFits", "IntegrityError", "StoreUnavailable"),
     "farm.graph.info": ("Source",),
-    "farm.records": ("Entry",),
+    "farm.records": ("Entry", "Policy"),
     "farm.releases.diff": ("Change",),
     "farm.runtime.engine": ("Engine",),
     "farm.runtime.scratch": ("Scratch",),
-    "farm.store.channel_memory": ("Policy",),
     "farm.store.maintenance.fsck": ("Problem",),
     "farm.store.maintenance.mirror": ("MirrorResult",),
     "farm.util.progress": ("Event", "Progress"),
@@ -136,10 +135,10 @@ if TYPE_CHECKING:
     from farm.errors import StoreUnavailable as StoreUnavailable
     from farm.graph.info import Source as Source
     from farm.records import Entry as Entry
+    from farm.records import Policy as Policy
     from farm.releases.diff import Change as Change
     from farm.runtime.engine import Engine as Engine
     from farm.runtime.scratch import Scratch as Scratch
-    from farm.store.channel_memory import Policy as Policy
     from farm.store.maintenance.fsck import Problem as Problem
     from farm.store.maintenance.mirror import MirrorResult as MirrorResult
     from farm.util.progress import Event as Event

@@ -4,7 +4,14 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    StringConstraints,
+    ValidationError,
+    model_serializer,
+)
 
 from farm.errors import BadInput, IntegrityError
 from farm.util.hashing import canonical, hash_value
@@ -367,8 +374,32 @@ class Manifest(Record):
         return self.model_copy(update={"engines": tuple(ordered)})
 
 
+class Policy(Value):
+    """The gates that a channel sets for what comes into it. Each field is the option of its name."""
+
+    require_check: Level | None = None
+    checked_on: str = "all"
+    require_samples: bool = False
+    same_interface: bool = False
+    no_rolled_back: bool = False
+    max_slowdown: str | None = None
+
+    def options(self) -> str:
+        """The options of `farm policy` that set it."""
+        chosen = self.model_dump(exclude_defaults=True)
+        return " ".join(
+            f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}"
+            for name, value in chosen.items()
+        )
+
+
 class Step(Signed):
-    """One move of a channel. `parent` is the digest of the step before it."""
+    """One move of a channel. `parent` is the digest of the step before it.
+
+    The fields after `action` are stored and signed only where they were set. A promotion has a `source`,
+    a rollback the sequence that it `restores`, and either has `models` if it moved only some. `allowed`
+    names the gates that were waived. The rest is the `ChannelMemory` that each step hands on.
+    """
 
     channel: str
     sequence: int
@@ -376,6 +407,20 @@ class Step(Signed):
     parent: Digest | None = None
     time: str
     action: str
+    source: str | None = None
+    restores: int | None = None
+    models: tuple[str, ...] | None = None
+    labels: dict[str, str] = {}
+    message: str = ""
+    allowed: tuple[str, ...] = ()
+    policy: Policy | None = None
+    rolled_back: dict[str, int] = {}
+    former_weights: dict[str, int] = {}
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        stored = self.model_fields_set | {"format", "signatures", "parent"}
+        return {name: value for name, value in serialize(self).items() if name in stored}
 
 
 class TaskRecord(Signed):

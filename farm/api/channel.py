@@ -1,15 +1,17 @@
 """What a channel holds: list it, read the logs of its builds, drop models from it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from farm.deploy.check_summary import CheckSummary, summarize
+from farm.deploy.choose import select_models
 from farm.errors import BadInput
-from farm.records import Entry, Manifest, Value
-from farm.releases.selection import select_models
+from farm.records import Entry, Manifest, Policy, Value
+from farm.releases.objections import entry_name
+from farm.releases.rollback import named_channel
 from farm.store import layout
-from farm.store.channel_memory import Policy
 from farm.store.channels import (
     DEFAULT_CHANNEL,
+    Move,
     Release,
     move_channel,
     read_channel,
@@ -22,7 +24,7 @@ from farm.store.logs import BuildLog, find_logs, log_text, named
 from farm.store.references import manifest_at, no_such_channel
 from farm.store.signing import KeyPath, Trusted, load_keys
 from farm.store.store import StoreLike, open_store
-from farm.util.progress import Event, Progress, silent
+from farm.util.progress import Progress, silent
 from farm.util.text import split_list, suggest
 
 _SHORTEST_KEY = 4
@@ -63,6 +65,7 @@ class LogsResult(Value):
 class RmResult(Value):
     """The step that `rm` made, and the entries that it dropped."""
 
+    channel: str
     manifest: str
     sequence: int
     removed: tuple[Entry, ...]
@@ -86,9 +89,7 @@ def ls(
     if release is None:
         return _listing(Manifest(), None, 0)
     require_trusted(release.step, channel, keys)
-    policy, lost = read_policy(opened, release)
-    if lost:
-        progress(Event("warning", lost.warning(channel)))
+    policy = read_policy(opened, release)
     listing = _listing(release.manifest, release.step.manifest, release.step.sequence)
     return listing.model_copy(update={**dict(release_note(opened, release)), "policy": policy})
 
@@ -129,26 +130,60 @@ def logs(name: str, *, store: StoreLike = None) -> LogsResult:
 def rm(
     models: str | Iterable[str],
     *,
+    engine: str | Iterable[str] | None = None,
     store: StoreLike = None,
-    channel: str = DEFAULT_CHANNEL,
+    channel: str | None = None,
     sign_key: KeyPath | None = None,
     trust: Trusted = None,
     single_writer: bool = False,
     progress: Progress = silent,
 ) -> RmResult:
-    """Drop models from a channel. This is a step like any other, so a rollback brings them back."""
+    """Drop models from a channel, or only their engines whose SHA-256 starts with an `engine`.
+
+    This is a step like any other, so a rollback brings them back. `channel` may be left out only if the
+    store has none but `latest`.
+    """
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
-    patterns, removed = split_list(models), list[Entry]()
+    patterns, prefixes, removed = split_list(models), split_list(engine), list[Entry]()
+    if not patterns:
+        raise BadInput("No model was named. Give names or 'glob*', as farm ls shows them.")
+    if engine is not None and not prefixes:
+        raise BadInput("--engine names no engine. Give the start of a SHA-256, or leave it out for them all.")
+    channel = named_channel(opened, channel, "rm")
     if (known := read_channel(opened, channel)) is None:
         raise no_such_channel(opened, channel)
 
     def change(current: Release | None) -> Manifest:
         manifest = current.manifest if current else Manifest()
-        chosen = select_models(patterns, (entry.model for entry in manifest.engines), f'Channel "{channel}"')
-        removed[:] = (entry for entry in manifest.engines if entry.model in chosen)
-        return manifest.with_engines(entry for entry in manifest.engines if entry.model not in chosen)
+        chosen = select_models(patterns, manifest.engines, f'Channel "{channel}"')
+        named = [entry for entry in manifest.engines if entry.model in chosen]
+        digests = {_engine_digest(prefix, named, channel) for prefix in prefixes}
+
+        def goes(entry: Entry) -> bool:
+            return entry.model in chosen and (not digests or entry.sha256 in digests)
+
+        removed[:] = filter(goes, manifest.engines)
+        return manifest.with_engines(entry for entry in manifest.engines if not goes(entry))
 
     with writing(opened, progress) as lease:
-        release = move_channel(lease, channel, change, action="rm", keys=keys, known=known, progress=progress)
+        release = move_channel(lease, Move(channel, "rm", change, known=known), keys, progress)
     assert release is not None
-    return RmResult(manifest=release.step.manifest, sequence=release.step.sequence, removed=tuple(removed))
+    step = release.step
+    return RmResult(channel=channel, manifest=step.manifest, sequence=step.sequence, removed=tuple(removed))
+
+
+def _engine_digest(prefix: str, entries: Sequence[Entry], channel: str) -> str:
+    """The one engine among `entries` whose SHA-256 starts so."""
+    start = prefix.lower().removeprefix("sha256:")
+    if len(start) < _SHORTEST_KEY:
+        raise BadInput(
+            f'--engine "{prefix}" is too short. Give at least {_SHORTEST_KEY} digits of the SHA-256.'
+        )
+    found = [entry for entry in entries if entry.sha256.startswith(start)]
+    if len({entry.sha256 for entry in found}) != 1:
+        listed = "".join(f"\n  {entry.sha256}  {entry_name(entry)}" for entry in found or entries)
+        raise BadInput(
+            f'--engine "{prefix}" fits {"several" if found else "none"} of the named models\' engines in '
+            f'channel "{channel}", so nothing was removed. Give one of:{listed}'
+        )
+    return found[0].sha256

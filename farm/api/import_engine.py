@@ -2,8 +2,6 @@
 
 import os
 import threading
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from farm.compat.device import Device, DeviceLike
@@ -18,7 +16,16 @@ from farm.records import CLASSIC, RTX, Blob, DeclaredTensor, Entry, Manifest, Si
 from farm.releases.engine_file import open_engine_file
 from farm.releases.gates import Gates, rollback_command
 from farm.releases.imported import ImportFlags, built_for, present_graphs, slot_name
-from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, recall, require_writable
+from farm.store.channel_memory import ChannelMemory
+from farm.store.channels import (
+    DEFAULT_CHANNEL,
+    Move,
+    Release,
+    move_channel,
+    read_channel,
+    recall,
+    require_writable,
+)
 from farm.store.leases import writing
 from farm.store.metadata import split_metadata
 from farm.store.signing import KeyPath, Trusted, load_keys
@@ -94,19 +101,18 @@ def import_engine(
             for side_file in files:
                 opened.put_file(side_file)
             gates = Gates(opened, keys, channel, "import", waivers)
-            move = partial(
-                move_channel,
-                lease,
-                channel,
-                action="import",
-                keys=keys,
-                known=known,
-                details=gates.step_fields,
-                note=note,
-                admit=gates.admit,
-                progress=progress,
-            )
-            published, unserved = _publish(entry, opened, move)
+            published, unserved = entry, list[str]()
+
+            def change(current: Release | None) -> Manifest:
+                nonlocal published, unserved
+                manifest = current.manifest if current else Manifest()
+                memory = recall(opened, current.step) if current else ChannelMemory()
+                published, unserved = _published(entry, manifest, memory), _unserved(entry, manifest)
+                others = (other for other in manifest.engines if not _replaces(entry, other))
+                return manifest.with_engines([*others, published])
+
+            move = Move(channel, "import", change, gates.admit, gates.step_fields, note, known=known)
+            move_channel(lease, move, keys, progress)
     gates.warn(progress)
     if unserved:
         undo = rollback_command(channel, [entry.model], opened.url if store else None)
@@ -118,29 +124,21 @@ def import_engine(
     return published
 
 
-def _publish(
-    entry: Entry, store: Store, move: Callable[[Callable[[Release | None], Manifest]], object]
-) -> tuple[Entry, list[str]]:
-    """The entry as it was published, and the CCs that only the engines which it replaced served."""
-    published, place = [entry], entry.built_for
-    lost: set[str] = set()
+def _published(entry: Entry, manifest: Manifest, memory: ChannelMemory) -> Entry:
+    """The entry as it joins the manifest: with its rank, and stale if the channel has left its graph."""
+    published = _among(entry, manifest)
+    if entry.source is None:
+        return published
+    # With no other engine left, the whole model goes back, and the gates warn of that.
+    graphs = present_graphs(entry, (other for other in manifest.engines if not _replaces(entry, other)))
+    left = published.stale or memory.moved_on_at(entry)
+    return published.model_copy(update={"stale": bool(left and graphs and entry.source.sha256 not in graphs)})
 
-    def change(current: Release | None) -> Manifest:
-        manifest = current.manifest if current else Manifest()
-        others = [other for other in manifest.engines if not _replaces(entry, other)]
-        published[0] = _among(entry, manifest)
-        if entry.source:
-            # With no other engine left, the whole model goes back, and the gates warn of that.
-            graphs = present_graphs(entry, others)
-            left = published[0].stale or recall(store, current).moved_on_at(entry)
-            behind = bool(left and graphs and entry.source.sha256 not in graphs)
-            published[0] = published[0].model_copy(update={"stale": behind})
-        lost.clear()
-        lost.update(cc for other in manifest.engines if _replaces(entry, other) for cc in other.built_for.cc)
-        return manifest.with_engines([*others, published[0]])
 
-    move(change)
-    return published[0], [] if place.ampere_plus else sorted(lost - {*place.cc}, key=numbers)
+def _unserved(entry: Entry, manifest: Manifest) -> list[str]:
+    """The CCs that only the engines which it replaces have served."""
+    served = {cc for other in manifest.engines if _replaces(entry, other) for cc in other.built_for.cc}
+    return [] if entry.built_for.ampere_plus else sorted(served - {*entry.built_for.cc}, key=numbers)
 
 
 def _only_runtime(device: Device) -> str:

@@ -3,10 +3,18 @@
 import re
 
 from farm.errors import BadInput
-from farm.records import Manifest, Value
+from farm.records import Manifest, Policy, Value
 from farm.releases.gates import check_level
-from farm.store.channel_memory import ChannelMemory, LostPolicy, Policy
-from farm.store.channels import Head, channel_names, move_channel, read_policy, read_step, require_trusted
+from farm.store.channels import (
+    Head,
+    Move,
+    Release,
+    channel_names,
+    move_channel,
+    read_policy,
+    read_step,
+    require_trusted,
+)
 from farm.store.leases import writing
 from farm.store.references import absent_channel
 from farm.store.signing import KeyPath, Trusted, load_keys
@@ -17,12 +25,11 @@ from farm.util.text import nearest
 
 
 class PolicyResult(Value):
-    """A channel's policy, or None. `lost` is one that an older farm dropped; `moved` says a step was made."""
+    """A channel's policy, or None. `moved` says that a step was made."""
 
     channel: str
     sequence: int
     policy: Policy | None
-    lost: LostPolicy | None
     moved: bool
 
 
@@ -43,10 +50,7 @@ def policy(
     single_writer: bool = False,
     progress: Progress = silent,
 ) -> PolicyResult:
-    """Show a channel's policy, or add these gates to it. With `clear`, they take the place of all it had.
-
-    Adding to a policy that an older farm dropped sets that policy again.
-    """
+    """Show a channel's policy, or add these gates to it. With `clear`, they take the place of all it had."""
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
     options = {
         "require_check": None if require_check is None else check_level(require_check),
@@ -58,18 +62,17 @@ def policy(
     }
     given = {name: value for name, value in options.items() if value is not None}
     note = StepNote.parse(None, message)
-    restored: LostPolicy | None = None
 
-    def changed(memory: ChannelMemory) -> Policy | None:
-        nonlocal restored
-        restored = None if clear else memory.lost_policy
-        old = restored.policy if restored else memory.policy
+    def changed(old: Policy | None) -> Policy | None:
         new = (Policy() if clear or old is None else old).model_copy(update=given)
         if new.checked_on == "any" and not (new.require_check or new.require_samples):
             raise BadInput(
                 "--checked-on says where a check has to pass. Add:  --require-check loaded|compared"
             )
         return new if new.options() else None
+
+    def same(current: Release | None) -> Manifest:
+        return current.manifest if current else Manifest()
 
     before = read_step(opened, channel)
     head: Head | None = before
@@ -82,25 +85,15 @@ def policy(
     if given or clear:
         with writing(opened, progress) as lease:
             head = move_channel(
-                lease,
-                channel,
-                lambda current: current.manifest if current else Manifest(),
-                action="policy",
-                keys=keys,
-                note=note,
-                set_policy=changed,
-                progress=progress,
+                lease, Move(channel, "policy", same, note=note, set_policy=changed), keys, progress
             )
-    if restored:
-        progress(Event("warning", restored.restoration(channel)))
     if head is None:
-        return PolicyResult(channel=channel, sequence=0, policy=None, lost=None, moved=False)
+        return PolicyResult(channel=channel, sequence=0, policy=None, moved=False)
     require_trusted(head.step, channel, keys)
-    present, lost = read_policy(opened, head)
-    if lost:
-        progress(Event("warning", lost.warning(channel)))
     moved = before is None or before.digest != head.digest
-    return PolicyResult(channel=channel, sequence=head.step.sequence, policy=present, lost=lost, moved=moved)
+    return PolicyResult(
+        channel=channel, sequence=head.step.sequence, policy=read_policy(opened, head), moved=moved
+    )
 
 
 def _all_or_any(text: str) -> str:

@@ -5,20 +5,19 @@ from itertools import islice
 from pathlib import Path
 
 from farm.deploy.check_summary import CheckSummary, summarize
+from farm.deploy.choose import select_models
 from farm.errors import BadInput
 from farm.records import Manifest, Step, Value
 from farm.releases.diff import Change, changes_between
-from farm.releases.gates import FORCED, Gates, check_level
-from farm.releases.rollback import RollbackSearch, still_holding
-from farm.releases.selection import select_models
+from farm.releases.gates import Gates, check_level
+from farm.releases.rollback import RollbackSearch, named_channel, still_holding
 from farm.store import layout
-from farm.store.channel_memory import Policy
 from farm.store.channels import (
     DEFAULT_CHANNEL,
+    Move,
     Release,
     is_trusted,
     move_channel,
-    read_policy,
     read_step,
     steps_from,
 )
@@ -57,10 +56,6 @@ class HistoryStep(Step):
 
     digest: str
     trusted: bool | None
-    labels: dict[str, str] = {}
-    message: str = ""
-    allowed: tuple[str, ...] = ()
-    policy: Policy | None = None
 
 
 class HistoryResult(Value):
@@ -117,7 +112,6 @@ def promote(
     store: StoreLike = None,
     models: str | Iterable[str] | None = None,
     require_check: str | None = None,
-    force: bool = False,
     allow: Causes = None,
     labels: Labels = None,
     message: str | None = None,
@@ -128,12 +122,12 @@ def promote(
 ) -> MoveResult:
     """Give `channel` the engines of `source`: a channel, `channel@sequence` or a manifest's digest.
 
-    `allow` waives gates by name; `force` waives `stale`, `failed` and `lost-target`.
+    `allow` waives gates by name.
     """
     layout.channel_key(channel)
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
     patterns, level = _patterns(models), None if require_check is None else check_level(require_check)
-    note, waivers = StepNote.parse(labels, message), clean_causes(allow).union(FORCED if force else ())
+    note, waivers = StepNote.parse(labels, message), clean_causes(allow)
     gates = Gates(opened, keys, channel, "promote", waivers, level)
     found = resolve(opened, source, keys)
     details: dict[str, object] = {
@@ -145,8 +139,7 @@ def promote(
         nonlocal replaced
         replaced, old, chosen = current, current.manifest if current else Manifest(), None
         if patterns is not None:
-            names = {entry.model for entry in (*found.manifest.engines, *old.engines)}
-            chosen = select_models(patterns, names, f'"{source}"')
+            chosen = select_models(patterns, (*found.manifest.engines, *old.engines), f'"{source}"')
             details["models"] = sorted(chosen)
         gates.incoming = [
             entry for entry in found.manifest.engines if chosen is None or entry.model in chosen
@@ -160,20 +153,18 @@ def promote(
         require_whole(opened, gates.incoming, "Nothing was promoted. Build them again:  farm submit")
         return grafted(old, found.manifest, chosen)
 
+    move = Move(
+        channel,
+        "promote",
+        change,
+        admit=gates.admit,
+        details=lambda: {name: value for name, value in details.items() if value} | gates.step_fields(),
+        note=note,
+        over_damage=patterns is None,
+        over_untrusted=found.step is None and patterns is None,
+    )
     with writing(opened, progress) as lease:
-        release = move_channel(
-            lease,
-            channel,
-            change,
-            action="promote",
-            keys=keys,
-            vouched=found.step is None and patterns is None,
-            over_damage=patterns is None,
-            details=lambda: {name: value for name, value in details.items() if value} | gates.step_fields(),
-            note=note,
-            admit=gates.admit,
-            progress=progress,
-        )
+        release = move_channel(lease, move, keys, progress)
     assert release is not None
     gates.warn(progress, but="interface")  # which the changes tell
     verdict = {"warnings": tuple(gates.warnings()), "allowed": tuple(gates.waived)}
@@ -183,7 +174,7 @@ def promote(
 def rollback(
     *,
     store: StoreLike = None,
-    channel: str = DEFAULT_CHANNEL,
+    channel: str | None = None,
     to: int | None = None,
     models: str | Iterable[str] | None = None,
     labels: Labels = None,
@@ -193,9 +184,13 @@ def rollback(
     single_writer: bool = False,
     progress: Progress = silent,
 ) -> MoveResult:
-    """Undo a channel's last release, or go back to step `to`, as a new step. No policy stands in its way."""
+    """Undo a channel's last release, or go back to step `to`, as a new step. No gate stands in its way.
+
+    `channel` may be left out only if the store has none but `latest`.
+    """
     opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
     patterns, note = _patterns(models), StepNote.parse(labels, message)
+    channel = named_channel(opened, channel, "rollback")
     if read_step(opened, channel) is None:
         raise no_such_channel(opened, channel)
     details: dict[str, object] = {}
@@ -222,18 +217,9 @@ def rollback(
         require_whole(opened, incoming, f"Step {restores} cannot be restored. Name another with --to.")
         return grafted(current.manifest, found.manifest, found.models)
 
+    move = Move(channel, "rollback", change, details=details.copy, note=note, over_damage=patterns is None)
     with writing(opened, progress) as lease:
-        release = move_channel(
-            lease,
-            channel,
-            change,
-            action="rollback",
-            keys=keys,
-            over_damage=patterns is None,
-            details=details.copy,
-            note=note,
-            progress=progress,
-        )
+        release = move_channel(lease, move, keys, progress)
     assert release is not None and replaced is not None
     holders = still_holding(opened, channel, replaced, release, progress)
     return _moved(channel, replaced, release, restores).model_copy(update={"still_held_by": holders})
@@ -253,12 +239,12 @@ def history(
     opened, keys = open_store(store), load_keys(trust=trust)
     if (head := read_step(opened, channel)) is None:
         raise no_such_channel(opened, channel)
-    if lost := read_policy(opened, head)[1]:
-        progress(Event("warning", lost.warning(channel)))
     steps = []
     for step, digest in islice(steps_from(opened, head.step, head.digest), limit):
         trusted = is_trusted(step, channel, keys) if keys.trusted else None
-        steps.append(HistoryStep.model_validate(step.to_json() | {"digest": digest, "trusted": trusted}))
+        # A listing has these fields for every step, also where the stored step leaves them out.
+        always = {name: getattr(step, name) for name in ("labels", "message", "allowed", "policy")}
+        steps.append(HistoryStep(**step.to_json() | always, digest=digest, trusted=trusted))
     return HistoryResult(channel=channel, steps=tuple(steps))
 
 

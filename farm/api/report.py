@@ -48,16 +48,15 @@ def report(
     """Write one self-contained HTML page. Job files, if there are any, say which engines there should be."""
     opened, path, keys = open_store(store), Path(out).expanduser(), load_keys(trust=trust)
     found: ResolvedManifest | None = None
-    note, policy, lost = StepNote(), None, None
+    note, policy = StepNote(), None
     if manifest is not None:
         found = manifest_at(opened, manifest)
-    elif head := read_step(
-        opened, channel
-    ):  # A first submit that failed leaves logs to show, and no release.
+    elif head := read_step(opened, channel):
         found = resolve(opened, channel, keys)
-        note, (policy, lost) = release_note(opened, head), read_policy(opened, head)
+        note, policy = release_note(opened, head), read_policy(opened, head)
     engines = found.manifest.engines if found else ()
     registry, failed = _registry(jobs, progress), _failed_builds(opened, progress)
+    # A first submit that failed leaves logs to show, and no release.
     if not (found or failed):
         raise BadInput(f'Channel "{channel}" of {opened.url} has no release. Build one:  farm submit')
     models = sorted({*(entry.model for entry in engines), *registry.models, *(log.model for log in failed)})
@@ -68,7 +67,6 @@ def report(
         manifest=found.digest if found else None,
         note=note,
         policy=policy,
-        lost_policy=lost,
         models=models,
         targets=targets,
         engines=engines,

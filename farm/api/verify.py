@@ -24,7 +24,7 @@ from farm.graph.sources.resolve import resolve
 from farm.planner.requirements import Requirements
 from farm.records import Entry, InputKind, Manifest
 from farm.scheduler.scheduler import Scheduler
-from farm.store.channels import DEFAULT_CHANNEL, Release, move_channel, read_channel, require_writable
+from farm.store.channels import DEFAULT_CHANNEL, Move, Release, move_channel, read_channel, require_writable
 from farm.store.leases import writing
 from farm.store.signing import KeyPath, load_keys
 from farm.store.store import open_store
@@ -136,9 +136,7 @@ def verify(
         def change(current: Release | None) -> Manifest:
             return _updated(current.manifest if current else Manifest(), results, checks)
 
-        moved = move_channel(
-            lease, channel, change, action="verify", keys=keys, known=release, progress=progress
-        )
+        moved = move_channel(lease, Move(channel, "verify", change, known=release), keys, progress)
         release = moved or release
     return VerifyResult(release.step.manifest, release.step.sequence, tuple(results.values()))
 

@@ -8,8 +8,6 @@ import typer
 from farm.api.release import MoveResult
 from farm.cli.common import print_table, say
 from farm.releases.diff import Change
-from farm.releases.gates import rollback_command
-from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.step_notes import describe_labels
 from farm.util.text import format_size
 
@@ -19,8 +17,7 @@ Models = Annotated[
 ]
 
 
-def show_move(result: MoveResult, models: Sequence[str] = (), store: str | None = None) -> None:
-    """`models` and `store` are those of a rollback, as they were typed."""
+def show_move(result: MoveResult) -> None:
     where = f"step {result.sequence}, manifest {result.manifest}"
     if result.changes:
         show_changes(result.changes)
@@ -30,13 +27,7 @@ def show_move(result: MoveResult, models: Sequence[str] = (), store: str | None 
     stands = f"{back} is now at" if result.moved else " holds this already:"
     say(f'Channel "{result.channel}"{stands} {where}')
     for other in result.still_held_by:
-        # Nobody rolls back prod and means latest, but the reverse is a common slip.
-        slip = (
-            f" If you meant that one:  {rollback_command(other, models, store)}"
-            if result.channel == DEFAULT_CHANNEL
-            else ""
-        )
-        say(f'Channel "{other}" did not move, and still holds what was undone.{slip}')
+        say(f'Channel "{other}" did not move, and still holds what was undone.')
 
 
 def show_changes(changes: Sequence[Change]) -> None:

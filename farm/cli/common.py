@@ -21,6 +21,9 @@ Store = Annotated[
     typer.Option(help="A folder or s3://bucket/prefix. Default: FARM_STORE, else ./.farm/store."),
 ]
 Channel = Annotated[str, typer.Option(help="The channel to use.")]
+NamedChannel = Annotated[
+    str | None, typer.Option(help="The channel to move. Needed unless the store has none but latest.")
+]
 Jobs = Annotated[
     list[Path] | None, typer.Option(help="A job file or a folder of them; repeatable. Default: ./jobs.")
 ]

@@ -13,17 +13,7 @@ from farm.compat.versions import is_exact, numbers, starts_with, version_in
 from farm.errors import BadInput
 from farm.records import RTX, Blob, Check, Entry, Level, Tensor
 from farm.util.hashing import canonical
-
-__all__ = [
-    "Choice",
-    "EngineQuery",
-    "Rejection",
-    "choose",
-    "incompatibility",
-    "kernel_cache",
-    "latencies",
-    "matching_models",
-]
+from farm.util.text import suggest
 
 # What --variant calls the job file's own shapes.
 DEFAULT_VARIANT = "default"
@@ -79,10 +69,22 @@ class Choice:
 
 
 def matching_models(pattern: str, entries: Iterable[Entry]) -> list[str]:
+    """The models that a name, a `glob*` or `all` stands for."""
     names = {entry.model for entry in entries}
     if pattern in names:
         return [pattern]
     return sorted(name for name in names if pattern == "all" or fnmatchcase(name, pattern))
+
+
+def select_models(patterns: Iterable[str], entries: Sequence[Entry], where: str) -> set[str]:
+    """The models of all the patterns, each of which has to match one. `where` names the release."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        if not (found := matching_models(pattern, entries)):
+            known = {entry.model for entry in entries}
+            raise BadInput(f'{where} has no model "{pattern}". {suggest(pattern, known)}')
+        chosen.update(found)
+    return chosen
 
 
 def choose(entries: Iterable[Entry], model: str, query: EngineQuery) -> Choice:

@@ -6,19 +6,18 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from farm.errors import BadInput
-from farm.records import Entry, Level, Manifest
+from farm.records import Entry, Level, Manifest, Policy
 from farm.releases import objections
 from farm.releases.imported import present_graphs
 from farm.releases.interface import Predecessors
 from farm.releases.objections import Objection, entry_name
-from farm.store.channel_memory import ChannelMemory, Policy, release_id
+from farm.store.channel_memory import ChannelMemory, release_id
 from farm.store.failed_checks import failed_entries
 from farm.store.signing import Keys
 from farm.store.step_notes import CAUSES, Cause
 from farm.store.store import Store
 from farm.util.progress import Event, Progress
 
-FORCED: frozenset[str] = frozenset(CAUSES[:3])
 _REMEDIES: dict[Cause, str] = {
     "stale": "Build the stale engines from the model's present weights.",
     "failed": "Mend the model or its tolerances, and submit again.",
@@ -154,8 +153,7 @@ class Gates:
         for cause in causes:
             lines += (f"  {each.text}" for each in blocking if each.cause == cause)
         lines += dict.fromkeys(map(self._remedy, causes))
-        force = "  (or --force)" if self.action == "promote" and FORCED.issuperset(causes) else ""
-        lines.append(f"If this is meant, add:  {' '.join(f'--allow {cause}' for cause in causes)}{force}")
+        lines.append(f"If this is meant, add:  {' '.join(f'--allow {cause}' for cause in causes)}")
         return "\n".join(lines)
 
     def _remedy(self, cause: Cause) -> str:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from farm.compat.versions import numbers
 from farm.deploy.check_summary import inputs_of
-from farm.records import Entry, Level, Manifest
+from farm.records import Entry, Level, Manifest, Policy
 from farm.releases.diff import latencies
 from farm.releases.interface import Predecessors, has_interface, interface_changes, narrowed_inputs
-from farm.store.channel_memory import ChannelMemory, Policy
+from farm.store.channel_memory import ChannelMemory
 from farm.store.step_notes import Cause
 
 

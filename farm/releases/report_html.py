@@ -11,8 +11,7 @@ from farm.compat.failures import what_is_left
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_analysis, inputs_of, summarize
 from farm.deploy.tuning_summary import describe_shapes, describe_trial, describe_tuning
-from farm.records import Check, Entry, Step, Value
-from farm.store.channel_memory import LostPolicy, Policy
+from farm.records import Check, Entry, Policy, Step, Value
 from farm.store.logs import BuildLog
 from farm.store.step_notes import StepNote, describe_labels
 from farm.util.text import format_size, precision_title
@@ -46,7 +45,6 @@ class Overview:
     manifest: str | None
     note: StepNote
     policy: Policy | None
-    lost_policy: LostPolicy | None
     models: Sequence[str]
     targets: Sequence[str]
     engines: Sequence[Entry]
@@ -96,15 +94,12 @@ def _header(overview: Overview) -> _Html:
         signers = ", ".join(signature.key[:12] for signature in step.signatures)
         signed = f"signature of key {signers}" if signers else "not signed"
         facts.append(_tag("p", f"Step {step.sequence} · {step.action} · {_time(step.time)} · {signed}"))
-        if allowed := (step.model_extra or {}).get("allowed"):
-            facts.append(_tag("p", f"Gates waived: {', '.join(map(str, allowed))}"))
+        if step.allowed:
+            facts.append(_tag("p", f"Gates waived: {', '.join(step.allowed)}"))
     if note := overview.note.describe():
         facts.append(_tag("p", f"Last release: {note}"))
     if overview.policy:
         facts.append(_tag("p", "Policy: ", _tag("code", overview.policy.options())))
-    if lost := overview.lost_policy:
-        said = f"The policy has vanished, as an older farm wrote step {lost.sequence}: "
-        facts.append(_tag("p.gap", said, _tag("code", lost.policy.options())))
     facts.append(
         _tag("p", _tag("code", overview.manifest) if overview.manifest else "Nothing is released yet.")
     )

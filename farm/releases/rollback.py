@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from itertools import compress
 
 from farm.compat.failures import as_built
+from farm.deploy.choose import matching_models, select_models
 from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Entry, Manifest, Step
 from farm.releases.objections import entry_name, offer
-from farm.releases.selection import matches, select_models
 from farm.store.channel_memory import release_id
-from farm.store.channels import Release, channel_names, read_channel, require_trusted_source, steps_from
+from farm.store.channels import (
+    DEFAULT_CHANNEL,
+    Release,
+    channel_names,
+    read_channel,
+    require_trusted_source,
+    steps_from,
+)
 from farm.store.failed_checks import failed_entries
 from farm.store.history import earlier_steps
 from farm.store.signing import Keys
@@ -27,6 +34,18 @@ class Restore:
     step: Step
     manifest: Manifest
     models: set[str] | None
+
+
+def named_channel(store: Store, channel: str | None, command: str) -> str:
+    """A command that takes a release away goes to `latest` only where no other channel could be meant."""
+    if channel is not None:
+        return channel
+    if set(names := channel_names(store)) - {DEFAULT_CHANNEL}:
+        raise BadInput(
+            f"farm {command} does not guess the channel, and {store.url} has: {', '.join(names)}. "
+            "Nothing was changed.\nAdd:  --channel NAME"
+        )
+    return DEFAULT_CHANNEL
 
 
 def still_holding(
@@ -75,7 +94,9 @@ class RollbackSearch:
         for step, _ in steps_from(self.store, self.current.step, self.current.digest):
             if step.sequence == sequence:
                 manifest = self._manifest_of(step)
-                return Restore(step, manifest, self._chosen(self._names(manifest)))
+                return Restore(
+                    step, manifest, self._chosen([*manifest.engines, *self.current.manifest.engines])
+                )
             if step.sequence < sequence:
                 break
         raise BadInput(
@@ -87,7 +108,8 @@ class RollbackSearch:
 
         Adding checks or labels is no release, and neither is taking away what failed a check.
         """
-        now, seen = self.current.manifest, self._names(self.current.manifest)
+        now = self.current.manifest
+        seen = {entry.model: entry for entry in now.engines}
         for step, undone in earlier_steps(self.store, self.current):
             if step.manifest == self.current.step.manifest:
                 self._require_trusted(step)
@@ -95,17 +117,18 @@ class RollbackSearch:
             if step.action == "policy" and step.manifest == hash_bytes(Manifest().encode()):
                 continue  # A policy that was set before the first release.
             manifest = self._manifest_of(step)
-            seen |= self._names(manifest)
-            models = {name for name in seen - undone if self._is_chosen(name)}
+            seen |= {entry.model: entry for entry in manifest.engines}
+            patterns = self.patterns or ("*",)
+            models = {name for each in patterns for name in matching_models(each, seen.values())} - undone
             before = [entry for entry in manifest.engines if entry.model in models]
             after = [entry for entry in now.engines if entry.model in models]
             held, offered = {entry.sha256 for entry in after}, set(map(offer, after))
             failed = failed_entries(self.store, (e for e in before if offer(e) not in offered), self.keys)
             if _released(e for e in before if e.sha256 in held or e not in failed) != _released(after):
-                whole = self._chosen(seen) is None and not undone
+                whole = self._chosen([*seen.values()]) is None and not undone
                 self._refuse_failed(step, failed)
                 return Restore(step, manifest, None if whole else models)
-        chosen = self._chosen(seen)
+        chosen = self._chosen([*seen.values()])
         what = "release" if chosen is None else f"release of {', '.join(sorted(chosen))}"
         *_, (oldest, _) = steps_from(self.store, self.current.step, self.current.digest)
         lost = f" farm gc removed the steps before {oldest.sequence}." if oldest.parent else ""
@@ -121,16 +144,10 @@ class RollbackSearch:
                 f"Roll back only some --models or, if this is meant, add:  --to {step.sequence}"
             )
 
-    def _is_chosen(self, name: str) -> bool:
-        return self.patterns is None or any(matches(name, pattern) for pattern in self.patterns)
-
-    def _chosen(self, names: set[str]) -> set[str] | None:
+    def _chosen(self, entries: Sequence[Entry]) -> set[str] | None:
         if self.patterns is None:
             return None
-        return select_models(self.patterns, names, f'Channel "{self.channel}"')
-
-    def _names(self, manifest: Manifest) -> set[str]:
-        return {entry.model for entry in (*manifest.engines, *self.current.manifest.engines)}
+        return select_models(self.patterns, entries, f'Channel "{self.channel}"')
 
     def _manifest_of(self, step: Step) -> Manifest:
         self._require_trusted(step)

@@ -3,53 +3,12 @@
 from collections.abc import Iterable
 from itertools import chain
 
-from farm.records import Entry, Level, Manifest, Step, Value
+from farm.records import Entry, Manifest, Policy, Step, Value
 from farm.util.hashing import hash_value
 
 # Devices fetch the step on every pull, so it has to stay small.
 _MOST_ROLLED_BACK = 1024
 _MOST_FORMER_WEIGHTS = 256
-
-
-class Policy(Value):
-    """The gates that a channel sets for what comes into it. Each field is the option of its name."""
-
-    require_check: Level | None = None
-    checked_on: str = "all"
-    require_samples: bool = False
-    same_interface: bool = False
-    no_rolled_back: bool = False
-    max_slowdown: str | None = None
-
-    def options(self) -> str:
-        """The options of `farm policy` that set it."""
-        chosen = self.model_dump(exclude_defaults=True)
-        return " ".join(
-            f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}"
-            for name, value in chosen.items()
-        )
-
-
-class LostPolicy(Value):
-    """A policy that an older farm dropped when it wrote step `sequence`."""
-
-    policy: Policy
-    sequence: int
-
-    def warning(self, channel: str) -> str:
-        return (
-            f'The policy of channel "{channel}" has vanished: step {self.sequence} was written by an older '
-            "farm, which drops it. Upgrade that writer.\n"
-            f"To set it again:  farm policy {channel} {self.policy.options()}\n"
-            f"To go without:  farm policy {channel} --clear"
-        )
-
-    def restoration(self, channel: str) -> str:
-        return (
-            f'An older farm had dropped the policy of channel "{channel}" at step {self.sequence}. It is set '
-            f"again, with your options added to:  {self.policy.options()}\n"
-            f"Upgrade that writer, and see what came in meanwhile:  farm history --channel {channel}"
-        )
 
 
 class ChannelMemory(Value):
@@ -60,17 +19,19 @@ class ChannelMemory(Value):
     """
 
     policy: Policy | None = None
-    lost_policy: LostPolicy | None = None
     rolled_back: dict[str, int] = {}
     former_weights: dict[str, int] = {}
 
     @staticmethod
     def of(step: Step) -> "ChannelMemory | None":
-        """None for the step of an older farm. Later ones always write `policy`, if only as null."""
-        fields = step.model_extra or {}
-        if "policy" not in fields:
+        """None for a step of trt-farm 0.1. Later releases always write `policy`, if only as null."""
+        if "policy" not in step.model_fields_set:
             return None
-        return ChannelMemory.model_validate({k: fields[k] for k in ChannelMemory.model_fields if k in fields})
+        fields = {name: getattr(step, name) for name in ChannelMemory.model_fields}
+        # This is where 0.2 put a policy that a step of 0.1 had left out.
+        if lost := (step.model_extra or {}).get("lost_policy"):
+            fields["policy"] = lost["policy"]
+        return ChannelMemory(**fields)
 
     def step_fields(self) -> dict[str, object]:
         return {name: value for name, value in self.to_json().items() if value or name == "policy"}
@@ -80,9 +41,6 @@ class ChannelMemory(Value):
 
     def moved_on_at(self, entry: Entry) -> int | None:
         return self.former_weights.get(_weights_id(entry)) if entry.source else None
-
-    def with_policy(self, policy: Policy | None) -> "ChannelMemory":
-        return self.model_copy(update={"policy": policy, "lost_policy": None})
 
     def after(self, old: Manifest, new: Manifest, sequence: int, action: str) -> "ChannelMemory":
         """This memory once a step has gone from `old` to `new`."""

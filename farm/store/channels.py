@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from itertools import islice, pairwise
 
 from farm.errors import BadInput, IntegrityError, StoreUnavailable
-from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
+from farm.records import MAX_RECORD_BYTES, Manifest, Policy, Step, decode
 from farm.store import layout
-from farm.store.channel_memory import ChannelMemory, LostPolicy, Policy, release_id
+from farm.store.channel_memory import ChannelMemory, release_id
 from farm.store.leases import Lease
 from farm.store.signing import Keys, key_id
 from farm.store.step_notes import MOST_LABELS, StepNote
@@ -44,6 +44,31 @@ class Release(Head):
     """A channel's newest step with its manifest."""
 
     manifest: Manifest
+
+
+@dataclass(frozen=True)
+class Move:
+    """A change to a channel. Its functions are called again whenever another writer wins.
+
+    `change` makes the new manifest from the newest release. `admit` sees the channel's memory with the
+    old and the new manifest, and refuses by raising. `details` gives further fields of the step, and
+    `set_policy` the new policy from the old. `known` is a release whose manifest need not be read again.
+
+    With `over_damage`, a manifest that cannot be read reaches `change` as an empty one. With
+    `over_untrusted`, a signer may replace a step that it does not trust, so `change` must take nothing
+    from that step.
+    """
+
+    channel: str
+    action: str
+    change: Callable[[Release | None], Manifest]
+    admit: Callable[[ChannelMemory, Manifest, Manifest], None] | None = None
+    details: Callable[[], dict[str, object]] = dict
+    note: StepNote = field(default_factory=StepNote)
+    set_policy: Callable[[Policy | None], Policy | None] | None = None
+    known: Release | None = None
+    over_damage: bool = False
+    over_untrusted: bool = False
 
 
 def channel_names(store: Store) -> list[str]:
@@ -84,7 +109,7 @@ def require_trusted_source(step: Step, channel: str, keys: Keys) -> None:
             f"{error}\n{colleague}"
             f"To go on without that signature, find a manifest that you know to be good:  "
             f"farm history --channel {channel}\n"
-            f"and vouch for it:  farm promote DIGEST {channel} --sign-key PATH"
+            f"and sign it:  farm promote DIGEST {channel} --sign-key PATH"
         ) from None
 
 
@@ -117,37 +142,30 @@ def steps_from(store: Store, step: Step, digest: str) -> Iterator[tuple[Step, st
         step = decode(Step, data, f"Step {digest}")
 
 
-def _last_memory(store: Store, head: Head) -> tuple[ChannelMemory, list[Step]]:
-    """The memory of the last step that has one, and the steps from `head` back to that one."""
+def _last_memory(store: Store, newest: Step) -> tuple[ChannelMemory, list[Step]]:
+    """The memory of the last step that has one, and the steps from `newest` back to that one."""
     steps: list[Step] = []
     memory = None
     with suppress(IntegrityError):
-        for step, _ in islice(steps_from(store, head.step, head.digest), LOOK_BACK):
+        for step, _ in islice(steps_from(store, newest, ""), LOOK_BACK):
             steps.append(step)
             if memory := ChannelMemory.of(step):
                 break
-    if memory and memory.policy and len(steps) > 1:
-        lost = LostPolicy(policy=memory.policy, sequence=steps[-2].sequence)
-        memory = memory.model_copy(update={"policy": None, "lost_policy": lost})
     return memory or ChannelMemory(), steps
 
 
-def read_policy(store: Store, head: Head) -> tuple[Policy | None, LostPolicy | None]:
-    """A channel's policy, or else the one that has vanished from it."""
-    memory, _ = _last_memory(store, head)
-    return memory.policy, memory.lost_policy
+def read_policy(store: Store, head: Head) -> Policy | None:
+    """A step of trt-farm 0.1 says nothing of the policy, which then is the one before it."""
+    return _last_memory(store, head.step)[0].policy
 
 
-def recall(store: Store, head: Head | None) -> ChannelMemory:
-    """A channel's memory, made up for the last steps that an older farm wrote."""
-    if head is None:
-        return ChannelMemory()
-    memory, steps = _last_memory(store, head)
-    if ChannelMemory.of(head.step) is None:
-        for before, step in pairwise(reversed(steps[: _REPLAYED + 1])):
-            with suppress(IntegrityError):
-                old, new = (store.get_manifest(each.manifest) for each in (before, step))
-                memory = memory.after(old, new, step.sequence, step.action)
+def recall(store: Store, newest: Step) -> ChannelMemory:
+    """A channel's memory, made up from its history for the steps that trt-farm 0.1 wrote."""
+    memory, steps = _last_memory(store, newest)
+    for before, step in pairwise(reversed(steps[: _REPLAYED + 1])):
+        with suppress(IntegrityError):
+            old, new = (store.get_manifest(each.manifest) for each in (before, step))
+            memory = memory.after(old, new, step.sequence, step.action)
     return memory
 
 
@@ -171,7 +189,7 @@ def search_newest_step(store: Store, channel: str, keys: Keys) -> tuple[Step, by
 
 
 def require_writable(release: Head | None, channel: str, keys: Keys) -> None:
-    """Refuse to build on a step that the keys do not vouch for, or to leave a signed channel unsigned."""
+    """Refuse to build on a step that no trusted key signed, or to leave a signed channel unsigned."""
     if release is None:
         return
     if release.step.signatures and keys.signer is None:
@@ -179,58 +197,35 @@ def require_writable(release: Head | None, channel: str, keys: Keys) -> None:
     require_trusted_source(release.step, channel, keys)
 
 
-def move_channel(
-    lease: Lease,
-    channel: str,
-    change: Callable[[Release | None], Manifest],
-    *,
-    action: str,
-    keys: Keys,
-    known: Release | None = None,
-    vouched: bool = False,
-    over_damage: bool = False,
-    details: Callable[[], dict[str, object]] = dict,
-    note: StepNote | None = None,
-    admit: Callable[[ChannelMemory, Manifest, Manifest], None] | None = None,
-    set_policy: Callable[[ChannelMemory], Policy | None] | None = None,
-    progress: Progress = silent,
-) -> Release | None:
-    """Publish what `change` makes of the newest release, asking again whenever another writer wins.
-
-    Every blob that the new manifest names must be in the store already. No step is made if nothing
-    changes. `vouched` lets a signer replace a step that it does not trust, and is only for a
-    `change` that takes nothing from that step. With `over_damage`, a manifest that cannot be read
-    reaches `change` as an empty one. `details` gives further fields for the step.
-
-    Every step carries the channel's memory forward, with the policy that `set_policy` makes of
-    it. `admit` sees that memory with the old and the new manifest, and refuses the move by raising.
-    """
-    store, key = lease.store, layout.channel_key(channel)
+def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = silent) -> Release | None:
+    """Make the move a new step, unless it changes nothing. Its blobs must be in the store already."""
+    store, channel, action, note = lease.store, move.channel, move.action, move.note
+    key, replacing = layout.channel_key(channel), move.over_untrusted and keys.signer is not None
     # Devices refuse a step below one that they have seen, whatever has been put in its place since.
-    highest = search_newest_step(store, channel, keys) if vouched and keys.signer else None
+    highest = search_newest_step(store, channel, keys) if replacing else None
     floor = highest[0].sequence if highest else 0
     for attempt in range(_ATTEMPTS):
-        current, intact = _read_to_replace(store, channel, known, over_damage)
-        if not (vouched and keys.signer):
+        current, intact = _read_to_replace(store, move)
+        if not replacing:
             require_writable(current, channel, keys)
         trusted = current is not None and is_trusted(current.step, channel, keys)
         sequence = current.step.sequence if current else 0
         sound = trusted and sequence >= floor
-        memory = known_memory = recall(store, current)
-        if highest and not sound and (signed := ChannelMemory.of(highest[0])) and signed.policy:
-            memory = signed  # Overwriting a signed channel must not be a way to shed its policy.
-        if set_policy:
-            memory = memory.with_policy(set_policy(memory))
-        elif memory.lost_policy and attempt == 0:
-            progress(Event("warning", memory.lost_policy.warning(channel)))
-        old, manifest = current.manifest if current else Manifest(), change(current)
-        if admit:
-            admit(memory, old, manifest)
+        memory = known_memory = recall(store, current.step) if current else ChannelMemory()
+        if highest and not sound:
+            # Overwriting a signed channel must not be a way to shed its policy or its rollbacks.
+            signed = recall(store, highest[0])
+            memory = signed.model_copy(update={"policy": signed.policy or memory.policy})
+        if move.set_policy:
+            memory = memory.model_copy(update={"policy": move.set_policy(memory.policy)})
+        old, manifest = current.manifest if current else Manifest(), move.change(current)
+        if move.admit:
+            move.admit(memory, old, manifest)
         if current is None and not manifest.engines and not memory.policy:
             return None
         content = _encoded(manifest)
         if current and sound and intact and memory == known_memory and content == old.encode():
-            if note and (note.message or (note.labels and action in ("promote", "rollback"))):
+            if note.message or (note.labels and action in ("promote", "rollback")):
                 progress(Event("warning", f"No step was made, so this is not recorded: {note.describe()}"))
             return current
         untouched = current.step.manifest if current and intact and manifest is old else None
@@ -243,8 +238,8 @@ def move_channel(
             action=action,
         )
         carried = memory.after(old, manifest, step.sequence, action).step_fields()
-        written = _note_fields(note or StepNote(), old, manifest)
-        step = keys.sign(Step.model_validate(step.to_json() | carried | written | details()))
+        written = _note_fields(note, old, manifest)
+        step = keys.sign(Step.model_validate(step.to_json() | carried | written | move.details()))
         digest = store.put_bytes(step.encode()).sha256
         lease.require_held()
         tag = current.tag if current else None
@@ -270,13 +265,11 @@ def _note_fields(note: StepNote, old: Manifest, new: Manifest) -> dict[str, obje
     return StepNote(labels=brought | note.labels, message=note.message).model_dump(exclude_defaults=True)
 
 
-def _read_to_replace(
-    store: Store, channel: str, known: Release | None, over_damage: bool
-) -> tuple[Release | None, bool]:
+def _read_to_replace(store: Store, move: Move) -> tuple[Release | None, bool]:
     """The newest release, and whether its manifest could be read."""
-    if not over_damage:
-        return read_channel(store, channel, known), True
-    if (head := read_step(store, channel)) is None:
+    if not move.over_damage:
+        return read_channel(store, move.channel, move.known), True
+    if (head := read_step(store, move.channel)) is None:
         return None, True
     try:
         return Release(head.step, head.digest, head.tag, store.get_manifest(head.step.manifest)), True

@@ -25,11 +25,9 @@ class UndoneSteps:
 
     @staticmethod
     def of(step: Step) -> "UndoneSteps | None":
-        fields = step.model_extra or {}
-        restores, models = fields.get("restores"), fields.get("models")
-        if not isinstance(restores, int):
+        if step.restores is None:
             return None
-        return UndoneSteps(restores, frozenset(map(str, models)) if isinstance(models, list) else None)
+        return UndoneSteps(step.restores, None if step.models is None else frozenset(step.models))
 
 
 def earlier_steps(store: Store, head: Head) -> Iterator[tuple[Step, frozenset[str]]]:

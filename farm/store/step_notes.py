@@ -28,8 +28,7 @@ class StepNote(Value):
 
     @staticmethod
     def of(step: Step) -> "StepNote":
-        fields = step.model_extra or {}
-        return StepNote(labels=fields.get("labels", {}), message=fields.get("message", ""))
+        return StepNote(labels=step.labels, message=step.message)
 
     @staticmethod
     def parse(labels: Labels, message: str | None) -> "StepNote":

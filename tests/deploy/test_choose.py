@@ -4,9 +4,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from farm.compat.rules import incompatibility
 from farm.compat.versions import numbers
 from farm.config.devices import read_device
-from farm.deploy.choose import EngineQuery, choose, incompatibility, kernel_cache
+from farm.deploy.choose import EngineQuery, choose, kernel_cache
 from farm.deploy.explain import explain
 from farm.errors import BadInput
 from farm.records import Blob, Range, SideFile, Tensor

@@ -138,16 +138,6 @@ def test_what_passes_and_what_only_warns(store, options, before, after, warning)
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
 
-def test_force_waives_only_the_first_three_gates(store):
-    stage(store, TWO_CCS, {})
-    farm.policy("prod", require_check="loaded")
-    assert "CC 8.6 of t" not in farm_cli("promote", "latest", "prod", "--force", code=2).err
-    assert farm.promote("latest", "prod", force=True, allow="unchecked").allowed == (
-        "lost-target",
-        "unchecked",
-    )
-
-
 def test_a_policy_judges_what_arrives_and_not_what_the_channel_has(store):
     publish(store, make_entry(store, model="old"))
     farm.promote("latest", "prod")
@@ -168,7 +158,7 @@ def test_a_rolled_back_release_warns_and_under_a_policy_stays_out(store):
     farm.policy("prod", no_rolled_back=True)
     farm.gc(keep=1, grace=0, yes=True)
     publish(store, make_entry(store, b"new", checks=(ran(),)), make_entry(store, model="other"))
-    assert "was rolled back at step 5" in farm_cli("promote", "latest", "prod", "--force", code=2).err
+    assert "was rolled back at step 5" in farm_cli("promote", "latest", "prod", code=2).err
     farm.promote("latest", "prod", models="other")
     farm.promote("latest", "prod", allow="rolled-back")
     publish(store, make_entry(store, b"2", model="other"))
@@ -231,22 +221,23 @@ def test_the_policy_is_signed_and_outlives_an_overwritten_channel(store):
         farm.promote(digest, "prod", sign_key=key.private_key)
 
 
-def test_a_policy_that_an_older_farm_dropped_is_missed_until_someone_decides(store):
-    farm.policy("prod", require_check="loaded", max_slowdown="5%")
+def test_a_policy_outlives_steps_that_say_nothing_of_it(store):
+    farm.policy("prod", require_check="loaded")
     for data in (b"1", b"2"):
         write_as_older_farm(store, "prod", Manifest(engines=(make_entry(store, data),)))
     publish(store, make_entry(store))
-    again = "farm policy prod --require-check loaded --max-slowdown 5%"
-    for command in ("policy prod", "ls --channel prod", "history --channel prod", "promote latest prod"):
-        warning = farm_cli(*command.split()).err
-        assert "step 2 was written by an older farm" in warning and again in warning
-    farm.report("page.html", channel="prod")
-    assert "policy has vanished" in (store.backend.root.parent / "page.html").read_text()
-    assert again in farm_cli("rollback", "--channel", "prod").err
+    assert farm.ls(channel="prod").policy.require_check == "loaded"
+    assert "not loaded" in farm_cli("promote", "latest", "prod", code=2).err
+    farm.policy("prod", same_interface=True)
     farm.gc(keep=1, grace=0, yes=True)
-    assert farm.policy("prod").lost.sequence == 2
-    assert farm.policy("prod", clear=True).moved
-    assert not farm_cli("policy", "prod").err
+    assert policy_of() == "--require-check loaded --same-interface"
+
+
+def test_a_policy_that_a_stored_step_calls_lost_still_binds(store):
+    lost = {"policy": {"require_check": "loaded"}, "sequence": 1}
+    write_as_older_farm(store, "prod", Manifest(engines=(make_entry(store),)), policy=None, lost_policy=lost)
+    assert policy_of() == "--require-check loaded"
+    assert farm.policy("prod", clear=True).policy is None
 
 
 def test_an_older_farms_rollback_is_remembered(store):
@@ -256,17 +247,6 @@ def test_an_older_farms_rollback_is_remembered(store):
     write_as_older_farm(store, "prod", good, "rollback", restores=1)
     farm.policy("prod", no_rolled_back=True)
     assert "rolled back at step 3" in farm_cli("promote", "prod@2", "prod", code=2).err
-
-
-def test_adding_a_gate_sets_a_dropped_policy_again(store):
-    for options, expected in [
-        ((), "--require-check loaded --same-interface"),
-        (["--clear"], "--same-interface"),
-    ]:
-        farm.policy("prod", require_check="loaded", clear=True)
-        write_as_older_farm(store, "prod", Manifest(engines=(make_entry(store),)))
-        said = farm_cli("policy", "prod", "--same-interface", *options).err
-        assert (policy_of(), "It is set again" in said) == (expected, not options)
 
 
 @pytest.mark.parametrize(("fields", "refused"), [({}, True), ({"imported": True}, False)])

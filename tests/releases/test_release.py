@@ -1,7 +1,6 @@
 """ls, logs, rm, promote, rollback, history and diff."""
 
 import os
-import shlex
 
 import pytest
 
@@ -210,7 +209,7 @@ def test_an_engine_that_failed_its_check_comes_back_only_on_demand(store):
     farm.rollback(models="b")
     assert held(store) == "b1"
     farm.rollback(to=1)
-    farm.promote("latest", "prod", force=True)
+    farm.promote("latest", "prod", allow="failed")
     assert held(store, "prod") == "wrong b1"
 
 
@@ -232,28 +231,66 @@ def test_a_rollback_says_which_channels_still_hold_what_it_undid(store):
     release(store, m="2")
     farm.promote("latest", "prod")
     release(store, "prod", other="x")
-    shown = farm_cli("rollback").out
+    shown = farm_cli("rollback", "--channel", "latest").out
     assert 'Channel "latest" went back to step 1' in shown
-    assert '"prod" did not move' in shown and "farm rollback --channel prod" in shown
+    assert '"prod" did not move' in shown
     assert '"old"' not in shown
 
 
-def test_the_rollback_that_is_suggested_has_the_same_models_and_store():
+@pytest.mark.parametrize("channels", [("latest", "prod"), ("prod",)])
+def test_rollback_and_rm_do_not_guess_among_channels(store, channels):
+    for channel in channels:
+        release(store, channel, m="1"), release(store, channel, m="2")
+    for command in (["rollback"], ["rm", "m"]):
+        assert f"has: {', '.join(channels)}." in farm_cli(*command, code=2).err
+    for call in (farm.rollback, lambda: farm.rm("m")):
+        with pytest.raises(BadInput, match="--channel"):
+            call()
+    assert {farm.ls(channel=channel).sequence for channel in channels} == {2}
+
+
+def test_rm_drops_only_the_named_engines_of_the_named_models():
     store = open_store("my store")
-    for data in "12":
-        release(store, det=data)
-        farm.promote("latest", "prod", store=store)
-    release(store, "prod", other="x")
-    shown = farm_cli("rollback", "--models", "de*", "--store", "my store").out
-    farm_cli(*shlex.split(shown.partition("that one:  farm ")[2]))
-    assert held(store, "prod") == "1 x"
+    places = [("m", "a", b"1"), ("m", "b", b"1"), ("m", "c", b"2"), ("m", "d", b"3"), ("n", "a", b"1")]
+    entries = [make_entry(store, data, model=model, target=target) for model, target, data in places]
+    publish(store, *entries, channel="prod")
+    where = ("--channel", "prod", "--store", "my store")
+    first, second = entries[0].sha256[:12], entries[2].sha256.upper()
+    shown = farm_cli("rm", "m", "--engine", first, "--engine", second, *where).out
+    assert farm.ls(store=store, channel="prod").engines == tuple(entries[3:])
+    assert "Removed m fp16 for a, m fp16 for b, m fp16 for c from" in shown
+    assert "farm rollback --channel prod --models m --store 'my store'" in shown
+    farm_cli("rollback", "--models", "m", *where)
+    assert farm.ls(store=store, channel="prod").engines == tuple(entries)
+
+
+@pytest.mark.parametrize(
+    ("engine", "cause"),
+    [
+        ([], "names no engine"),
+        ("", "names no engine"),
+        ("ab", "too short"),
+        ("abcd", "several"),
+        ("cccc", "none"),
+    ],
+)
+def test_rm_removes_nothing_unless_a_prefix_fits_one_engine(store, engine, cause):
+    places = [("m", "a", "abcd0"), ("m", "b", "abcd1"), ("n", "a", "cccc")]
+    entries = (
+        make_entry(store, model=model, target=target).model_copy(update={"sha256": start.ljust(64, "0")})
+        for model, target, start in places
+    )
+    publish(store, *entries)
+    with pytest.raises(BadInput, match=cause):
+        farm.rm("m", engine=engine)
+    assert farm.ls().sequence == 1
 
 
 def test_a_rollback_stands_though_another_channel_is_damaged(store):
     release(store, m="1")
     release(store, m="2")
     store.backend.write(layout.channel_key("prod"), b"rot")
-    assert '"prod" may still hold' in farm_cli("rollback").err
+    assert '"prod" may still hold' in farm_cli("rollback", "--channel", "latest").err
     assert held(store) == "1"
 
 
@@ -285,7 +322,7 @@ def test_a_channel_never_moves_to_a_missing_blob(store):
     lost = release(store, m="1").manifest.engines[0]
     release(store, m="2")
     store.backend.delete(layout.blob_key(lost.sha256))
-    assert "m fp16 for t" in farm_cli("promote", "latest@1", "prod", "--force", code=4).err
+    assert "m fp16 for t" in farm_cli("promote", "latest@1", "prod", code=4).err
     with pytest.raises(IntegrityError, match="Step 1 cannot be restored"):
         farm.rollback()
     assert (held(store), held(store, "prod")) == ("2", "")
@@ -306,7 +343,16 @@ def test_require_check_looks_at_every_compute_capability_and_ignores_force(store
         make_entry(store, built_for={"cc": ("8.6", "8.9")}, checks=checks),
         make_entry(store, model="raw"),
     )
-    refusal = farm_cli("promote", "latest", "prod", "--require-check", "compared", "--force", code=2).err
+    refusal = farm_cli(
+        "promote",
+        "latest",
+        "prod",
+        "--require-check",
+        "compared",
+        "--allow",
+        "stale,failed,lost-target",
+        code=2,
+    ).err
     assert "m fp16 for t: not compared on CC 8.6\n" in refusal
     farm_cli("promote", "latest", "prod", "--require-check", "loaded", code=2)
     farm_cli("promote", "latest", "prod", "--require-check", "loaded", "--models", "m")
@@ -336,7 +382,9 @@ def test_stale_slots_and_abandoned_targets_need_force(store, before, after, caus
     if cause:
         assert cause in farm_cli("promote", "latest", "prod", code=2).err
         assert farm.ls(channel="prod").sequence == 1
-    assert farm.promote("latest", "prod", force=bool(cause)).manifest == wanted
+    assert (
+        farm.promote("latest", "prod", allow="stale,failed,lost-target" if cause else None).manifest == wanted
+    )
 
 
 def test_diff_shows_engines_sizes_and_latency(store):

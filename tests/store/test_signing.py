@@ -116,7 +116,7 @@ def test_a_signer_takes_nothing_from_a_planted_step(store, keys):
         ["rm", "m"],
     ):
         farm_cli(*command, *SIGNED, code=4)
-    farm_cli("promote", good, "latest", "--force", *SIGNED)
+    farm_cli("promote", good, "latest", "--allow", "lost-target", *SIGNED)
     assert farm.ls(trust="key.pub").manifest == good
     # The planted step is now the parent of a signed one, which says nothing for it.
     for command in (["rollback"], ["rollback", "--to", "2"], ["promote", "latest@2", "prod"]):
@@ -137,7 +137,7 @@ def test_a_signers_rollback_stops_at_an_altered_ancestor(store, keys):
     elsewhere = publish(store, make_entry(store, b"staged"), channel="staging", keys=keys)
     publish(store, make_entry(store, b"2"), keys=keys)
     store.backend.write(layout.blob_key(first.digest), elsewhere.step.encode())
-    assert "does not match its hash" in farm_cli("rollback", *SIGNED, code=4).err
+    assert "does not match its hash" in farm_cli("rollback", "--channel", "latest", *SIGNED, code=4).err
 
 
 @pytest.mark.parametrize("deleted", [False, True])
@@ -157,3 +157,12 @@ def test_vouching_outruns_an_older_signed_step_that_was_put_back(store, keys, wa
     store.backend.write(layout.channel_key("latest"), steps[0].encode())
     assert farm.promote(steps[wanted].manifest, "latest", sign_key="key").sequence == 4
     assert not farm.promote(steps[wanted].manifest, "latest", sign_key="key").moved
+
+
+def test_a_step_is_stored_without_the_fields_that_it_does_not_use(store):
+    publish(store, make_entry(store))
+    stored = store.backend.read(layout.channel_key("latest")).data
+    assert sorted(json.loads(stored)) == [
+        "action", "channel", "format", "manifest", "parent", "policy", "sequence", "signatures", "time"
+    ]  # fmt: skip
+    assert decode(Step, stored, "the step").encode() == stored

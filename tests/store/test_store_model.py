@@ -17,9 +17,10 @@ import farm
 from farm.errors import BadInput, IntegrityError, StoreUnavailable
 from farm.records import BuildRecord, BuiltFor, EngineArtifact, Entry, Manifest, SideFile
 from farm.store import layout
-from farm.store.channels import move_channel
+from farm.store.channels import Move, move_channel
 from farm.store.leases import writing
 from farm.store.signing import Keys
+from farm.store.step_notes import CAUSES
 from farm.store.store import Store
 from farm.util.hashing import hash_bytes
 from tests.support.faults import Killed, Watched
@@ -59,7 +60,7 @@ def submit(store, contents):
             old = current.manifest if current else Manifest()
             return old.with_engines([*(e for e in old.engines if e.model not in contents), *entries])
 
-        move_channel(lease, "latest", change, action="submit", keys=Keys())
+        move_channel(lease, Move("latest", "submit", change), Keys())
 
 
 class World:
@@ -124,7 +125,7 @@ class World:
             assert self.actual("prod") in allowed
             return self.record("prod", self.actual("prod"))
 
-        return lambda store: farm.promote("latest", "prod", store=store, models=model, force=True), landed
+        return lambda store: farm.promote("latest", "prod", store=store, models=model, allow=CAUSES), landed
 
     def rollback(self):
         channel, model = self.random.choice(CHANNELS), self.random.choice([None, None, *MODELS])

@@ -2,7 +2,7 @@
 
 from farm.records import BuiltFor, Entry, Manifest, Step
 from farm.store import layout
-from farm.store.channels import move_channel, read_step
+from farm.store.channels import Move, move_channel, read_step
 from farm.store.leases import writing
 from farm.store.signing import Keys
 
@@ -35,7 +35,7 @@ def publish(store, *entries, channel="latest", keys=None):
         return manifest.with_engines([*(e for e in manifest.engines if e.slot not in slots), *entries])
 
     with writing(store) as lease:
-        return move_channel(lease, channel, change, action="submit", keys=keys or Keys())
+        return move_channel(lease, Move(channel, "submit", change), keys or Keys())
 
 
 def write_as_older_farm(store, channel, manifest, action="submit", **fields):

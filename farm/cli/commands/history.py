@@ -25,14 +25,14 @@ def command(
 
 
 def _row(step: HistoryStep) -> tuple[object, ...]:
-    fields, action = step.model_extra or {}, step.action
-    if isinstance(models := fields.get("models"), list):
+    action = step.action
+    if models := step.models:
         more = f" and {len(models) - 3} more" if len(models) > 3 else ""
-        action += f" {', '.join(map(str, models[:3]))}{more}"
-    if "source" in fields:
-        action += f" from {fields['source']}"
-    if "restores" in fields:
-        action += f" to {fields['restores']}"
+        action += f" {', '.join(models[:3])}{more}"
+    if step.source:
+        action += f" from {step.source}"
+    if step.restores is not None:
+        action += f" to {step.restores}"
     if step.action == "policy":
         action += f" {step.policy.options()}" if step.policy else " --clear"
     if step.allowed:

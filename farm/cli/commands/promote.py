@@ -17,9 +17,6 @@ def command(
     store: Store = None,
     models: Models = None,
     require_check: RequireCheck = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="The same as --allow stale,failed,lost-target.")
-    ] = False,
     allow: Allow = None,
     labels: Labels = None,
     message: Message = None,
@@ -35,7 +32,6 @@ def command(
             store=store,
             models=models,
             require_check=require_check,
-            force=force,
             allow=allow,
             labels=labels,
             message=message,

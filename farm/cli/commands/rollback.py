@@ -6,15 +6,14 @@ import typer
 
 from farm.api.release import rollback
 from farm.cli.changes import Models, show_move
-from farm.cli.common import Channel, Outcome, SignKey, SingleWriter, Store, Trust
+from farm.cli.common import NamedChannel, Outcome, SignKey, SingleWriter, Store, Trust
 from farm.cli.display import showing_progress
 from farm.cli.notes import Labels, Message
-from farm.store.channels import DEFAULT_CHANNEL
 
 
 def command(
     store: Store = None,
-    channel: Channel = DEFAULT_CHANNEL,
+    channel: NamedChannel = None,
     to: Annotated[int | None, typer.Option(metavar="SEQUENCE", help="The step to restore.")] = None,
     models: Models = None,
     labels: Labels = None,
@@ -37,4 +36,4 @@ def command(
             single_writer=single_writer,
             progress=progress,
         )
-    return Outcome(result.to_json(), lambda: show_move(result, models or (), store))
+    return Outcome(result.to_json(), lambda: show_move(result))

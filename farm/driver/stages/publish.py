@@ -9,15 +9,13 @@ from farm.driver.stages.check import judge, require_level
 from farm.records import Entry, Manifest
 from farm.releases.gates import GateRefusal, Gates
 from farm.store.channel_memory import ChannelMemory
-from farm.store.channels import Release, move_channel
+from farm.store.channels import Move, Release, move_channel
 
 
 def publish(run: SubmitRun) -> None:
     assert run.lease is not None
     gates = Gates(run.store, run.keys, run.options.channel, "submit", run.options.allowed)
-    move = partial(
-        move_channel, run.lease, run.options.channel, action="submit", keys=run.keys, known=run.before
-    )
+    move = partial(Move, run.options.channel, "submit", known=run.before)
 
     for state in (state for state in run.states if state.unsound):
         if slots := [
@@ -30,16 +28,12 @@ def publish(run: SubmitRun) -> None:
         gates.admit(memory, _without_failures(run, old), new)
 
     try:
-        run.after = move(
-            partial(_change, run),
-            details=gates.step_fields,
-            note=run.options.note,
-            admit=admit,
-            progress=run.progress,
-        )
+        change = move(partial(_change, run), details=gates.step_fields, note=run.options.note, admit=admit)
+        run.after = move_channel(run.lease, change, run.keys, run.progress)
     except GateRefusal as refusal:
         # No policy keeps an engine in the channel that this submit has found wrong.
-        move(lambda current: _without_failures(run, current.manifest if current else Manifest()))
+        change = move(lambda current: _without_failures(run, current.manifest if current else Manifest()))
+        move_channel(run.lease, change, run.keys)
         failures = (f"{state.name}: {state.status}: {state.error}" for state in run.states if state.error)
         raise GateRefusal("\n".join((*failures, str(refusal), "The finished builds are cached."))) from None
     gates.warn(run.progress)

@@ -99,7 +99,7 @@ def mirror_channel(
 
 def _warn_of_lost_gates(destination: Store, channel: str, old: Head, new: Head, progress: Progress) -> None:
     """A mirror copies steps as they are, so it cannot carry the destination's policy forward."""
-    had, has = (read_policy(destination, head)[0] for head in (old, new))
+    had, has = (read_policy(destination, head) for head in (old, new))
     gates = had.model_dump(exclude_defaults=True) if had else {}
     if had and any(getattr(has, name, None) != value for name, value in gates.items()):
         warning = (

@@ -8,6 +8,7 @@ from farm.records import Manifest
 from farm.store import layout
 from farm.store.channels import (
     Head,
+    Move,
     channel_names,
     is_trusted,
     move_channel,
@@ -105,15 +106,8 @@ def _replace_manifest(lock: Lease, channel: str, head: Head, keys: Keys) -> Prob
                 manifest, details = lock.store.get_manifest(step.manifest), {"restores": step.sequence}
                 how = f"rolled back to step {step.sequence}"
                 break
-        move_channel(
-            lock,
-            channel,
-            lambda _: manifest,
-            action="repair",
-            keys=keys,
-            over_damage=True,
-            details=details.copy,
-        )
+        move = Move(channel, "repair", lambda _: manifest, details=details.copy, over_damage=True)
+        move_channel(lock, move, keys)
     except (BadInput, IntegrityError) as error:
         return problem.model_copy(update={"cause": f"{problem.cause}. {error}"})
     return _repaired(problem, how)
