@@ -81,16 +81,17 @@ def simulate(gpus: int, builds: int, seed: int = 0) -> tuple[float, float]:
         Requirements("tensorrt", ccs=("8.9",)),
         Requirements("tensorrt", ccs=("8.0", "8.6", "8.9", "9.0")),
     ]
-    seconds, work, finished = {}, Counter(), []
+    seconds, work, results = {}, Counter(), []
     pool = SimulatedPool(nodes, seconds)
     scheduler = Scheduler(pool, wait=0, most=None, progress=silent)
     for number, requirements in enumerate(chance.choices(exact + loose, [10] * 6 + [8, 12], k=builds)):
         length = seconds[str(number)] = min(3600, chance.lognormvariate(5.5, 1))
         work[frozenset(node.name for node in nodes if requirements.takes_hardware(node))] += length
         estimate = Estimate(length * chance.uniform(0.7, 1.3), graph=str(number // 6))
-        scheduler.add(made_up_task(str(number), requirements, estimate), finished.append)
-    scheduler.run()
-    assert finished == [Completed(None)] * builds
+        results.append(scheduler.add(made_up_task(str(number), requirements, estimate)))
+    while scheduler.is_busy:
+        scheduler.turn()
+    assert [promise.result() for promise in results] == [Completed(None)] * builds
     # Work that only some kinds of GPU can do cannot end sooner than those GPUs can share it out.
     groups = [
         {kind for bit, kind in enumerate(KINDS) if mask >> bit & 1} for mask in range(1, 1 << len(KINDS))

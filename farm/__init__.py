@@ -43,7 +43,7 @@ _EXPORTS = {
     "farm.deploy.choose": ("Rejection",),
     "farm.deploy.results": ("PullResult", "PulledEngine", "HeldBack"),
     "farm.deploy.watch": ("WatchEvent",),
-    "farm.driver.results": ("SubmitResult", "BuildReport"),
+    "farm.driver.results": ("SubmitResult", "BuildReport", "FaultyEngine"),
     "farm.errors": ("FarmError", "BadInput", "NoEngineFits", "IntegrityError", "StoreUnavailable"),
     "farm.graph.info": ("Source",),
     "farm.records": ("Entry", "Policy"),
@@ -127,6 +127,7 @@ if TYPE_CHECKING:
     from farm.deploy.results import PullResult as PullResult
     from farm.deploy.watch import WatchEvent as WatchEvent
     from farm.driver.results import BuildReport as BuildReport
+    from farm.driver.results import FaultyEngine as FaultyEngine
     from farm.driver.results import SubmitResult as SubmitResult
     from farm.errors import BadInput as BadInput
     from farm.errors import FarmError as FarmError

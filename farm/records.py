@@ -430,9 +430,12 @@ class TaskRecord(Signed):
         """Whether these are the parts of its place, so that no record can stand in for another."""
         raise NotImplementedError
 
-    def needs(self) -> tuple[Blob, ...]:
-        """The blobs without which it is of no use."""
+    def needs(self, private: bool) -> tuple[Blob, ...]:
+        """The public or the private blobs without which it is of no use."""
         return ()
+
+    def is_reusable(self) -> bool:
+        return True
 
 
 class BuildRecord(TaskRecord):
@@ -444,16 +447,20 @@ class BuildRecord(TaskRecord):
     def is_named(self, names: list[str]) -> bool:
         return self.key == hash_value(names)
 
-    def needs(self) -> tuple[Blob, ...]:
-        return (self.engine,)
+    def needs(self, private: bool) -> tuple[Blob, ...]:
+        return () if private else (self.engine,)
 
 
 class CheckRecord(TaskRecord):
-    """A GPU's verdict on an engine: `failure` is the cause if it did not pass."""
+    """A GPU's verdict on an engine: `failure` is the cause if it did not pass.
+
+    With `on_samples`, it is wrong on the user's samples as they are, and not only on made-up inputs.
+    """
 
     engine: Digest
     check: Check
     failure: str | None = None
+    on_samples: bool = False
 
     def is_named(self, names: list[str]) -> bool:
         return [name.partition("-")[0] for name in names] == [self.engine, self.check.key]
@@ -472,17 +479,18 @@ class KeyedRecord(TaskRecord):
 class AnalysisRecord(KeyedRecord):
     """An analysis, or the `failure` that it found in the graph.
 
-    A failure `in_weights` holds for every precision and shape. gc keeps `private_calibration` as long as
-    an entry names the ranges that came of it.
+    A failure `in_weights` holds for every precision and shape, and one `on_samples` is an overflow on the
+    user's samples. gc keeps `private_calibration` as long as an entry names the ranges that came of it.
     """
 
     analysis: Analysis | None = None
     failure: str | None = None
     in_weights: bool = False
+    on_samples: bool = False
     private_calibration: tuple[Blob, ...] = ()
 
-    def needs(self) -> tuple[Blob, ...]:
-        return tuple(filter(None, [ranges_of(self.analysis)]))
+    def needs(self, private: bool) -> tuple[Blob, ...]:
+        return () if private else tuple(filter(None, [ranges_of(self.analysis)]))
 
 
 class ReferenceRecord(KeyedRecord):
@@ -494,6 +502,9 @@ class ReferenceRecord(KeyedRecord):
     reference: Blob
     samples: Digest | None = None
     note: str = ""
+
+    def needs(self, private: bool) -> tuple[Blob, ...]:
+        return (self.reference,) if private else ()
 
 
 class EngineTiming(Value):
@@ -512,6 +523,10 @@ class TimingRecord(KeyedRecord):
 
     gpu: str
     engines: dict[str, EngineTiming]
+
+    def is_reusable(self) -> bool:
+        """What kept an engine from running may have passed, as a want of memory does."""
+        return not any(timing.error for timing in self.engines.values())
 
 
 R = TypeVar("R", bound=Record)

@@ -3,17 +3,17 @@
 import shutil
 import tempfile
 from collections.abc import Iterable
-from contextlib import closing
 from pathlib import Path
 from typing import Literal
 
 from farm.config.registry import JobPaths
 from farm.config.shapes import Assignments
-from farm.driver.driver import run_analyses
+from farm.driver.engine import analyse
 from farm.driver.options import Names, PathLike, SubmitOptions
 from farm.driver.pools import Pools
-from farm.driver.resolve import resolve_submit
-from farm.driver.results import BuildState
+from farm.driver.resolve import resolve_submit, upload_files
+from farm.driver.results import BuildOutcome
+from farm.driver.run import running
 from farm.errors import BadInput, FarmError
 from farm.graph.sources.resolve import materialise
 from farm.records import Analysis, Value, ranges_of
@@ -81,69 +81,77 @@ def analyze(
     options = SubmitOptions(**{name: value for name, value in locals().items() if name != "out"})
     require("build", "onnx", "onnxruntime", "psutil")
     direct, keys = open_store(store), load_keys(sign_key, trust)
-    resolved = resolve_submit(options, progress)
-    run_settings = RunSettings(direct.url, resolved.options, token=api_key)
-    with closing(Pools(run_settings, None, progress, on_device=True)) as pools:
-        states = run_analyses(resolved, run_settings.open_store(direct), keys, pools, progress)
+    resolved = resolve_submit(options, progress, publishes=False)
+    # Where a model's targets differ, the converted graph is the one to measure.
+    ranked = sorted(
+        resolved.builds, key=lambda b: (bool(b.recipe), bool(b.recipe and b.recipe.rewrites.precision))
+    )
+    chosen = set({(build.model.name, build.model.precision): build for build in ranked}.values())
+    wanted = [BuildOutcome(b, "to-build" if b.recipe else "skipped") for b in resolved.builds if b in chosen]
+    pools = Pools(RunSettings(direct.url, resolved.options, token=api_key), None, progress, on_device=True)
+    with running(pools, direct, keys, progress) as run:
+        upload_files(resolved, run.store)
+        outcomes = run.complete(run.gather(analyse(run, outcome) for outcome in wanted))
     reports = []
-    for state in states:
-        if not state.error and (state.analysis or out is not None):
-            _confirm_rewrites(state, options)
-        report = _report(state)
-        if out is not None and state.build.recipe and not report.error:
+    for outcome in outcomes:
+        if not outcome.error and (outcome.analysis or out is not None):
+            outcome = _confirm_rewrites(outcome, options)
+        report = _report(outcome)
+        if out is not None and outcome.build.recipe and not report.error:
             path = Path(out).expanduser().absolute() / report.model / report.precision / "model.onnx"
-            _write_graph(state, path, options, direct)
+            _write_graph(outcome, path, options, direct)
             report = report.model_copy(update={"path": path})
         reports.append(report)
     return AnalyzeResult(analyses=tuple(reports))
 
 
-def _confirm_rewrites(state: BuildState, options: SubmitOptions) -> None:
+def _confirm_rewrites(outcome: BuildOutcome, options: SubmitOptions) -> BuildOutcome:
     """What a build does first. It depends on the whole profile, and so is no part of the shared analysis."""
-    source, recipe = state.build.model.source, state.build.recipe
+    source, recipe = outcome.build.model.source, outcome.build.recipe
     if recipe is None or not (recipe.rewrites.open_batch or recipe.rewrites.repairs):
-        return
+        return outcome
     from farm.graph.equivalence import confirm_rewrites
 
     graph = materialise(source, token=options.api_key, progress=options.progress)
     try:
         if doubt := confirm_rewrites(graph, source, recipe.rewrites, recipe.profiles[0]):
-            options.progress(Event("warning", f"{state.build.model.name}: {doubt}"))
+            options.progress(Event("warning", f"{outcome.build.model.name}: {doubt}"))
     except FarmError as error:
-        state.fail(str(error))
+        return outcome.failed(str(error))
+    return outcome
 
 
-def _report(state: BuildState) -> AnalysisReport:
-    model = state.build.model
-    skipped = state.build.skipped or (None if model.config.analyze else "its job file has analyze: false")
-    unfinished = None if skipped or state.analysis else "Its analysis did not finish."
-    error = state.error or unfinished
-    unmeasured = state.analysis and not state.analysis.ran
+def _report(outcome: BuildOutcome) -> AnalysisReport:
+    model = outcome.build.model
+    skipped = outcome.build.skipped or (None if model.config.analyze else "its job file has analyze: false")
+    unfinished = None if skipped or outcome.analysis else "Its analysis did not finish."
+    error = outcome.error or unfinished
+    unmeasured = outcome.analysis and not outcome.analysis.ran
     return AnalysisReport(
         model=model.name,
         precision=model.precision,
         variant=model.variant,
         status="failed" if error else "skipped" if skipped else "unmeasured" if unmeasured else "passed",
-        analysis=state.analysis,
+        analysis=outcome.analysis,
         error=error,
         reason=skipped,
     )
 
 
-def _write_graph(state: BuildState, path: Path, options: SubmitOptions, store: Store) -> None:
+def _write_graph(outcome: BuildOutcome, path: Path, options: SubmitOptions, store: Store) -> None:
     from farm.graph.inspect import read_summary
     from farm.graph.passes.pipeline import rewritten
 
-    source, recipe = state.build.model.source, state.build.recipe
+    source, recipe = outcome.build.model.source, outcome.build.recipe
     assert recipe is not None
     original = materialise(source, token=options.api_key, progress=options.progress)
     if path.exists() and path.samefile(original):
         raise BadInput(f"--out would overwrite the graph {original} itself. Choose another folder.")
     with tempfile.TemporaryDirectory() as folder:
-        ranges = None
-        if blob := ranges_of(state.analysis):
+        ranges, kept = None, outcome.analysis.kept_fp32 if outcome.analysis else ()
+        if blob := ranges_of(outcome.analysis):
             store.get_file(blob.sha256, ranges := Path(folder, "ranges.json"))
-        graph = rewritten(original, source.sha256, recipe.rewrites, state.kept_fp32, ranges)
+        graph = rewritten(original, source.sha256, recipe.rewrites, kept, ranges)
     data = read_summary(graph, str(graph)).info.data_files
     try:
         for origin, copy in [*((graph.parent / name, path.parent / name) for name in data), (graph, path)]:

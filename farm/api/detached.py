@@ -8,7 +8,6 @@ import json
 import shlex
 import time
 import uuid
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,12 +15,13 @@ from pydantic import TypeAdapter
 
 import farm
 from farm.cluster.jobs import JobServer
-from farm.driver.driver import run_submit
+from farm.driver.engine import make_engines
 from farm.driver.options import SubmitOptions
 from farm.driver.pools import Pools, store_settings
-from farm.driver.resolve import ResolvedSubmit, resolve_submit
+from farm.driver.publish import publish
+from farm.driver.resolve import ResolvedSubmit, resolve_submit, upload_files
 from farm.driver.results import SubmitResult
-from farm.driver.stages.upload import upload_files
+from farm.driver.run import running
 from farm.errors import BadInput
 from farm.graph.sources.resolve import share
 from farm.store import layout
@@ -69,7 +69,9 @@ def hand_over(options: SubmitOptions) -> SubmitResult:
         upload_files(resolved, store)
         for source in {model.source.sha256: model.source for model in resolved.models}.values():
             share(source, store, options.progress)
-        blob = store.put_bytes(TypeAdapter(ResolvedSubmit).dump_json(resolved, exclude_defaults=True))
+        blob = store.put_bytes(
+            TypeAdapter(ResolvedSubmit).dump_json(resolved, exclude_defaults=True), private=True
+        )
     name = f"farm-{uuid.uuid4().hex[:10]}"
     request = {
         "store": store.url,
@@ -91,17 +93,14 @@ def carry_out(request: dict[str, Any], progress: Progress) -> SubmitResult:
     settings = RunSettings(request["store"], store_settings=request["settings"])
     settings.adopt_store_settings()
     store = open_store(settings.store)
-    if store.backend.stat(layout.blob_key(request["submit"])) is None:
+    if store.backend.stat(layout.blob_key(request["submit"], private=True)) is None:
         raise BadInput(
             f"The cluster does not share the store {store.url}. Use a bucket: --store s3://bucket/prefix"
         )
-    resolved = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(request["submit"]))
+    resolved = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(request["submit"], private=True))
     settings = replace(settings, options=resolved.options)
-    with (
-        settings.driving(store) as opened,
-        closing(Pools(settings, "auto", progress, on_device=False)) as pools,
-    ):
-        return run_submit(resolved, opened, Keys(), pools, progress)
+    with running(Pools(settings, "auto", progress, on_device=False), store, Keys(), progress) as run:
+        return publish(run, make_engines(run, resolved))
 
 
 def status(

@@ -1,15 +1,17 @@
 """Plan, submit and build."""
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from farm.builder.env_file import read_env_file
-from farm.driver.driver import run_plan, run_submit
+from farm.driver.engine import make_engines
 from farm.driver.options import SubmitOptions, takes
-from farm.driver.pools import Pools, settings_for
+from farm.driver.pools import Pools
+from farm.driver.publish import judge, publish, result_of
 from farm.driver.resolve import resolve_submit
 from farm.driver.results import SubmitResult
+from farm.driver.run import Run, running
+from farm.errors import BadInput
 from farm.store.signing import load_keys
 from farm.store.store import open_store
 from farm.util.extras import require
@@ -25,7 +27,8 @@ def plan(options: SubmitOptions) -> SubmitResult:
     resolved = resolve_submit(options, options.progress)
     settings = RunSettings(store.url, resolved.options)
     with closing(Pools(settings, options.address, options.progress, on_device=False)) as pools:
-        return run_plan(resolved, store, keys, pools, options.progress)
+        run = Run(pools, store, keys, options.progress)
+        return result_of(run, [judge(run, outcome) for outcome in make_engines(run, resolved)], run.before)
 
 
 @takes(SubmitOptions)
@@ -46,18 +49,17 @@ def submit(options: SubmitOptions) -> SubmitResult:
 def build(options: SubmitOptions) -> SubmitResult:
     """Do the work of `submit` in this process with no Ray, for external targets too."""
     require("build", "onnx", "psutil")
-    for name in ("address", "detach"):
-        if getattr(options, name):
-            options.progress(
-                Event("warning", f"farm.build works in this process, and ignores {name}. Use farm.submit.")
-            )
-    return _run(replace(options, address=None, detach=False), on_device=True)
+    if options.address or options.detach:
+        raise BadInput("farm.build works in this process. For a cluster, use farm.submit.")
+    return _run(options, on_device=True)
 
 
 def _run(options: SubmitOptions, *, on_device: bool) -> SubmitResult:
-    direct, keys = open_store(options.store), load_keys(options.sign_key, options.trust)
-    settings = replace(
-        settings_for(direct, options.for_nodes(), options.address, options.api_key),
+    store, keys = open_store(options.store), load_keys(options.sign_key, options.trust)
+    settings = RunSettings(
+        store.url,
+        options.for_nodes(),
+        token=options.api_key,
         # Anyone who can write to the store can write these, and they are not signed.
         timing_caches=keys.signer is None,
         environment=read_env_file(Path(options.env_file_path)) if options.env_file_path else {},
@@ -67,8 +69,8 @@ def _run(options: SubmitOptions, *, on_device: bool) -> SubmitResult:
         def listen(event: Event) -> None:
             options.progress(event)
             if event.activity == "download":
-                pools.warm_up(direct, rebuild=options.rebuild)
+                pools.warm_up(store, rebuild=options.rebuild)
 
         resolved = resolve_submit(options, listen)
-        with settings.driving(direct) as store:
-            return run_submit(resolved, store, keys, pools, options.progress)
+        with running(pools, store, keys, options.progress) as run:
+            return publish(run, make_engines(run, resolved))

@@ -1,38 +1,41 @@
 """Checking published engines on this machine's GPUs or a cluster's, with no job file."""
 
 import re
-from collections.abc import Collection, Iterable
-from contextlib import closing, suppress
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from farm.compat.failures import as_built, claims, narrowed, what_is_left
+from farm.checks.due import gpus_for
+from farm.checks.faults import Faults
+from farm.checks.narrowing import as_built, claims, narrowed, what_is_left, with_checks
+from farm.checks.verdicts import Verdicts, explain
 from farm.compat.gpus import gpu_model
 from farm.config.addresses import graph_address
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.deploy.check_summary import inputs_of
-from farm.deploy.choose import matching_models
-from farm.driver.check_results import CheckResults, fitting, with_checks
+from farm.deploy.choose import select_models
+from farm.driver.check import Checks, check_at_hand, log_of, unfinished
 from farm.driver.options import Names, PathLike
-from farm.driver.pools import Pools, settings_for
-from farm.driver.references import References
-from farm.driver.runner import TaskRunner
+from farm.driver.pools import Pools
+from farm.driver.results import FaultyEngine
+from farm.driver.run import Run, running
+from farm.driver.withdraw import withdraw_everywhere
 from farm.errors import BadInput, FarmError, NoEngineFits
 from farm.graph.info import Source
 from farm.graph.sources.resolve import resolve
 from farm.planner.requirements import Requirements
 from farm.records import Entry, InputKind, Manifest
-from farm.scheduler.scheduler import Scheduler
-from farm.store.channels import DEFAULT_CHANNEL, Move, Release, move_channel, read_channel, require_writable
-from farm.store.leases import writing
+from farm.store.channels import DEFAULT_CHANNEL, Move, Release, move_channel
 from farm.store.signing import KeyPath, load_keys
 from farm.store.store import open_store
-from farm.store.task_cache import TaskCache
 from farm.util.extras import require
 from farm.util.progress import Event, Progress, silent
-from farm.util.text import split_list, suggest
+from farm.util.text import split_list
 from farm.worker.options import RunOptions
+from farm.worker.settings import RunSettings
 
 _REPOSITORY = r"^(hf://[^/]+/[^/@]+)(@(refs/(pr|convert|heads|tags)/)?[^/]+)?"
 
@@ -58,13 +61,17 @@ class VerifyResult:
     manifest: str
     sequence: int
     engines: tuple[VerifyReport, ...]
+    faulty: tuple[FaultyEngine, ...] = ()
 
     @property
     def ok(self) -> bool:
-        return not any(engine.error for engine in self.engines)
+        return not any(each.error for each in self.engines) and all(each.withdrawn for each in self.faulty)
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "engines": [asdict(engine) for engine in self.engines]}
+        return {
+            **asdict(self),
+            **{name: [*map(asdict, getattr(self, name))] for name in ("engines", "faulty")},
+        }
 
 
 def verify(
@@ -88,57 +95,56 @@ def verify(
     With an `address` the checks are a cluster's, which wakes a node for an engine that fits none.
     """
     require("build", "onnx", "onnxruntime", "psutil")
-    direct, keys = open_store(store), load_keys(sign_key, trust)
-    options = RunOptions(single_writer=single_writer, wait=wait, rebuild=recheck)
-    settings = settings_for(direct, options, address, api_key)
-    with (
-        settings.driving(direct) as opened,
-        writing(opened, progress) as lease,
-        closing(Pools(settings, address, progress, on_device=True)) as pools,
-    ):
-        pools.require_shared_store(lease.key)
-        pool = pools.pool
-        release = read_channel(opened, channel)
-        if release is None:
+    opened, keys = open_store(store), load_keys(sign_key, trust)
+    options = RunOptions(
+        channel=channel, single_writer=single_writer, wait=wait, rebuild=recheck, require_check="compared"
+    )
+    pools = Pools(RunSettings(opened.url, options, token=api_key), address, progress, on_device=True)
+    with running(pools, opened, keys, progress) as run:
+        if run.before is None:
             raise BadInput(f'Channel "{channel}" of {opened.url} has no release.')
-        require_writable(release, channel, keys)
-        named, cache = _named(models, release.manifest), TaskCache(opened, keys)
-        checks = CheckResults(cache, again=recheck, insist=True)
-        runner = TaskRunner(
-            lambda: Scheduler(pool, wait=options.wait_seconds, most=None, progress=progress), cache
-        )
-        references, graphs = References(cache, runner, progress), _SourceFinder(onnx, jobs, api_key, progress)
-        found: dict[object, Entry] = {}
-
-        def queue_checks(_: object = None) -> None:
-            nodes = pool.nodes()
-            fit = [entry for entry in named if any(fitting(as_built(entry), nodes))]
-            new = [entry for entry in fit if _identity(entry) not in found]
-            checks.load({e.sha256 for e in new} - {e.sha256 for e in found.values()}, named)
-            found.update((_identity(entry), entry) for entry in new)
-            for entry in fit:
-                for task in checks.tasks(as_built(entry), source := graphs.of(entry), nodes):
-                    if source:
-                        pools.share(source, opened)
-                    checks.queue(task, runner, references, progress)
-
-        pool.await_probes(gpus_only=True)
-        queue_checks()
-        absent = {_node_like(entry) for entry in named if _identity(entry) not in found}
-        runner.when_nodes_come(absent if address else (), queue_checks)
-        runner.run()
-        entries = [entry for entry in named if _identity(entry) in found]
-        if not entries:
-            has = "; ".join(dict.fromkeys(node.describe() for node in pool.nodes())) or "no node"
-            raise NoEngineFits(f"No selected engine runs on {pool.title}, which has {has}.")
-        results = {_identity(entry): _verified(entry, checks) for entry in entries}
+        engines = run.before.manifest.engines
+        names = select_models(split_list(models) or ("all",), engines, "The channel")
+        named = [entry for entry in engines if entry.model in names]
+        graphs = _SourceFinder(onnx, jobs, api_key, progress)
+        pools.pool.await_probes(gpus_only=True)
+        checks = run.complete(run.gather(_check(run, entry, graphs) for entry in named))
+        checked = [(entry, made) for entry, made in zip(named, checks, strict=True) if made is not None]
+        if not checked:
+            has = "; ".join(dict.fromkeys(node.describe() for node in pools.pool.nodes())) or "no node"
+            raise NoEngineFits(f"No selected engine runs on {pools.pool.title}, which has {has}.")
+        entries = [entry for entry, _ in checked]
 
         def change(current: Release | None) -> Manifest:
-            return _updated(current.manifest if current else Manifest(), results, checks)
+            return _updated(current.manifest if current else Manifest(), entries, run.verdicts)
 
-        moved = move_channel(lease, Move(channel, "verify", change, known=release), keys, progress)
-        release = moved or release
-    return VerifyResult(release.step.manifest, release.step.sequence, tuple(results.values()))
+        assert run.lease is not None
+        moved = move_channel(run.lease, Move(channel, "verify", change, known=run.before), keys, progress)
+        step = (moved or run.before).step
+        reports = tuple(_verified(entry, made, run.verdicts) for entry, made in checked)
+        faulty = withdraw_everywhere(run, Faults(run.verdicts, entries))
+    return VerifyResult(step.manifest, step.sequence, reports, faulty)
+
+
+async def _check(run: Run, entry: Entry, graphs: "_SourceFinder") -> Checks | None:
+    """None if the engine runs on no node. Otherwise it is also checked on those that come for others."""
+    whole = as_built(entry)
+
+    def fits() -> bool:
+        return any(gpus_for(whole, run.pools.pool.nodes()))
+
+    async def at_hand() -> Checks:
+        if not fits():
+            return ()
+        await run.load_verdicts(entry.sha256)
+        return await check_at_hand(run, [whole], graphs.of(entry), anywhere=True)
+
+    if run.pools.is_remote and not fits():
+        await run.node_for(_node_like(entry))
+    fitted, checks = fits(), await at_hand()
+    await run.late_gpus()
+    checks += await at_hand()
+    return checks if fitted or fits() else None
 
 
 def _node_like(entry: Entry) -> Requirements:
@@ -148,33 +154,18 @@ def _node_like(entry: Entry) -> Requirements:
     return Requirements(place.runtime, place.version, place.cuda, place.cc, gpu, arch=place.arch)
 
 
-def _identity(entry: Entry) -> object:
-    return entry.slot, entry.sha256
-
-
-def _named(models: Names, manifest: Manifest) -> list[Entry]:
-    names: set[str] = set()
-    for pattern in split_list(models) or ("all",):
-        found = matching_models("*" if pattern == "all" else pattern, manifest.engines)
-        if not found:
-            known = {entry.model for entry in manifest.engines}
-            raise BadInput(f'The channel has no model "{pattern}". {suggest(pattern, known)}')
-        names.update(found)
-    return [entry for entry in manifest.engines if entry.model in names]
-
-
-def _verified(entry: Entry, checks: CheckResults) -> VerifyReport:
+def _verified(entry: Entry, checks: Checks, verdicts: Verdicts) -> VerifyReport:
     """Only a failure on a device that the entry still served is news."""
-    failures = checks.failures(entry)
-    left = narrowed(checks.applied(as_built(entry)), (record.check for record in failures))
+    failures = verdicts.failures(entry)
+    left = narrowed(as_built(entry), (record.check for record in failures))
     new = next((record for record in failures if claims(entry, record.check)), None)
-    error = checks.explain(entry, new) if new else checks.unfinished(entry)
+    error = explain(new, entry) if new else unfinished(checks)
     if new and left:
         error = f"{error}\nIt stays published only for {what_is_left(left)}."
-    if new and (log := checks.log_of(new)):
+    if new and (log := log_of(new, checks)):
         error = f"{error}\nFull log:  farm logs {log}"
     failed = {(record.check.cc, record.check.version) for record in failures}
-    passed = [check for check in checks.applied(entry).checks if (check.cc, check.version) not in failed]
+    passed = [check for check in verdicts.applied(entry).checks if (check.cc, check.version) not in failed]
     return VerifyReport(
         model=entry.model,
         precision=entry.precision,
@@ -187,21 +178,18 @@ def _verified(entry: Entry, checks: CheckResults) -> VerifyReport:
     )
 
 
-def _updated(manifest: Manifest, judged: Collection[object], checks: CheckResults) -> Manifest:
+def _updated(manifest: Manifest, checked: Sequence[Entry], verdicts: Verdicts) -> Manifest:
     """An engine's failures also count in the slots that were not selected."""
+    own, slots = {(entry.slot, entry.sha256) for entry in checked}, Counter(e.slot for e in manifest.engines)
 
-    def checked(entry: Entry) -> Entry | None:
+    def with_passes(entry: Entry) -> Entry:
+        if (entry.slot, entry.sha256) not in own:
+            return entry
         # An older engine that stays for the devices on which its successor failed must not get more.
-        alone = sum(other.slot == entry.slot for other in manifest.engines) == 1
-        whole = as_built(entry) if alone else entry
-        whole = with_checks(whole, (*whole.checks, *checks.applied(whole).checks))
-        return narrowed(whole, (record.check for record in checks.failures(entry)))
+        whole = as_built(entry) if slots[entry.slot] == 1 else entry
+        return with_checks(whole, (*whole.checks, *verdicts.applied(whole).checks))
 
-    own = [entry for entry in manifest.engines if _identity(entry) in judged]
-    others = manifest.with_engines(entry for entry in manifest.engines if _identity(entry) not in judged)
-    return manifest.with_engines(
-        [*checks.without_failures(others, own).engines, *filter(None, map(checked, own))]
-    )
+    return Faults(verdicts, checked).taken_from(manifest.with_engines(map(with_passes, manifest.engines)))
 
 
 class _SourceFinder:

@@ -13,7 +13,8 @@ from farm.cli.display import showing_progress
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_levels
 from farm.deploy.tuning_summary import describe_tuning
-from farm.driver.results import FINISHED, BuildReport, SubmitResult
+from farm.driver.results import FINISHED, BuildReport, FaultyEngine, SubmitResult
+from farm.driver.withdraw import describe_faulty
 from farm.store.store import store_url
 from farm.util.text import format_size, precision_title
 
@@ -70,6 +71,7 @@ def show_builds(result: SubmitResult, store: str | None = None, planned: bool = 
             say(f"Not tuned{' yet' if planned else ''}: {subject}: {build.untuned}.")
     sys.stdout.flush()
     _show_errors(result.builds, store)
+    show_faulty(result.faulty)
     counts = ", ".join(
         f"{number} {status}" for status, number in Counter(b.status for b in result.builds).items()
     )
@@ -94,6 +96,11 @@ def _show_errors(builds: Iterable[BuildReport], store: str | None) -> None:
         )
     for error, lines in heads.items():
         print(plain("\n".join(["", *lines, indent(error, "  ")])), file=sys.stderr)
+
+
+def show_faulty(engines: Iterable[FaultyEngine]) -> None:
+    for line in describe_faulty(engines):
+        print(plain(line), file=sys.stderr)
 
 
 def _note(build: BuildReport) -> str:

@@ -3,31 +3,30 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from farm.compat.failures import claims, only_for
-from farm.driver.check_results import with_checks
-from farm.driver.results import FINISHED, BuildState
+from farm.checks.keys import check_basis
+from farm.checks.narrowing import claims, only_for, with_checks
+from farm.driver.results import FINISHED, BuildOutcome
 from farm.planner.plan import ResolvedModel
 from farm.records import Entry, Manifest, Slot
-from farm.worker.check import check_basis
 
 
 def merged(
-    manifest: Manifest, states: Sequence[BuildState], *, prune: bool, labels: Mapping[str, str]
+    manifest: Manifest, outcomes: Sequence[BuildOutcome], *, prune: bool, labels: Mapping[str, str]
 ) -> Manifest:
-    """`states` are those of the models that move, and `labels` go on their engines."""
+    """`outcomes` are those of the models that move, and `labels` go on their engines."""
     fresh: dict[Slot, list[Entry]] = defaultdict(list)
     incomplete: set[Slot] = set()
     models: dict[str, list[ResolvedModel]] = defaultdict(list)
-    for state in states:
-        model = state.build.model
+    for outcome in outcomes:
+        model = outcome.build.model
         models[model.name].append(model)
-        for entry in state.released:
+        for entry in outcome.released:
             fresh[entry.slot].append(entry.model_copy(update={"labels": dict(labels)}))
-        if state.status not in (*FINISHED, "skipped"):
+        if outcome.status not in (*FINISHED, "skipped"):
             name = model.name
             incomplete.update(
                 Slot(name, model.precision, model.variant, w.config.name, w.written)
-                for w in state.build.targets
+                for w in outcome.build.targets
             )
     # When a target's version is written another way, its old slot would be a twin of the new.
     twins = {(*entry.slot[:4], entry.built_for.version) for entries in fresh.values() for entry in entries}

@@ -5,16 +5,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from farm.errors import BadInput, FarmError
-from farm.graph.info import Source
-from farm.graph.sources.resolve import share
+from farm.graph.sources.resolve import share, token_for
 from farm.planner.requirements import Node
-from farm.records import Blob
 from farm.scheduler.pool import LocalPool, Pool
 from farm.store import layout
 from farm.store.store import Store
 from farm.util.progress import Event, Progress
-from farm.worker.options import RunOptions
 from farm.worker.settings import RunSettings
+from farm.worker.tasks import R, Task
 
 if TYPE_CHECKING:
     from farm.cluster.pool import LocalRay
@@ -27,27 +25,23 @@ def store_settings() -> dict[str, str]:
     return own_settings()
 
 
-def settings_for(store: Store, options: RunOptions, address: str | None, api_key: str | None) -> RunSettings:
-    """Other machines have neither this one's S3 endpoint nor its user's login to the hub."""
-    if not address:
-        return RunSettings(store.url, options, token=api_key)
-    from huggingface_hub import get_token
-
-    return RunSettings(store.url, options, store_settings=store_settings(), token=api_key or get_token())
-
-
 class Pools:
     """The pools that a run can use. Nothing is started, joined or probed until it is needed."""
 
     def __init__(
         self, settings: RunSettings, address: str | None, progress: Progress, *, on_device: bool
     ) -> None:
+        # Other machines lack this one's S3 endpoint, and get a token only with a task that needs it.
+        self._token = settings.token
+        if address:
+            settings = replace(settings, store_settings=store_settings(), token=None)
+        self.settings = settings
         self.on_device, self.is_remote, self._progress = on_device, bool(address), progress
         self._starts_ray, self._first = not address and not on_device, threading.Lock()
         self._machine = LocalPool(settings)
         self._local_ray: LocalRay | None = None
         self._unreachable = False
-        self._shared: set[str] = set()
+        self._tokens: dict[str, str | None] = {}
         self.pool: Pool = self._machine
         if address:
             from farm.cluster.pool import RayPool
@@ -58,12 +52,20 @@ class Pools:
         """Name an object that every node must see, to show that it has the same store."""
         self.pool.settings = replace(self.pool.settings, lease_key=key)
 
-    def share(self, source: Source, store: Store) -> None:
-        """Put a local graph into the store, if a task for it goes to another machine."""
-        if self.is_remote and source.is_local and source.sha256 not in self._shared:
-            self._shared.add(source.sha256)
-            if store.missing(Blob(sha256=file.sha256, size=file.size) for file in source.files):
-                share(source, store, self._progress)
+    def prepared(self, task: Task[R], store: Store) -> Task[R]:
+        """The task, made ready for another machine if it goes to one."""
+        if not self.is_remote or task.source is None:
+            return task
+        if task.source.address not in self._tokens:
+            share(task.source, store, self._progress)
+            self._tokens[task.source.address] = token_for(task.source, self._token)
+        needs = task.requirements
+        if needs.runtime is None:
+            # A node with room to run the graph is preferred. If there is none, the estimate may be too high.
+            sizes = [node.memory for node in self.pool.nodes() if needs.met_by(node)]
+            if (least := min(task.estimate.memory, max(sizes, default=0))) > min(sizes, default=0):
+                needs = replace(needs, memory=least)
+        return replace(task, requirements=needs, token=self._tokens[task.source.address])
 
     def _ray(self) -> "LocalRay":
         from farm.cluster.pool import LocalRay
@@ -85,20 +87,19 @@ class Pools:
         return self._ray()
 
     def gpu_nodes(self) -> list[Node]:
-        """Checks are made where they can be, so a cluster that is down does not fail a cached submit."""
-        if self._unreachable or not (self.is_remote or self._machine.has_gpu):
-            return []
+        at_hand = self.is_reachable() if self.is_remote else self._machine.has_gpu
+        return [node for node in self.pool.nodes() if node.gpus] if at_hand else []
+
+    def is_reachable(self) -> bool:
+        """A cluster that is down does not fail a submit that has nothing to build."""
         try:
-            return [node for node in self.pool.nodes() if node.gpus]
+            if self.is_remote and not self._unreachable:
+                self.pool.nodes()
         except BadInput:
             raise
         except FarmError as error:
             self._unreachable = True
-            self._progress(Event("warning", f"{error} No further checks were made."))
-            return []
-
-    @property
-    def is_reachable(self) -> bool:
+            self._progress(Event("warning", f"{error} No further analyses or checks were made."))
         return not self._unreachable
 
     def await_gpu_nodes(self) -> None:

@@ -28,7 +28,7 @@ from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
 from farm.records import Blob, SideFile, Verification
 from farm.store.channels import read_channel
 from farm.store.metadata import METADATA_FILE, split_metadata
-from farm.store.store import describe_file, open_store
+from farm.store.store import Store, describe_file, open_store
 from farm.util.files import misplaced
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
@@ -138,6 +138,22 @@ def _require_own_names(models: list[ResolvedModel], options: SubmitOptions, prog
                 f"which this does not update.\nTo update that:  --models {shlex.quote(f'{other}={graph}')}"
             )
             progress(Event("warning", warning))
+
+
+def upload_files(resolved: ResolvedSubmit, store: Store) -> None:
+    """Put side files, plugins, samples and calibration data into the store, before anything names them."""
+    files = [file for model in resolved.models for file in model.files]
+    for plugins in (each for model in resolved.models for each in model.plugins.values()):
+        files += (*plugins.for_build, *plugins.shipped)
+    verified = (model.verify for model in resolved.models if model.verify)
+    samples = [blob for each in verified for blob in (each.private_inputs, each.private_outputs) if blob]
+    samples += (blob for model in resolved.models if model.calibration for blob in model.calibration.files)
+    for blobs, private in ((files, False), (samples, True)):
+        for digest in store.missing(blobs, private=private):
+            path = Path(resolved.uploads[digest])
+            if (blob := describe_file(path)).sha256 != digest:
+                raise BadInput(f"{path} changed during the submit. Run it again.")
+            store.put_file(path, blob=blob, private=private)
 
 
 def _resolve_targets(options: SubmitOptions, selection: Selection) -> dict[str, list[ResolvedTarget]]:

@@ -1,6 +1,6 @@
 """What became of each build, and what the caller is told."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from farm.deploy.check_summary import CheckSummary, inputs_of
@@ -8,8 +8,17 @@ from farm.driver.entries import entries_for, request_of
 from farm.graph.info import Rewrites
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
-from farm.records import Analysis, AnalysisRecord, EngineArtifact, Entry, InputKind, Tuning, Value
-from farm.worker.tasks import Failed, Unschedulable
+from farm.records import (
+    Analysis,
+    AnalysisRecord,
+    CheckRecord,
+    EngineArtifact,
+    Entry,
+    InputKind,
+    Tuning,
+    Value,
+)
+from farm.worker.tasks import Failed, Result, Unschedulable
 
 Status = Literal["to-build", "built", "cached", "failed", "unschedulable", "external", "skipped"]
 FINISHED = ("built", "cached")
@@ -49,6 +58,23 @@ class BuildReport:
 
 
 @dataclass(frozen=True)
+class FaultyEngine:
+    """A published engine that was found wrong, in a channel that the run's own step did not take it from.
+
+    Unless it was `withdrawn`, the channel still serves it: `reason` says why, and `command` takes it out.
+    """
+
+    channel: str
+    model: str
+    precision: str
+    target: str
+    sha256: str
+    withdrawn: bool
+    reason: str | None = None
+    command: str | None = None
+
+
+@dataclass(frozen=True)
 class SubmitResult:
     """What a plan or a submit gives: its builds, and where the channel stands.
 
@@ -65,10 +91,12 @@ class SubmitResult:
     exempt: dict[str, tuple[str, ...]] = field(default_factory=dict)
     job: str | None = None
     checks: CheckSummary = field(default_factory=CheckSummary)
+    faulty: tuple[FaultyEngine, ...] = ()
 
     @property
     def ok(self) -> bool:
-        return all(build.status not in FAILURES for build in self.builds)
+        built = all(build.status not in FAILURES for build in self.builds)
+        return built and all(engine.withdrawn for engine in self.faulty)
 
     def to_json(self) -> dict[str, Any]:
         return _listed(asdict(self))  # type: ignore[no-any-return]
@@ -82,13 +110,12 @@ def _listed(value: Any) -> Any:
     return [_listed(item) for item in value] if isinstance(value, tuple) else value
 
 
-@dataclass(eq=False)
-class BuildState:
-    """A build on its way through a submit. `entries` are the slots that its engine would fill.
+@dataclass(frozen=True, eq=False)
+class BuildOutcome:
+    """What has become of a build so far. Each step of a submit takes one and gives the next.
 
-    `released` is what the checks leave of them. `awaited_analysis` is the key of one that it still lacks,
-    and `unsound` is the one that found the graph at fault. While it `awaits_tuning`, it is not
-    checked, as another engine may take its place.
+    `entries` are the slots that its engine would fill, and `released` is what the `checks` leave of them.
+    `refusal` is the analysis that found its graph at fault. `passed_over` has the engines that tuning tried.
     """
 
     build: Build
@@ -98,63 +125,45 @@ class BuildState:
     seconds: float | None = None
     log: str | None = None
     entries: tuple[Entry, ...] = ()
-    released: tuple[Entry, ...] = ()
     analysis: Analysis | None = None
-    awaited_analysis: str | None = None
-    unsound: AnalysisRecord | None = None
-    awaits_tuning: bool = False
+    refusal: AnalysisRecord | None = None
     untuned: str | None = None
-
-    @property
-    def name(self) -> str:
-        model, targets = self.build.model, self.build.target_names
-        variant = f" {model.variant}" if model.variant else ""
-        version = f" {self.build.targets[0].written}" if len(self.build.targets[0].config.version) > 1 else ""
-        split = any(len(target.config.cc) > len(self.ccs) for target in self.build.targets)
-        ccs = f" (CC {', '.join(self.ccs)})" if split else ""
-        candidate = f" [{self.build.candidate}]" if self.build.candidate else ""
-        return f"{model.name} {model.precision}{variant} for {', '.join(targets)}{version}{ccs}{candidate}"
-
-    @property
-    def ccs(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(target.cc for target in self.build.targets if target.cc))
-
-    @property
-    def kept_fp32(self) -> tuple[str, ...]:
-        return self.analysis.kept_fp32 if self.analysis else ()
+    passed_over: tuple[Entry, ...] = ()
+    checks: tuple[Result[CheckRecord], ...] = ()
+    released: tuple[Entry, ...] = ()
 
     @property
     def tuning(self) -> Tuning | None:
         return self.entries[0].tuning if self.entries else None
 
-    def set_tuning(self, tuning: Tuning | None) -> None:
+    def with_engine(self, engine: EngineArtifact, recipe: Recipe) -> "BuildOutcome":
+        """Where the analysis chose the engine's types, the engine's own is the true one."""
+        analysis = engine.analysis if recipe.analysis else self.analysis or engine.analysis
+        return replace(self, entries=entries_for(self.build, engine, recipe)).with_analysis(analysis)
+
+    def with_engine_of(self, candidate: "BuildOutcome") -> "BuildOutcome":
+        """Go on with a candidate's engine, or with its failure."""
+        return replace(candidate, build=self.build, reason=self.reason, untuned=self.untuned)
+
+    def with_analysis(self, analysis: Analysis | None) -> "BuildOutcome":
+        return replace(self, analysis=analysis, entries=self._entries_with(analysis=analysis))
+
+    def with_tuning(self, tuning: Tuning | None) -> "BuildOutcome":
         """A tuned entry has the plain build's `request`, which is what the next job file is held against."""
         assert self.build.recipe is not None
-        changes = {"tuning": tuning, "request": request_of(self.build.recipe)} if tuning else {"tuning": None}
-        self.entries = tuple(entry.model_copy(update=changes) for entry in self.entries)
+        entries = self._entries_with(tuning=tuning, request=request_of(self.build.recipe))
+        return replace(self, entries=entries) if tuning else self
 
-    def take(self, candidate: "BuildState", tuning: Tuning | None) -> None:
-        """Go on with a candidate's engine, or with its failure."""
-        self.status, self.error, self.log = candidate.status, candidate.error, candidate.log
-        self.entries, self.analysis, self.seconds = candidate.entries, candidate.analysis, candidate.seconds
-        self.set_tuning(tuning)
+    def failed(self, error: str) -> "BuildOutcome":
+        return replace(self, status="failed", error=error)
 
-    def set_analysis(self, analysis: Analysis | None) -> None:
-        self.analysis = analysis
-        self.entries = tuple(entry.model_copy(update={"analysis": analysis}) for entry in self.entries)
-
-    def fail(self, error: str) -> None:
-        self.status, self.error, self.released = "failed", error, ()
-
-    def refuse(self, result: Failed | Unschedulable) -> None:
+    def ended_by(self, result: Failed | Unschedulable) -> "BuildOutcome":
         """Take the result of a task that gave no record."""
-        self.status, self.error = "failed" if isinstance(result, Failed) else "unschedulable", result.error
+        status: Status = "failed" if isinstance(result, Failed) else "unschedulable"
+        return replace(self, status=status, error=result.error)
 
-    def fill(self, engine: EngineArtifact, recipe: Recipe, status: Status) -> None:
-        """Take an engine and the recipe that gave it, which may cover more GPUs than were asked for."""
-        self.status, self.entries = status, entries_for(self.build, engine, recipe)
-        # Where the analysis chose the types, the engine's own is the true one.
-        self.set_analysis(engine.analysis if recipe.analysis else self.analysis or engine.analysis)
+    def _entries_with(self, **changes: object) -> tuple[Entry, ...]:
+        return tuple(entry.model_copy(update=changes) for entry in self.entries)
 
     def report(self) -> BuildReport:
         build, entry = self.build, next(iter(self.released or self.entries), None)
@@ -172,7 +181,7 @@ class BuildState:
             reason=self.reason,
             runtime=build.targets[0].runtime,
             version=build.requirements.version,
-            cc=self.ccs,
+            cc=build.ccs,
             size=entry.size if entry else None,
             seconds=self.seconds,
             checked={check.cc: check.level for check in entry.checks} if entry else {},
@@ -180,9 +189,7 @@ class BuildState:
             check_inputs={check.cc: inputs_of(check, entry) for check in entry.checks} if entry else {},
             analysis=self.analysis,
             tuning=self.tuning,
-            untuned="a submit will time its candidates"
-            if self.awaits_tuning and not self.error
-            else self.untuned,
+            untuned=self.untuned,
             weights=build.model.source.info.weights,
             repairs=(*(["open_batch"] if rewrites.open_batch else ()), *rewrites.repairs),
         )

@@ -83,8 +83,24 @@ class Build:
         version = self.requirements.version
         return self.recipe.key(version) if self.recipe and is_exact(version) else None
 
-    def wider_recipes(self) -> Iterator[Recipe]:
-        """The RTX recipes whose engines would serve this build's targets too, narrowest first."""
+    @property
+    def ccs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(target.cc for target in self.targets if target.cc))
+
+    @property
+    def name(self) -> str:
+        model, first = self.model, self.targets[0]
+        variant = f" {model.variant}" if model.variant else ""
+        version = f" {first.written}" if len(first.config.version) > 1 else ""
+        split = any(len(target.config.cc) > len(self.ccs) for target in self.targets)
+        ccs = f" (CC {', '.join(self.ccs)})" if split else ""
+        candidate = f" [{self.candidate}]" if self.candidate else ""
+        targets = ", ".join(self.target_names)
+        return f"{model.name} {model.precision}{variant} for {targets}{version}{ccs}{candidate}"
+
+    def recipes(self) -> Iterator[Recipe]:
+        """Its own recipe, then the RTX recipes whose engines would serve its targets too, narrowest first."""
+        yield from filter(None, [self.recipe])
         if self.recipe is None or not self.targets[0].on_cpu or "7.5" in self.recipe.hardware.ccs:
             return
         asked = {str(target.cc) for target in self.targets}

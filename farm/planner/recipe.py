@@ -93,7 +93,7 @@ class Recipe:
         inputs = {
             "graph or weights": self.graph,
             "rewrites": [_chosen(self.rewrites, Rewrites()), REWRITE_VERSION] if rewritten else None,
-            "shapes": [{n: [r.min, r.opt, r.max] for n, r in each.items()} for each in self.all_profiles],
+            "shapes": profile_sizes(self.all_profiles),
             "builder options": _chosen(self.options, Options()),
             "plugins": [plugin.sha256 for plugin in self.plugins],
             "GPU": _chosen(self.hardware, Hardware()),
@@ -152,6 +152,11 @@ class Recipe:
             "--runtime-platform windows_amd64": self.platform.cross,
         }
         return [word for flag, wanted in flags.items() if wanted for word in flag.split()]
+
+
+def profile_sizes(profiles: tuple[Profile, ...]) -> object:
+    """Profiles in the form in which keys hash them."""
+    return [{name: [each.min, each.opt, each.max] for name, each in profile.items()} for profile in profiles]
 
 
 def _chosen(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from farm.checks.verdicts import failed_entries
 from farm.errors import BadInput
 from farm.records import Entry, Level, Manifest, Policy
 from farm.releases import objections
@@ -12,7 +13,6 @@ from farm.releases.imported import present_graphs
 from farm.releases.interface import Predecessors
 from farm.releases.objections import Objection, entry_name
 from farm.store.channel_memory import ChannelMemory, release_id
-from farm.store.failed_checks import failed_entries
 from farm.store.signing import Keys
 from farm.store.step_notes import CAUSES, Cause
 from farm.store.store import Store

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
 
-from farm.compat.failures import what_is_left
+from farm.checks.narrowing import what_is_left
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_analysis, inputs_of, summarize
 from farm.deploy.tuning_summary import describe_shapes, describe_trial, describe_tuning

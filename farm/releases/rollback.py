@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import compress
 
-from farm.compat.failures import as_built
+from farm.checks.narrowing import as_built
+from farm.checks.verdicts import failed_entries
 from farm.deploy.choose import matching_models, select_models
 from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Entry, Manifest, Step
@@ -19,7 +20,6 @@ from farm.store.channels import (
     require_trusted_source,
     steps_from,
 )
-from farm.store.failed_checks import failed_entries
 from farm.store.history import earlier_steps
 from farm.store.signing import Keys
 from farm.store.store import Store

@@ -2,12 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from farm.compat.versions import is_exact
 from farm.planner.requirements import Node, Requirements
 from farm.records import RTX
+from farm.scheduler.loop import Promise
 from farm.scheduler.pool import LEAST_WAIT, Pool
 from farm.util.progress import Event, Progress
 from farm.worker.tasks import Failed, Unschedulable
@@ -30,16 +30,12 @@ class NodeWaits:
 
     def __init__(self, pool: Pool, wait: float, progress: Progress) -> None:
         self._pool, self._wait, self._progress = pool, wait, progress
-        self._waiting: list[tuple[set[Requirements], float, Callable[[set[Requirements]], None]]] = []
+        self.wanted: dict[Requirements, tuple[float, Promise[None]]] = {}
         self._told: set[Requirements] = set()
 
-    @property
-    def wanted(self) -> set[Requirements]:
-        return {requirements for needs, _, _ in self._waiting for requirements in needs}
-
-    def add(self, needs: Iterable[Requirements], then: Callable[[set[Requirements]], None]) -> None:
-        """`then` hears of each of the `needs` once: when a node for it is there, or when none will be."""
-        self._waiting.append((set(needs), time.monotonic(), then))
+    def add(self, requirements: Requirements) -> Promise[None]:
+        """It ends when a node for this work is there, or when none will be."""
+        return self.wanted.setdefault(requirements, (time.monotonic(), Promise()))[1]
 
     def tell(self, requirements: Requirements) -> None:
         if requirements not in self._told and not self._pool.arriving(requirements):
@@ -47,19 +43,13 @@ class NodeWaits:
             self._progress(Event("note", f"Waiting for the autoscaler: {requirements.describe()}."))
 
     def update(self, nodes: list[Node]) -> None:
-        for needs, since, then in list(self._waiting):
-            waited = time.monotonic() - since
-            ended = {
-                each
-                for each in needs
-                if any(map(each.met_by, nodes)) or waited >= worth_waiting(each, self._pool, self._wait)
-            }
-            needs -= ended
-            for requirements in needs:
+        for requirements, (since, promise) in list(self.wanted.items()):
+            limit = worth_waiting(requirements, self._pool, self._wait)
+            if any(map(requirements.met_by, nodes)) or time.monotonic() - since >= limit:
+                del self.wanted[requirements]
+                promise.set_result(None)
+            else:
                 self.tell(requirements)
-            if ended:
-                then(ended)
-        self._waiting = [entry for entry in self._waiting if entry[0]]
 
 
 def no_node_for(requirements: Requirements, pool: Pool) -> Failed | Unschedulable:

@@ -2,7 +2,7 @@
 
 from farm.errors import FarmError, StoreUnavailable
 from farm.planner.requirements import Node
-from farm.scheduler.background import BackgroundWrites
+from farm.scheduler.loop import Promise, in_background
 from farm.util.progress import Event, Progress
 from farm.worker.settings import RunSettings
 from farm.worker.tasks import AnyTask
@@ -20,7 +20,7 @@ class StoreWatch:
 
     def __init__(self, settings: RunSettings, progress: Progress) -> None:
         self._settings, self._progress = settings, progress
-        self._trial = BackgroundWrites()
+        self._trial: Promise[None] | None = None
         self._held: list[tuple[Node, AnyTask, StoreUnreachable]] = []
         self._cause: StoreUnavailable | None = None
         self.cut_off: dict[str, str] = {}
@@ -32,14 +32,14 @@ class StoreWatch:
 
     @property
     def holds_work(self) -> bool:
-        return self.is_down or self._trial.pending
+        return self.is_down or self._trial is not None
 
     def unreachable_from(self, node: Node, task: AnyTask, message: StoreUnreachable) -> None:
         self._held.append((node, task, message))
         if message.kept:
             self.kept.add(task.key)
         if not self.holds_work and node.id not in self.cut_off:
-            self._trial.add(self._settings.try_store, lambda _: None)
+            self._trial = in_background(self._settings.try_store)
 
     def give_up(self, cause: StoreUnavailable) -> None:
         if not self.is_down:
@@ -51,10 +51,12 @@ class StoreWatch:
 
     def to_run_elsewhere(self) -> list[AnyTask]:
         """The tasks of nodes that turned out to be alone with their trouble."""
-        try:
-            self._trial.collect(0)
-        except FarmError:
-            self.give_up(StoreUnavailable(self._held[0][2].cause))
+        if self._trial and self._trial.done():
+            trial, self._trial = self._trial, None
+            try:
+                trial.result()
+            except FarmError:
+                self.give_up(StoreUnavailable(self._held[0][2].cause))
         if self.holds_work:
             return []
         held, self._held = self._held, []

@@ -1,28 +1,26 @@
-"""The loop that opens workers, hands them tasks, and tries again after passing faults."""
+"""Opens workers, hands them tasks, and tries again after passing faults."""
 
 import heapq
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from farm.errors import StoreUnavailable
 from farm.planner.requirements import Node, Requirements
 from farm.scheduler.autoscaling import NodeWaits, no_node_for, worth_waiting
-from farm.scheduler.background import BackgroundWrites
+from farm.scheduler.loop import Promise
 from farm.scheduler.outage import KEPT, StoreWatch
 from farm.scheduler.pool import LEAST_WAIT, TICK, Pool
 from farm.scheduler.queue import TaskQueue
 from farm.system.cuda import Gpu
 from farm.util.progress import Event, Progress
-from farm.worker.tasks import AnyTask, Failed, Result, Unschedulable
+from farm.worker.tasks import AnyTask, Failed, R, Result, Task, Unschedulable
 from farm.worker.worker import Done, Freed, Lost, Message, Ready, StoreUnreachable, Stuck
 
 ATTEMPTS = 3
-# How long an interrupted run waits for the records of its finished builds.
-_LAST_WRITES = 15.0
+_BRIEF_TICK = 0.02
 # A worker that takes longer than this to open is probably held by another job: look elsewhere too.
 _OPENS_WITHIN = 15.0
 
@@ -56,76 +54,65 @@ class _OnNode(Requirements):
 
 
 class Scheduler:
-    """The loop that runs tasks on a pool, with at most `most` workers. `wait` is for nodes to come."""
+    """Runs tasks on a pool, with at most `most` workers. `wait` is for nodes to come."""
 
-    def __init__(
-        self,
-        pool: Pool,
-        *,
-        wait: float,
-        most: int | None,
-        progress: Progress,
-    ) -> None:
+    def __init__(self, pool: Pool, wait: float, most: int | None, progress: Progress) -> None:
         self._pool, self._progress = pool, progress
         self._wait, self._most = wait, most
         self._queue = TaskQueue()
         self._added: list[AnyTask] = []
         self._tasks: dict[str, AnyTask] = {}
-        self._listeners: dict[str, Callable[[Result[Any]], None]] = {}
+        self._results: dict[str, Promise[Result[Any]]] = {}
         self._attempts: Counter[str] = Counter()
         self._workers: dict[int, _WorkerState] = {}
         self._numbers = count()
-        self._inbox: deque[tuple[int, Message]] = deque()
-        self.background = BackgroundWrites()
         self.node_waits = NodeWaits(pool, wait, progress)
-        self.settings = pool.settings
-        self._store = StoreWatch(pool.settings, progress)
+        self.store = StoreWatch(pool.settings, progress)
         # Faults in a row on each node, why workers there did not open, and since when work has had none.
         self._strikes: Counter[str] = Counter()
         self._broken: dict[tuple[str, bool], list[str]] = {}
         self._starving: dict[Requirements, float] = {}
 
-    def add(self, task: AnyTask, then: Callable[[Result[Any]], None]) -> None:
-        """`then` hears the task's last result. It may add tasks, at once or after `background` writes."""
-        self._tasks[task.key], self._listeners[task.key] = task, then
+    def add(self, task: Task[R]) -> Promise[Result[R]]:
+        """The task's last result, which one of the next turns gives."""
+        self._tasks[task.key], self._results[task.key] = task, Promise()
         self._added.append(task)
+        return self._results[task.key]
 
-    def run(self) -> None:
-        try:
-            self._loop()
-        finally:
-            self.background.finish(_LAST_WRITES)
+    @property
+    def is_busy(self) -> bool:
+        waiting = self._added or self._queue.waiting() or self.node_waits.wanted or self.store.holds_work
+        return any(worker.tasks for worker in self._workers.values()) or (
+            bool(waiting) and not self.store.is_down
+        )
 
-    def _loop(self) -> None:
-        while self._is_busy() or self.background.pending:
-            try:
-                self._turn()
-            except StoreUnavailable as error:
-                self._store.give_up(error)
-        if self._store.is_down:
-            raise self._store.error()
+    def turn(self, *, more_to_come: bool = False) -> None:
+        """Hand out what can start, and wait a moment for the workers' messages.
 
-    def _turn(self) -> None:
-        nodes = self._pool.nodes()
+        With `more_to_come`, the driver may add a task long before another worker could open.
+        """
+        nodes, unanswered = self._pool.nodes(), self._unanswered()
         alive, probed_again = {node.id for node in nodes}, self._pool.arriving()
         for number, worker in list(self._workers.items()):
             if worker.node.id not in alive and worker.node.name not in probed_again:
                 self._handle(number, Lost("Its node left the cluster."))
-        for task in self._store.to_run_elsewhere():
+        for task in self.store.to_run_elsewhere():
             self._queue.add(self._tasks[task.key])
-        if self._store.holds_work:
-            self._release_idle(set())
+        if self.store.holds_work:
+            self._release_idle(set(), keep=False)
             self._pool.ask_for({})
         else:
-            self._hand_out(nodes)
-        self._inbox.extend(self._pool.messages(TICK) if self._is_busy() else ())
-        while self._inbox:
-            number, message = self._inbox.popleft()
-            if number in self._workers:
-                self._handle(number, message)
-        self.background.collect(0 if self._is_busy() else TICK)
+            self._hand_out(nodes, more_to_come)
+        # Whoever awaits what has just ended goes on first, and may have work for the idle workers.
+        if self.is_busy and self._unanswered() == unanswered:
+            for number, message in self._pool.messages(_BRIEF_TICK if more_to_come else TICK):
+                if number in self._workers:
+                    self._handle(number, message)
 
-    def _hand_out(self, nodes: list[Node]) -> None:
+    def _unanswered(self) -> int:
+        return len(self._results) + len(self.node_waits.wanted)
+
+    def _hand_out(self, nodes: list[Node], more_to_come: bool) -> None:
         self.node_waits.update(nodes)
         added, self._added = self._added, []
         for task in added:
@@ -135,17 +122,11 @@ class Scheduler:
         usable = self._usable(nodes)
         self._assign({node.id for node in usable})
         self._give_up(nodes)
-        self._release_idle({node.id for node in usable})
+        self._release_idle({node.id for node in usable}, keep=more_to_come)
         self._open_workers(usable)
 
-    def _is_busy(self) -> bool:
-        waiting = self._added or self._queue.waiting() or self.node_waits.wanted or self._store.holds_work
-        return any(worker.tasks for worker in self._workers.values()) or (
-            bool(waiting) and not self._store.is_down
-        )
-
     def _could_take(self, requirements: Requirements, node: Node, with_gpu: bool) -> bool:
-        if len(self._broken.get((node.id, with_gpu), ())) >= ATTEMPTS or node.id in self._store.cut_off:
+        if len(self._broken.get((node.id, with_gpu), ())) >= ATTEMPTS or node.id in self.store.cut_off:
             return False
         return any(self._queue.fits(requirements, node, gpu) for gpu in (node.gpus if with_gpu else [None]))
 
@@ -162,7 +143,7 @@ class Scheduler:
                 for each in self._queue.waiting()
             )
 
-        nodes = [node for node in nodes if node.id not in self._store.cut_off]
+        nodes = [node for node in nodes if node.id not in self.store.cut_off]
         return [node for node in nodes if self._strikes[node.id] < ATTEMPTS - 1 or needed(node)]
 
     def _assign(self, usable: set[str]) -> None:
@@ -185,7 +166,7 @@ class Scheduler:
         }
         for requirements in waiting:
             takers = self._takers(requirements, nodes)
-            ready = (w for w in self._workers.values() if w.ready and w.node.id not in self._store.cut_off)
+            ready = (w for w in self._workers.values() if w.ready and w.node.id not in self.store.cut_off)
             if any(self._queue.fits(requirements, w.node, w.gpu) for w in ready):
                 self._starving.pop(requirements, None)
                 continue
@@ -209,7 +190,7 @@ class Scheduler:
 
     def _why_not(self, requirements: Requirements, nodes: list[Node]) -> Failed | Unschedulable:
         for node in filter(requirements.met_by, nodes):
-            if cause := self._store.cut_off.get(node.id):
+            if cause := self.store.cut_off.get(node.id):
                 return Failed(f"{node.name} cannot use the store: {cause}")
             if causes := self._broken.get((node.id, bool(requirements.ccs))):
                 return Failed(f"No worker could be opened on {node.name}: {causes[-1]}")
@@ -218,19 +199,18 @@ class Scheduler:
     def _abandon(self, requirements: Requirements, result: Failed | Unschedulable) -> None:
         self._starving.pop(requirements, None)
         for task in self._queue.drop(requirements):
-            kept = task.key in self._store.kept
+            kept = task.key in self.store.kept
             self._finish(task.key, replace(result, error=f"{result.error}\n{KEPT}") if kept else result)
 
     def _finish(self, key: str, result: Result[Any]) -> None:
         del self._tasks[key]
-        self._listeners.pop(key)(result)
+        self._results.pop(key).set_result(result)
 
-    def _release_idle(self, usable: set[str]) -> None:
+    def _release_idle(self, usable: set[str], *, keep: bool) -> None:
         """On a host with mixed GPUs a worker on the wrong one is kept, so that the next gets another."""
         waiting = self._queue.waiting()
         for number, worker in list(self._workers.items()):
-            # A pending write may bring a task, and is over long before another worker could open.
-            if worker.tasks or (not worker.stuck and (self.background.pending or self._added)):
+            if worker.tasks or (keep and not worker.stuck):
                 continue
             wanted = (
                 self._could_take(requirements, worker.node, worker.with_gpu) for requirements in waiting
@@ -295,7 +275,7 @@ class Scheduler:
         elif isinstance(message, StoreUnreachable):
             self._free(worker, message.task)
             self._attempts[message.task] -= 1
-            self._store.unreachable_from(worker.node, worker.tasks.pop(message.task), message)
+            self.store.unreachable_from(worker.node, worker.tasks.pop(message.task), message)
         elif isinstance(message, Stuck):
             worker.stuck = True
         else:

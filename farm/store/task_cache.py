@@ -1,6 +1,6 @@
 """The results of tasks, kept in the store so that no task is run twice."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -21,25 +21,28 @@ class TaskCache:
     def __init__(self, store: Store, keys: Keys) -> None:
         self.store, self._keys = store, keys
 
-    def find(self, kind: type[R], places: Iterable[str]) -> dict[str, R]:
-        """The records at those of `places` that have one."""
-        wanted = list(dict.fromkeys(places))
-        folders = {place.partition("/")[0] + "/" for place in wanted}
-        there = {key for f in folders for key in self.store.sizes(f, (p for p in wanted if p.startswith(f)))}
-        return self.read(kind, (place for place in wanted if place in there))
+    def find(self, wanted: Collection[tuple[type[R], str]]) -> dict[tuple[type[R], str], R]:
+        """The records at those places that have one. Each place comes with the kind of its record."""
+        found: dict[tuple[type[R], str], R] = {}
+        for kind in {kind for kind, _ in wanted}:
+            places = [place for each, place in wanted if each is kind]
+            there = self.store.sizes(places[0].partition("/")[0] + "/", places)
+            found |= {(kind, place): record for place, record in self.read(kind, there).items()}
+        return found
 
-    def read(self, kind: type[R], places: Iterable[str]) -> dict[str, R]:
+    def read(self, kind: type[R], places: Collection[str]) -> dict[str, R]:
         """`find`, for places that are likely to have a record."""
-        wanted = list(places)
         with ThreadPoolExecutor(16) as pool:
-            read = zip(wanted, pool.map(lambda place: self._read(kind, place), wanted), strict=True)
-            records = {place: record for place, record in read if record}
-        gone = self.store.missing(blob for record in records.values() for blob in record.needs())
-        return {
-            place: record
-            for place, record in records.items()
-            if not any(blob.sha256 in gone for blob in record.needs())
-        }
+            read = zip(places, pool.map(lambda place: self._read(kind, place), places), strict=True)
+            return self.whole({place: record for place, record in read if record})
+
+    def whole(self, records: dict[str, R]) -> dict[str, R]:
+        """Those whose blobs are all in the store."""
+        for private in (False, True):
+            needs = {place: record.needs(private) for place, record in records.items()}
+            gone = self.store.missing((blob for blobs in needs.values() for blob in blobs), private=private)
+            records = {p: r for p, r in records.items() if gone.isdisjoint(b.sha256 for b in needs[p])}
+        return records
 
     def _read(self, kind: type[R], place: str) -> R | None:
         try:
@@ -47,7 +50,8 @@ class TaskCache:
         except IntegrityError:
             return None
         names = place.removesuffix(".json").split("/")[1:]
-        return record if record and record.is_named(names) and self._keys.is_trusted(record) else None
+        sound = record and record.is_named(names) and record.is_reusable() and self._keys.is_trusted(record)
+        return record if sound else None
 
     def put(self, place: str, record: R, *, replace: bool = False) -> R:
         """The first writer wins and later ones get its record, so that a key has one result."""

@@ -21,8 +21,9 @@ from farm.system.host import host_l4t, host_os
 from farm.util.hashing import hash_value
 from farm.util.masking import MASK
 from farm.util.progress import Event
+from farm.util.text import format_size
 from farm.worker.task_context import TaskContext
-from farm.worker.tasks import Task
+from farm.worker.tasks import Completed, Task
 from farm.worker.timing_cache import SharedTimingCache
 
 # A builder that held a larger graph would sit on memory that is promised to other builds.
@@ -38,6 +39,8 @@ def build_place(recipe: Recipe, version: str) -> str:
 class BuildTask(Task[BuildRecord]):
     """Build one engine and upload it. `valued` are the inputs whose ranges hold values."""
 
+    kind, activity = BuildRecord, "build"
+
     source: Source
     recipe: Recipe
     valued: tuple[str, ...]
@@ -51,8 +54,12 @@ class BuildTask(Task[BuildRecord]):
     def ranges(self) -> Blob | None:
         return ranges_of(self.analysis)
 
-    def place(self, record: BuildRecord) -> str:
+    @property
+    def place(self) -> str:
         return build_place(self.recipe, self.requirements.version)
+
+    def describe(self, result: Completed[BuildRecord]) -> str:
+        return f"{format_size(result.record.engine.size)} in {result.seconds:.1f} s"
 
     def run(self, context: TaskContext) -> BuildRecord:
         return BuildRecord(key=self.key, engine=_build(self, context))

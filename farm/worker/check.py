@@ -1,48 +1,53 @@
-"""The task that checks an engine on a GPU, and the key of its result."""
+"""The task that checks an engine on a GPU."""
 
 from dataclasses import dataclass
 
-from farm.compat.gpus import gpu_model
-from farm.graph.accuracy.shapes import COMPARE_VERSION
-from farm.graph.info import Source
-from farm.records import Blob, CheckRecord, Entry, Verification
+from farm.checks.keys import check_basis, check_key
+from farm.records import Blob, CheckRecord, Entry
 from farm.store import layout
-from farm.util.hashing import hash_value
 from farm.worker.task_context import TaskContext
-from farm.worker.tasks import Task
-
-
-def check_basis(entry: Entry, with_graph: bool = True, *, rule: int | None = None) -> str:
-    """A hash of all that a check's result depends on, but for the engine, the GPU and the runtime.
-
-    `rule` is an earlier `COMPARE_VERSION`.
-    """
-    verify = entry.verify or Verification()
-    graph = entry.source.sha256 if entry.source and with_graph else None
-    settings = [graph, entry.precision, verify.samples, verify.atol, verify.rtol]
-    return hash_value([*settings, rule or COMPARE_VERSION])
-
-
-def check_key(basis: str, gpu: str, version: str) -> str:
-    return hash_value([basis, gpu_model(gpu), version])
+from farm.worker.tasks import Completed, Task
 
 
 @dataclass(frozen=True)
 class CheckTask(Task[CheckRecord]):
     """Run an engine and compare it with its graph. Without a `source` it is only loaded and run.
 
-    `reference` is a private blob. Without it, the check works the reference out itself.
+    `reference` is a private blob. Without it, the check works the reference out itself. `earlier` has
+    the engine's records that this check may replace.
     """
 
-    entry: Entry
-    source: Source | None
-    basis: str
-    reference: Blob | None = None
+    kind, activity = CheckRecord, "check"
 
-    def place(self, record: CheckRecord) -> str:
-        return layout.check_key(record.engine, record.check.key, failed=bool(record.failure))
+    entry: Entry
+    reference: Blob | None
+    earlier: tuple[CheckRecord, ...]
+    recheck: bool
+
+    @property
+    def check_key(self) -> str:
+        basis = check_basis(self.entry, self.source is not None)
+        return check_key(basis, str(self.requirements.gpu), self.requirements.version)
+
+    @property
+    def place(self) -> str:
+        return layout.check_key(self.entry.sha256, self.check_key)
+
+    def places(self, record: CheckRecord) -> tuple[str, ...]:
+        """A pass clears a failure by taking its place too, as builders may not delete."""
+        passed, failed = (layout.check_key(record.engine, record.check.key, failed=f) for f in (False, True))
+        before = next((each for each in self.earlier if each.check.key == record.check.key), None)
+        if record.failure or before is None:
+            return (failed if record.failure else passed,)
+        # A pass that compared nothing adds nothing to an earlier one, and never undoes a comparison.
+        if record.check.level == "loaded" and (before.check.level == "compared" or not self.recheck):
+            return ()
+        return (passed, failed) if before.failure else (passed,)
+
+    def describe(self, result: Completed[CheckRecord]) -> str:
+        return "failed" if result.record.failure else result.record.check.level
 
     def run(self, context: TaskContext) -> CheckRecord:
         from farm.worker.comparison import run_check
 
-        return run_check(self, context)
+        return run_check(self.name, self.entry, self.source, self.reference, context)

@@ -9,15 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farm.builder.process import ENGINE_FILE, LOG_FILE
+from farm.checks.keys import check_basis, check_key
 from farm.compat.profiles import is_exact_profile, opt_shapes, tightest_profile
 from farm.errors import EngineFault
 from farm.graph.accuracy.cases import Case
 from farm.graph.accuracy.compare import Comparison, compare_case, worst_errors
 from farm.graph.accuracy.findings import GraphTooLarge
 from farm.graph.accuracy.reference import CheckReference, read_reference, without_reference, write_reference
-from farm.records import RTX, Check, CheckRecord, Entry, HotLatency, Latency, Shapes, Verification
+from farm.graph.info import Source
+from farm.records import RTX, Blob, Check, CheckRecord, Entry, HotLatency, Latency, Shapes, Verification
 from farm.util.progress import Event
-from farm.worker.check import CheckTask, check_key
 from farm.worker.engine_requests import call_builder, write_inputs
 from farm.worker.reference import REFERENCE_FILE, fetch_ranges, fetch_samples
 from farm.worker.task_context import TaskContext
@@ -27,23 +28,26 @@ _KERNELS_FILE = "kernel.cache"
 _POINTS = {"min", "opt", "max"}
 
 
-def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
+def run_check(
+    name: str, entry: Entry, source: Source | None, stored: Blob | None, context: TaskContext
+) -> CheckRecord:
+    """`stored` is the reference, if the driver had one made."""
     assert context.gpu is not None
-    entry, verify, version = task.entry, task.entry.verify or Verification(), context.toolchain.version
+    verify, version = entry.verify or Verification(), context.toolchain.version
     check = Check(
-        key=check_key(task.basis, context.gpu.name, version),
+        key=check_key(check_basis(entry, source is not None), context.gpu.name, version),
         cc=context.gpu.cc,
         gpu=context.gpu.name,
         version=version,
         level="loaded",
     )
-    context.progress(Event("check", task.name))
+    context.progress(Event("check", name))
     title = f"# {entry.model} {entry.precision} on {check.gpu} with {context.toolchain.title}\n"
     (context.folder / LOG_FILE).write_text(title, "utf-8")
     context.fetch(entry, ENGINE_FILE)
     try:
         entry = entry if entry.profiles else _with_signature(entry, _run(entry, context, []))
-        reference = _reference(entry, task, context)
+        reference = _reference(entry, source, stored, context)
         reference = replace(reference, cases=_as_served(entry, reference.cases))
         ran = _run(entry, context, reference.cases)
     except EngineFault as error:
@@ -53,20 +57,18 @@ def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
         compare_case(case, _read(outputs), entry.precision, atol=verify.atol, rtol=verify.rtol)
         for case, outputs in zip(reference.cases, ran["cases"], strict=True)
     ]
-    causes = [
-        f"for the {case.name} case: {each.failure}"
-        for case, each in zip(reference.cases, found, strict=True)
-        if each.failure
+    wrong = [
+        (case.name, each.failure) for case, each in zip(reference.cases, found, strict=True) if each.failure
     ]
     with (context.folder / LOG_FILE).open("a", encoding="utf-8") as log:
         log.writelines(map(_log_line, reference.cases, found))
-    failure = f"It gives wrong results on {context.gpu.name}, {causes[0]}" if causes else None
+    failure = (
+        f"It gives wrong results on {check.gpu}, for the {wrong[0][0]} case: {wrong[0][1]}" if wrong else None
+    )
     errors = worst_errors(each.errors for each in found)
     context.free()
     kernels = (
-        context.upload(context.folder / _KERNELS_FILE, task.name)
-        if ran["kernel_cache"] and not failure
-        else None
+        context.upload(context.folder / _KERNELS_FILE, name) if ran["kernel_cache"] and not failure else None
     )
     findings = {
         "level": "compared"
@@ -83,7 +85,12 @@ def run_check(task: CheckTask, context: TaskContext) -> CheckRecord:
         "kernel_cache": kernels,
         "note": " ".join([reference.note, *(f"TensorRT warns: {each}" for each in ran["warnings"])]).strip(),
     }
-    return CheckRecord(engine=entry.sha256, check=check.model_copy(update=findings), failure=failure)
+    return CheckRecord(
+        engine=entry.sha256,
+        check=check.model_copy(update=findings),
+        failure=failure,
+        on_samples="samples" in dict(wrong),
+    )
 
 
 def _run(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str, Any]:
@@ -112,19 +119,20 @@ def _with_signature(entry: Entry, ran: dict[str, Any]) -> Entry:
     )
 
 
-def _reference(entry: Entry, task: CheckTask, context: TaskContext) -> CheckReference:
-    """The one that the driver had made, else one made here."""
-    if task.reference:
-        return read_reference(context.fetch(task.reference, REFERENCE_FILE, private=True))
-    if task.source is None:
+def _reference(
+    entry: Entry, source: Source | None, stored: Blob | None, context: TaskContext
+) -> CheckReference:
+    if stored:
+        return read_reference(context.fetch(stored, REFERENCE_FILE, private=True))
+    if source is None:
         return CheckReference(_ones(entry), "synthetic", "Not compared: the graph was not at hand.")
-    graph, path = context.graph(task.source), context.folder / REFERENCE_FILE
+    graph, path = context.graph(source), context.folder / REFERENCE_FILE
     samples = fetch_samples(context, entry.verify or Verification())
     try:
         ranges = fetch_ranges(context, entry.ranges)
-        write_reference(graph, task.source, entry.profiles, path, ranges=ranges, **samples)
+        write_reference(graph, source, entry.profiles, path, ranges=ranges, **samples)
     except GraphTooLarge as reason:
-        return without_reference(graph, task.source, entry.profiles, str(reason), **samples)
+        return without_reference(graph, source, entry.profiles, str(reason), **samples)
     return read_reference(path)
 
 

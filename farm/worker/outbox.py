@@ -98,7 +98,7 @@ class Outbox:
         if pending is None:
             return None
         try:
-            record = store.backend.stat(task.place(pending.result.record))
+            record = store.backend.stat(next(iter(task.places(pending.result.record)), task.place))
         except BaseException:
             pending.release(keep=True)
             raise

@@ -14,10 +14,6 @@ from farm.worker.tasks import Task
 REFERENCE_FILE = "reference.npz"
 
 
-def reference_place(key: str) -> str:
-    return f"{layout.REFERENCES}{key}.json"
-
-
 @dataclass(frozen=True)
 class ReferenceTask(Task[ReferenceRecord]):
     """Run a graph on the CPU at its profiles' shapes. Every precision and GPU is checked against that.
@@ -25,13 +21,16 @@ class ReferenceTask(Task[ReferenceRecord]):
     Only an engine that the farm quantised has one of its own, made with its `ranges`.
     """
 
+    kind, activity = ReferenceRecord, "reference"
+
     source: Source
     profiles: tuple[Profile, ...]
     verify: Verification
     ranges: Blob | None = None
 
-    def place(self, record: ReferenceRecord) -> str:
-        return reference_place(self.key)
+    @property
+    def place(self) -> str:
+        return f"{layout.REFERENCES}{self.key}.json"
 
     def run(self, context: TaskContext) -> ReferenceRecord:
         from farm.graph.accuracy.reference import write_reference

@@ -1,11 +1,13 @@
 """What the driver sends to a worker and what comes back: small values, never a graph or an engine."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
 
+from farm.graph.info import Source
 from farm.planner.requirements import Requirements
 from farm.records import Blob, TaskRecord
+from farm.util.progress import Activity
 from farm.worker.task_context import TaskContext
 
 R = TypeVar("R", bound=TaskRecord)
@@ -25,16 +27,31 @@ class Task(ABC, Generic[R]):
     """A piece of work that gives a record, which the task cache keeps.
 
     `key` hashes all that decides the record, so tasks with one key are one task. `name` is for people.
+    `kind` is the class of its record. `token` is the user's login to the hub, if its graph needs that.
     """
+
+    kind: ClassVar[type[Any]]
+    activity: ClassVar[Activity]
 
     key: str
     name: str
     requirements: Requirements
     estimate: Estimate
+    source: Source | None
+    token: str | None = field(default=None, kw_only=True, repr=False)
 
+    @property
     @abstractmethod
-    def place(self, record: R) -> str:
-        """Where in the store its record goes."""
+    def place(self) -> str:
+        """Where in the store its record is looked for."""
+
+    def places(self, record: R) -> tuple[str, ...]:
+        """Where a new record is written."""
+        return (self.place,)
+
+    def describe(self, result: "Completed[R]") -> str:
+        """A few words for the line that says that it has ended."""
+        return ""
 
     @abstractmethod
     def run(self, context: TaskContext) -> R:

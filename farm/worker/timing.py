@@ -13,26 +13,28 @@ from farm.store import layout
 from farm.util.progress import Event
 from farm.worker.reference import fetch_samples
 from farm.worker.task_context import TaskContext
-from farm.worker.tasks import Task
+from farm.worker.tasks import Completed, Task
 
 # Raise this whenever the same engines could be timed otherwise: it is in keys.
 TIMING_VERSION = 1
-
-
-def timing_place(key: str) -> str:
-    return f"{layout.TIMINGS}{key}.json"
 
 
 @dataclass(frozen=True)
 class TimingTask(Task[TimingRecord]):
     """Time engines of one graph at the same shapes, each under the profile that `farm.load` would take."""
 
-    entries: tuple[Entry, ...]
+    kind, activity = TimingRecord, "time"
+
     source: Source
+    entries: tuple[Entry, ...]
     shapes: tuple[Shapes, ...]
 
-    def place(self, record: TimingRecord) -> str:
-        return timing_place(self.key)
+    @property
+    def place(self) -> str:
+        return f"{layout.TIMINGS}{self.key}.json"
+
+    def describe(self, result: Completed[TimingRecord]) -> str:
+        return f"{sum(not each.error for each in result.record.engines.values())} candidates"
 
     def run(self, context: TaskContext) -> TimingRecord:
         from farm.worker.engine_requests import call_builder, write_inputs

@@ -9,7 +9,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -104,6 +104,7 @@ class Worker:
         send(Ready(self._gpu))
 
     def start(self, task: AnyTask, toolchain: Toolchain | None) -> None:
+        self._settings = replace(self._settings, token=task.token or self._settings.token)
         threading.Thread(target=self._work, args=(task, toolchain), daemon=True).start()
 
     def _work(self, task: AnyTask, toolchain: Toolchain | None) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import farm
-from farm.driver.driver import look_up, plan, publish
+from farm.driver.publish import publish
 from farm.store import layout
 from farm.store.store import open_store
 from tests.support import graphs
@@ -207,10 +207,12 @@ def test_a_later_failure_counts_in_every_slot_and_channel_until_a_pass_clears_it
 
 
 def test_a_running_submit_does_not_bring_back_what_was_withdrawn_meanwhile(machine, monkeypatch):
+    async def unchecked(run, outcome):
+        return outcome
+
     unchecked_release(overflowing(Path("m.onnx")), analyze=False)
-    monkeypatch.setattr(
-        "farm.driver.driver.SUBMIT_STAGES", (plan, look_up, lambda run: farm.verify(), publish)
-    )
+    monkeypatch.setattr("farm.driver.engine.check", unchecked)
+    monkeypatch.setattr("farm.api.submit.publish", lambda *made: farm.verify() and publish(*made))
     assert statuses(farm.build()) == ["failed"]
     assert entries() == []
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.compat.failures import as_built, narrowed
+from farm.checks.keys import check_basis, check_key
+from farm.checks.narrowing import as_built, narrowed
 from farm.records import Check, CheckRecord, Entry
 from farm.store import layout
 from farm.store.store import open_store
-from farm.worker.check import check_basis, check_key
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.driver.ranking import noise_of, ranked
-from farm.driver.slower_precisions import slower_precisions
+from farm.checks.keys import check_basis, check_key
+from farm.driver.cautions import slower_precisions
+from farm.driver.tune import noise_of, ranked
 from farm.records import Check, CheckRecord, EngineTiming, Latency
 from farm.store import layout
 from farm.store.store import open_store
-from farm.worker.check import check_basis, check_key
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs

@@ -5,10 +5,10 @@ import onnx
 import pytest
 from onnx.helper import make_node
 
+from farm.driver.engine import analysis_task
 from farm.driver.options import SubmitOptions
 from farm.driver.resolve import resolve_submit
 from farm.graph.passes.pipeline import rewritten
-from farm.planner.analysis import analysis_key
 from farm.planner.candidates import candidates, timed_shapes
 from farm.util.progress import silent
 from tests.support import graphs
@@ -38,7 +38,9 @@ def test_hot_shapes_change_the_engine_and_not_the_analysis_and_tune_changes_neit
     assert spans(hot) == [(1, 8, 32), (3, 3, 3)]
     assert hot.recipe.command().count("--trt-opt-shapes") == 2
     assert plain.recipe.digest == tuned.recipe.digest != hot.recipe.digest
-    assert {analysis_key(each) for each in (hot, *candidates(hot).values())} == {analysis_key(plain)}
+    assert {analysis_task(each).key for each in (hot, *candidates(hot).values())} == {
+        analysis_task(plain).key
+    }
 
 
 def test_every_candidate_keeps_the_range_and_the_hot_shapes_in_front():
@@ -87,4 +89,4 @@ def test_norms_become_fp16_only_in_a_candidate_that_an_analysis_measures():
         "plain": "FLOAT",
         "fp16 norms": "FLOAT16",
     }
-    assert analysis_key(found["plain"]) != analysis_key(found["fp16 norms"])
+    assert analysis_task(found["plain"]).key != analysis_task(found["fp16 norms"]).key

@@ -15,7 +15,7 @@ from farm.compat import gpus
 from farm.compat.device import Device
 from farm.config.models import ModelConfig, ShapeOptions, TargetConfig
 from farm.deploy.choose import EngineQuery, choose
-from farm.driver.results import BuildState
+from farm.driver.entries import entries_for
 from farm.errors import BadInput
 from farm.graph.info import GraphInfo, GraphTensor, Source, SourceFile
 from farm.planner.plan import ResolvedModel, plan_builds
@@ -230,10 +230,9 @@ def test_whatever_is_planned_for_a_target_its_device_can_pull(targets, precision
         ]
         gpu = random.choice(able) if requirements.ccs else None
         place = built_for(build.recipe, Toolchain(requirements.runtime, requirements.version, 13), gpu)
-        work = BuildState(build, "built")
-        work.fill(EngineArtifact(sha256="1" * 64, size=1, built_for=place), build.recipe, "built")
+        entries = entries_for(build, EngineArtifact(sha256="1" * 64, size=1, built_for=place), build.recipe)
         for want in build.targets:
             runtimes = {want.runtime: want.version}
             device = Device(gpu=want.gpu, cc=want.cc, os=want.config.os, arch=want.arch, runtimes=runtimes)
-            choice = choose(work.entries, "m", EngineQuery(device, allow_host_code=True))
+            choice = choose(entries, "m", EngineQuery(device, allow_host_code=True))
             assert choice.ranked, choice.rejected

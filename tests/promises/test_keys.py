@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import farm
+from farm.checks.keys import check_basis, check_key
 from farm.graph.info import Rewrites
 from farm.graph.passes.pipeline import rewritten
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.records import Entry, Range, SideFile
 from farm.util.hashing import hash_file
-from farm.worker.check import check_basis, check_key
 from tests.support import graphs
 from tests.support.jobs import write_jobs
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.compat.failures import only_for
+from farm.checks.narrowing import only_for
 from farm.records import Analysis, Check, Deviation
 from tests.support.cli import farm_cli
 from tests.support.releases import make_entry, publish

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import farm
-from farm.compat.failures import narrowed
+from farm.checks.narrowing import narrowed
 from farm.errors import BadInput, IntegrityError
 from farm.records import Check, CheckRecord, Latency
 from farm.store import layout

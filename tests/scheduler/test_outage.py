@@ -21,7 +21,8 @@ from farm.worker.options import RunOptions
 from farm.worker.outbox import Outbox
 from farm.worker.settings import RunSettings
 from farm.worker.tasks import Completed, Estimate
-from tests.driver.test_runner import TASK, WordRecord, WordTask
+from tests.driver.test_run import TASK, WordRecord, WordTask
+from tests.scheduler.test_scheduler import finish
 from tests.support import graphs
 from tests.support.cli import FARM
 from tests.support.cluster import eventually
@@ -90,7 +91,7 @@ def test_a_pending_result_that_is_out_of_date_is_not_taken(store, since):
     for path in (*pending.folder.iterdir(), pending.folder):
         os.utime(path, (made, made))
     if since == "a record":
-        store.backend.write(TASK.place(None), b"{}")
+        store.backend.write(TASK.place, b"{}")
     taken = Outbox(RunSettings(store.url, RunOptions(rebuild=since == "rebuild"))).take(TASK, store)
     assert bool(taken) == (since == "nothing")
     assert pending.folder.exists() == (since in ("nothing", "rebuild"))
@@ -120,12 +121,12 @@ class HangingTask(WordTask):
 
 
 def test_the_time_limit_holds_outside_the_builder_too(store):
-    over, results = threading.Event(), []
+    over = threading.Event()
     settings = RunSettings(store.url, RunOptions(compilation_mode="container", timeout=2))
     with closing(LocalPool(settings)) as pool:
         scheduler = Scheduler(pool, wait=0, most=1, progress=silent)
-        scheduler.add(HangingTask("a", "a", Requirements(None), Estimate(9), over), results.append)
-        scheduler.add(WordTask("b", "b", Requirements(None), Estimate(1)), results.append)
-        scheduler.run()
+        hanging = scheduler.add(HangingTask("a", "a", Requirements(None), Estimate(9), None, over))
+        other = scheduler.add(WordTask("b", "b", Requirements(None), Estimate(1), None))
+        results = [finish(scheduler, hanging), finish(scheduler, other)]
         over.set()
     assert "time limit of 2 s" in results[0].error and isinstance(results[1], Completed)

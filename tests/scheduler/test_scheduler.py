@@ -1,8 +1,5 @@
 """The scheduler's waiting rules, on a simulated pool and clock."""
 
-import threading
-import time
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -51,12 +48,16 @@ def pool(monkeypatch):
 
 
 def run(pool, gpus, most=None):
-    results = []
     scheduler = Scheduler(pool, wait=900, most=most, progress=silent)
-    for gpu in gpus:
-        scheduler.add(made_up_task(gpu, NEEDS[gpu], Estimate(1)), results.append)
-    scheduler.run()
-    return results
+    promises = [scheduler.add(made_up_task(gpu, NEEDS[gpu], Estimate(1))) for gpu in gpus]
+    return [finish(scheduler, promise) for promise in promises]
+
+
+def finish(scheduler, promise):
+    while not promise.done():
+        assert scheduler.is_busy
+        scheduler.turn()
+    return promise.result()
 
 
 def test_a_build_lost_after_longer_than_the_wait_is_still_tried_again(pool):
@@ -70,45 +71,10 @@ def test_time_held_back_by_concurrency_does_not_count_against_the_autoscaler(poo
 
 def test_work_starts_on_each_node_as_it_comes_while_another_never_does(pool, monkeypatch):
     monkeypatch.setattr(pool, "nodes", lambda: [NODES["L4"]] if pool.now > 10 else [])
-    scheduler, heard = Scheduler(pool, wait=9000, most=None, progress=silent), []
-
-    def ended(needs):
-        heard.append((needs, pool.now // 1000))
-        if NEEDS["L4"] in needs:
-            scheduler.add(made_up_task("L4", NEEDS["L4"], Estimate(1)), heard.append)
-
-    scheduler.node_waits.add(NEEDS.values(), ended)
-    scheduler.run()
-    assert heard == [({NEEDS["L4"]}, 0), Completed(None), ({NEEDS["T4"]}, 9)]
-
-
-def test_workers_get_their_next_task_while_a_result_is_being_written(pool):
-    all_built, heard, written = threading.Event(), [], []
-
-    def finished(key, result):
-        heard.append(key)
-        if len(heard) == 3:
-            all_built.set()
-        scheduler.background.add(lambda: (key, all_built.wait(60)), written.append)
-
-    pool._seconds.update(a=1, b=1, c=1)
-    scheduler = Scheduler(pool, wait=0, most=1, progress=silent)
-    for name in "abc":
-        scheduler.add(made_up_task(name, NEEDS["L4"], Estimate(1)), partial(finished, name))
-    scheduler.run()
-    assert written == [("a", True), ("b", True), ("c", True)]
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
-def test_a_run_that_is_ended_still_makes_the_writes_that_wait(pool, error):
-    scheduler, written = Scheduler(pool, wait=0, most=None, progress=silent), []
-
-    def fail():
-        raise error
-
-    scheduler.background.add(fail, None)
-    for number in range(3):
-        scheduler.background.add(lambda number=number: time.sleep(0.05) or written.append(number), None)
-    with pytest.raises(error):
-        scheduler.run()
-    assert written == [0, 1, 2]
+    scheduler = Scheduler(pool, wait=9000, most=None, progress=silent)
+    waits = {gpu: scheduler.node_waits.add(needs) for gpu, needs in NEEDS.items()}
+    finish(scheduler, waits["L4"])
+    assert finish(scheduler, scheduler.add(made_up_task("L4", NEEDS["L4"], Estimate(1)))) == Completed(None)
+    assert pool.now // 1000 == 5 and not waits["T4"].done()
+    finish(scheduler, waits["T4"])
+    assert pool.now // 1000 == 9

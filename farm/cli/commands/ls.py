@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from farm.api.channel import LsResult, ls
+from farm.checks.narrowing import what_is_left
 from farm.cli.common import Channel, Outcome, Store, Trust, print_table, say
 from farm.cli.display import showing_progress
-from farm.compat.failures import what_is_left
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_checks
 from farm.records import Entry

@@ -7,6 +7,7 @@ import typer
 from farm.api.verify import verify
 from farm.cli import common
 from farm.cli.building import interruptible
+from farm.cli.builds_table import show_faulty
 from farm.cli.common import Outcome, print_table, say
 from farm.cli.display import showing_progress
 from farm.deploy.check_summary import describe_levels
@@ -68,6 +69,7 @@ def command(
         for engine in (engine for engine in result.engines if engine.error):
             fate = " was withdrawn" if engine.withdrawn else ""
             say(f"\n{engine.model} {engine.precision} for {engine.target}{fate}:\n  {engine.error}")
+        show_faulty(result.faulty)
         say(f'\nChannel "{channel}" is at step {result.sequence}, manifest {result.manifest}.')
 
     return Outcome(result.to_json(), show, int(not result.ok))

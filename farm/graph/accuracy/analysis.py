@@ -158,7 +158,8 @@ def _own_overflow(precision: str, found: dict[SourceRun, Comparison]) -> str:
         if run.name == "samples":
             raise UnsoundGraph(
                 f"the graph goes wrong in its own {precision}: for the samples, {each.overflow}\n"
-                "Export it in fp32, and ask for that precision in the job file."
+                "Export it in fp32, and ask for that precision in the job file.",
+                on_samples=True,
             )
     names = ", ".join(run.name for run in found)
     return (
@@ -173,5 +174,6 @@ def _refuse_overflow(precision: str, found: dict[SourceRun, Comparison]) -> None
             raise UnsoundGraph(
                 f"the graph goes wrong once it is rewritten to {precision}: for the {run.name} inputs, "
                 f"{each.overflow}\nTake that tensor out of io_precision, name the nodes at fault in "
-                "keep_fp32, or build fp32."
+                "keep_fp32, or build fp32.",
+                on_samples=run.name == "samples",
             )

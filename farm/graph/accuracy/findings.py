@@ -27,7 +27,14 @@ class GraphAnalysis:
 
 
 class UnsoundGraph(FarmError):
-    """A verdict against a graph: no engine built from it as asked could be right."""
+    """A verdict against a graph: no engine built from it as asked could be right.
+
+    With `on_samples` it overflows on the user's samples, which no tolerance allows.
+    """
+
+    def __init__(self, message: str, *, on_samples: bool = False) -> None:
+        super().__init__(message)
+        self.on_samples = on_samples
 
 
 class UnsoundWeights(UnsoundGraph):

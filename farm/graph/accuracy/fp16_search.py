@@ -27,7 +27,8 @@ def keep_in_fp32(
         if wrong is None:
             return kept, found
         if not (more := _widen(trials, [node for node in nodes if node.id not in kept], kept, wrong)):
-            raise UnsoundGraph(_beyond_help(nodes, wrong, found[wrong]))
+            on_samples = wrong.name == "samples" and bool(found[wrong].overflow)
+            raise UnsoundGraph(_beyond_help(nodes, wrong, found[wrong]), on_samples=on_samples)
         kept |= more
 
 

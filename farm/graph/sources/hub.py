@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -43,7 +44,7 @@ class HubFolder:
         self.revision = commit or unquote(match["revision"] or "main")
         self.graph = self._path.rpartition("/")[2]
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        self._token = (token or "").strip() or None
+        self._token: str | bool | None = (token or "").strip() or None
         self._cache_only = False
 
     @property
@@ -64,6 +65,21 @@ class HubFolder:
                 "hub's.\nCheck HF_ENDPOINT and the proxy settings."
             )
         self.revision = commit
+
+    def needed_login(self) -> str | None:
+        """The user's saved token, if the hub refuses the graph to those who have none."""
+        from huggingface_hub import get_token
+
+        if login := get_token():
+            anonymous = copy(self)
+            anonymous._token = False
+            try:
+                anonymous._metadata(self.graph)
+            except BadInput:
+                return login
+            except Transient:
+                pass
+        return None
 
     def _in_repo(self, name: str) -> str:
         return self._path.removesuffix(self.graph) + name
@@ -138,7 +154,7 @@ class HubFolder:
         require("build", "huggingface_hub")
         from huggingface_hub import errors, get_token
 
-        if not re.fullmatch(r"[!-~]*", self._token or get_token() or ""):
+        if not re.fullmatch(r"[!-~]*", str(self._token or get_token() or "")):
             raise BadInput(
                 f"{self.url(name)}: the hub token has spaces or other characters that no token has.\n"
                 "Copy it again into --api-key or HF_TOKEN."

@@ -56,11 +56,10 @@ def materialise(
         raise _changed(changed)
 
     def fetch(file: SourceFile, path: Path) -> None:
-        private = not store.missing([_blob(file)], private=True)
-        if not private and store.missing([_blob(file)]):  # before 0.3, graphs lay among the other blobs
+        if store.missing([_blob(file)], private=True):
             raise _changed(changed)
         with transfer("download", str(_local_path(source, file)), file.size, progress) as moved:
-            store.get_file(file.sha256, path, moved, private=private)
+            store.get_file(file.sha256, path, moved, private=True)
 
     return assemble(source, fetch)
 
@@ -82,6 +81,16 @@ def share(source: Source, store: Store, progress: Progress = silent) -> None:
         if not holds(path, file):
             store.discard(file.sha256, private=True)
             raise _changed(path)
+
+
+def token_for(source: Source, given: str | None) -> str | None:
+    """The token that another machine needs for a graph: the one `given`, or else the user's saved login.
+
+    The login is not sent for a graph that the hub gives to anyone.
+    """
+    if not source.address.startswith("hf://"):
+        return None
+    return given or HubFolder(source.address, None, source.revision).needed_login()
 
 
 def _source(address: str, revision: str | None, files: Sequence[SourceFile], summary: GraphSummary) -> Source:

@@ -74,7 +74,7 @@ def _summary(info: ObjectInfo, record: Record) -> _Cached:
         case ReferenceRecord():
             subject = _about(record.source, record.samples)
         case AnalysisRecord() | TimingRecord():
-            subject = next((blob_key(ranges.sha256) for ranges in record.needs()), _about(record.source))
+            subject = next((blob_key(ranges.sha256) for ranges in record.needs(False)), _about(record.source))
     return _Cached(info, subject, tuple(names), isinstance(record, CheckRecord) and bool(record.failure))
 
 

@@ -1,17 +1,16 @@
 """A new kind of task, which needs no TensorRT and no GPU, through the real scheduler, workers and cache."""
 
-from contextlib import closing
+import asyncio
 from dataclasses import dataclass, replace
 
 import pytest
 
 import farm
-from farm.driver.runner import TaskRunner
+from farm.driver.pools import Pools
+from farm.driver.run import running
 from farm.errors import FarmError
 from farm.planner.requirements import Requirements
 from farm.records import TaskRecord
-from farm.scheduler.pool import LocalPool
-from farm.scheduler.scheduler import Scheduler
 from farm.store.signing import Keys, load_keys
 from farm.store.task_cache import TaskCache
 from farm.util.progress import silent
@@ -19,7 +18,7 @@ from farm.worker.options import RunOptions
 from farm.worker.settings import RunSettings
 from farm.worker.tasks import Estimate, Failed, Task
 from tests.support import graphs
-from tests.support.jobs import model, write_jobs
+from tests.support.jobs import model, statuses, write_jobs
 
 
 class WordRecord(TaskRecord):
@@ -32,7 +31,10 @@ class WordRecord(TaskRecord):
 
 @dataclass(frozen=True)
 class WordTask(Task):
-    def place(self, record):
+    kind, activity = WordRecord, "build"
+
+    @property
+    def place(self):
         return f"words/{self.key}.json"
 
     def run(self, context):
@@ -41,17 +43,18 @@ class WordTask(Task):
         return WordRecord(key=self.key, word=self.name)
 
 
-TASK = WordTask("a", "first", Requirements(None), Estimate())
+TASK = WordTask("a", "first", Requirements(None), Estimate(), None)
 
 
-def run(cache, *tasks, **options):
+def run(cache, *tasks, keys=None, **options):
     # In this mode a node offers none of its own toolchains.
-    settings, results = RunSettings(cache.store.url, RunOptions(compilation_mode="container")), []
-    with closing(LocalPool(settings)) as pool:
-        runner = TaskRunner(lambda: Scheduler(pool, wait=0, most=1, progress=silent), cache)
-        for task in tasks:
-            runner.add(task, results.append, **options)
-        runner.run()
+    settings = RunSettings(cache.store.url, RunOptions(compilation_mode="container"))
+    with running(Pools(settings, None, silent, on_device=True), cache.store, keys or Keys(), silent) as run:
+
+        async def result(task):
+            return await run.result(task, **options)
+
+        results = run.complete(run.gather(map(result, tasks)))
     return [result if isinstance(result, Failed) else result.record.word for result in results]
 
 
@@ -61,7 +64,7 @@ def test_a_key_is_run_once_and_keeps_its_first_record(store):
     assert run(cache, second) == ["first"]
     assert run(cache, second, again=True) == ["second"]
     assert run(cache, replace(TASK, key="b", name="")) == [Failed("It has no word.")]
-    assert list(cache.find(WordRecord, ["words/a.json", "words/b.json"])) == ["words/a.json"]
+    assert list(cache.read(WordRecord, ["words/a.json", "words/b.json"])) == ["words/a.json"]
 
 
 @pytest.mark.parametrize("fault", ["unsigned", "moved", "damaged"])
@@ -71,16 +74,16 @@ def test_a_record_that_cannot_be_relied_on_is_as_good_as_none(store, fault):
     moved = keys.sign(WordRecord(key="b", word="planted"))
     planted = {"unsigned": record.encode(), "moved": moved.encode(), "damaged": b"{"}
     store.backend.write("words/a.json", planted[fault])
-    assert cache.find(WordRecord, ["words/a.json"]) == {}
-    assert run(cache, TASK) == ["first"]
-    assert cache.find(WordRecord, ["words/a.json"])["words/a.json"].signatures
+    assert cache.read(WordRecord, ["words/a.json"]) == {}
+    assert run(cache, TASK, keys=keys) == ["first"]
+    assert cache.read(WordRecord, ["words/a.json"])["words/a.json"].signatures
 
 
 def test_a_submit_plans_once_for_each_thing_that_it_learns(monkeypatch):
     from farm.planner.plan import plan_builds
 
     plans = []
-    for module in ("resolve", "stages.plan"):
+    for module in ("resolve", "versions"):
         monkeypatch.setattr(
             f"farm.driver.{module}.plan_builds", lambda *a: plans.append(a) or plan_builds(*a)
         )
@@ -91,3 +94,12 @@ def test_a_submit_plans_once_for_each_thing_that_it_learns(monkeypatch):
         plans.clear()
         farm.plan()
         assert len(plans) == count
+
+
+def test_a_build_works_where_an_event_loop_is_running_as_in_a_notebook():
+    write_jobs({"m": model(graphs.relu("m.onnx"), analyze=False)})
+
+    async def cell():
+        return farm.build()
+
+    assert statuses(asyncio.run(cell())) == ["built"]

@@ -1,4 +1,4 @@
-"""What a failed check takes from an entry, in fields that every released device reads."""
+"""What checks add to an entry and take from it, in fields that every released device reads."""
 
 from collections.abc import Iterable
 
@@ -55,3 +55,12 @@ def what_is_left(entry: Entry) -> str:
     built = entry.built_for
     ended = entry.narrowed_from and entry.narrowed_from.forward_compatible != built.forward_compatible
     return f"CC {', '.join(built.cc)}{f' with TensorRT {built.version}' if ended else ''}"
+
+
+def with_checks(entry: Entry, checks: Iterable[Check]) -> Entry:
+    """Of two checks on one CC and version, the later stays."""
+    by_place = {(check.cc, check.version): check for check in checks}
+    ordered = tuple(by_place[place] for place in sorted(by_place))
+    meant = dict.fromkeys((*entry.built_for.cc, *entry.unchecked))
+    unchecked = tuple(cc for cc in meant if all(check.cc != cc for check in ordered))
+    return entry.model_copy(update={"checks": ordered, "unchecked": unchecked})

@@ -1,21 +1,31 @@
-"""The warning that a job file prefers a precision which measured slower than a later one."""
+"""The warnings that every submit repeats, as a cached engine is no better than it was."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from farm.deploy.choose import check_times
-from farm.driver.run import SubmitRun
+from farm.driver.results import FINISHED, BuildOutcome
 from farm.records import Entry
-from farm.util.progress import Event
 
 # Checks run at different times, so their latencies compare less closely than a tuning's.
 _MARGIN = 1.1
 
 
-def warn_of_slower_precisions(run: SubmitRun) -> None:
-    released = (entry for state in run.states for entry in state.released if entry.model not in run.held)
-    for warning in dict.fromkeys(slower_precisions(released)):
-        run.progress(Event("warning", warning))
+def cautions(outcomes: Sequence[BuildOutcome], held: Collection[str]) -> list[str]:
+    released = (entry for outcome in outcomes for entry in outcome.released if entry.model not in held)
+    return list(dict.fromkeys([*_of_analyses(outcomes), *slower_precisions(released)]))
+
+
+def _of_analyses(outcomes: Iterable[BuildOutcome]) -> Iterator[str]:
+    for outcome in outcomes:
+        model, recipe, analysis = outcome.build.model, outcome.build.recipe, outcome.analysis
+        if analysis is None or recipe is None or not (outcome.status in FINISHED or outcome.released):
+            continue
+        subject = f'Model "{model.name}" in {model.precision}'
+        if not analysis.ran and (model.precision != "fp32" or recipe.rewrites.io_types):
+            yield f"{subject} is unmeasured, and may overflow. {analysis.note}"
+        elif analysis.warns:
+            yield f"{subject}: {analysis.note}"
 
 
 def slower_precisions(entries: Iterable[Entry]) -> Iterator[str]:

@@ -1,0 +1,82 @@
+"""The faults that a run has found, and which published engines they bear on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from farm.checks.keys import CURRENT, distance, is_by_earlier_rule
+from farm.checks.narrowing import claims, narrowed
+from farm.checks.verdicts import Verdicts
+from farm.planner.plan import Build
+from farm.records import AnalysisRecord, CheckRecord, Entry, Manifest
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """An analysis that refused the graph of a build. `engine` is the build's own, if it was cached."""
+
+    record: AnalysisRecord
+    build: Build
+    engine: str | None
+
+    def bears_on(self, entry: Entry) -> bool:
+        """The fault is in the build's own engine, and in the model's others from the same graph, rewrites
+        and shapes. A fault of the weights is in all from that graph."""
+        model, recipe = self.build.model, self.build.recipe
+        assert recipe is not None
+        if entry.sha256 == self.engine:
+            return True
+        if entry.model != model.name or entry.source is None or entry.source.sha256 != model.source.sha256:
+            return False
+        alike = all(entry.request.get(part) == recipe.parts[part][:12] for part in ("rewrites", "shapes"))
+        return self.record.in_weights or (alike and not model.calibration)
+
+    def is_proof(self, entry: Entry) -> bool:
+        """What a GPU found on the same samples counts for more than what a CPU makes of them."""
+        ours, theirs = (verify and verify.samples[0] for verify in (self.build.model.verify, entry.verify))
+        compared = any(check.level == "compared" for check in entry.checks)
+        return self.record.on_samples and ours == theirs and not compared
+
+
+class Faults:
+    """The failures that stand for the entries that a run has `judged`, and the graphs that it refused."""
+
+    def __init__(self, verdicts: Verdicts, judged: Iterable[Entry], refusals: Iterable[Refusal] = ()) -> None:
+        self._verdicts, self._refusals = verdicts, list(refusals)
+        self._failed = {(r.engine, r.check.key) for entry in judged for r in verdicts.failures(entry)}
+
+    def __bool__(self) -> bool:
+        return bool(self._failed or self._refusals)
+
+    def bear_on(self, entry: Entry) -> bool:
+        failures = self._found(self._verdicts.of(entry))
+        return any(claims(entry, each.check) for each in failures) or bool(self._refusing(entry))
+
+    def taken_from(self, manifest: Manifest, *, only_proved: bool = False) -> Manifest:
+        """The manifest without the faulty engines, or without the devices on which they fail.
+
+        A fault is proved if an engine is wrong on its entry's own samples and tolerances. Made-up inputs
+        may lie where no real ones do, and an engine that passed by an earlier rule has only met a new one.
+        """
+
+        def left(entry: Entry) -> Entry | None:
+            if any(not only_proved or each.is_proof(entry) for each in self._refusing(entry)):
+                return None
+            failures = self._found(self._verdicts.failures(entry))
+            return narrowed(entry, (r.check for r in failures if not only_proved or _is_proof(r, entry)))
+
+        return manifest.with_engines(filter(None, map(left, manifest.engines))) if self else manifest
+
+    def _found(self, records: Iterable[CheckRecord]) -> list[CheckRecord]:
+        return [record for record in records if (record.engine, record.check.key) in self._failed]
+
+    def _refusing(self, entry: Entry) -> list[Refusal]:
+        return [refusal for refusal in self._refusals if refusal.bears_on(entry)]
+
+
+def _is_proof(failure: CheckRecord, entry: Entry) -> bool:
+    passed = (check for check in entry.checks if check.level == "compared" and check.cc == failure.check.cc)
+    return (
+        failure.on_samples
+        and distance(failure.check, entry) == CURRENT
+        and not any(is_by_earlier_rule(check, entry) for check in passed)
+    )

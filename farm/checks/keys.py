@@ -1,0 +1,54 @@
+"""The key of a check, and what it tells of how the check was made."""
+
+from collections.abc import Iterator
+
+from farm.compat.gpus import gpu_model
+from farm.graph.accuracy.shapes import COMPARE_VERSION
+from farm.records import Check, Entry, Verification
+from farm.util.hashing import hash_value
+
+# How far a check is from what an entry asks for today. Earlier rules lie between the last two.
+CURRENT, WITHOUT_GRAPH, OTHER_SETTINGS = 0, 1, 1000
+
+
+def check_basis(entry: Entry, with_graph: bool = True) -> str:
+    """A hash of all that a check's result depends on, but for the engine, the GPU and the runtime."""
+    forward = ["forward"] if _is_forward(entry) else []
+    return hash_value([*_settings(entry, with_graph), COMPARE_VERSION, *forward])
+
+
+def check_key(basis: str, gpu: str, version: str) -> str:
+    return hash_value([basis, gpu_model(gpu), version])
+
+
+def distance(check: Check, entry: Entry) -> int:
+    """`CURRENT` for a check with the entry's graph, samples and tolerances, by today's rule."""
+    keys = (check_key(basis, check.gpu, check.version) for basis in _bases(entry))
+    return next((index for index, key in enumerate(keys) if key == check.key), OTHER_SETTINGS)
+
+
+def is_by_earlier_rule(check: Check, entry: Entry) -> bool:
+    return WITHOUT_GRAPH < distance(check, entry) < OTHER_SETTINGS
+
+
+def has_unproved_flag(entry: Entry) -> bool:
+    """Only a check that knew of the flag tells whether an import embeds the runtime that it claims to."""
+    return entry.imported and _is_forward(entry)
+
+
+def _bases(entry: Entry) -> Iterator[str]:
+    yield check_basis(entry)
+    yield check_basis(entry, with_graph=False)
+    # Stored keys from before 0.3 leave out the forward flag.
+    for rule in () if has_unproved_flag(entry) else range(COMPARE_VERSION, 0, -1):
+        yield hash_value([*_settings(entry, True), rule])
+
+
+def _settings(entry: Entry, with_graph: bool) -> list[object]:
+    verify = entry.verify or Verification()
+    graph = entry.source.sha256 if entry.source and with_graph else None
+    return [graph, entry.precision, verify.samples, verify.atol, verify.rtol]
+
+
+def _is_forward(entry: Entry) -> bool:
+    return (entry.narrowed_from or entry.built_for).forward_compatible
