@@ -3,6 +3,7 @@
 torch and CuPy are never imported: whoever holds one of their arrays has done that.
 """
 
+import math
 import sys
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -26,6 +27,16 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return str(dtype.name)
 
 
+def finite_extremes(array: Any) -> tuple[float, float]:
+    """The least and the greatest finite value in an array of any library; zeros if it has none."""
+    if not math.prod(array.shape):
+        return 0, 0
+    low, high = array.min().item(), array.max().item()
+    if math.isfinite(low) and math.isfinite(high):
+        return low, high
+    return finite_extremes(array[abs(array) < math.inf])
+
+
 class Library(Protocol):
     """A library of device arrays. Its work goes to its current stream on `gpu`."""
 
@@ -38,7 +49,7 @@ class Library(Protocol):
 
     def address(self, array: Any) -> int: ...
 
-    def extremes(self, array: Any) -> tuple[int, int]: ...
+    def extremes(self, array: Any) -> tuple[float, float]: ...
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any: ...
 
@@ -61,8 +72,8 @@ class Torch:
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
 
-    def extremes(self, array: Any) -> tuple[int, int]:
-        return int(array.min()), int(array.max())
+    def extremes(self, array: Any) -> tuple[float, float]:
+        return finite_extremes(array)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
         torch = sys.modules["torch"]
@@ -89,9 +100,9 @@ class CuPy:
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
-    def extremes(self, array: Any) -> tuple[int, int]:
+    def extremes(self, array: Any) -> tuple[float, float]:
         with array.device:
-            return int(array.min()), int(array.max())
+            return finite_extremes(array)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
         cupy = sys.modules["cupy"]

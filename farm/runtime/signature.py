@@ -1,16 +1,16 @@
 """What an engine takes and gives, and the check of a call against that. Needs no GPU."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from farm.compat.profiles import tightest_profile
 from farm.errors import BadInput
 from farm.records import Profile, Range, Tensor
-from farm.runtime.arrays import Library, dtype_name, library_of, numpy_dtype
+from farm.runtime.arrays import Library, dtype_name, finite_extremes, library_of, numpy_dtype
 from farm.util.text import suggest
 
 Shape = tuple[int, ...]
@@ -94,8 +94,7 @@ class EngineSignature:
         if dtype != tensor.dtype:
             if dtype != tensor.source_dtype:
                 raise self._refusal(tensor, f"is {dtype}, and must be {tensor.source_dtype}. Convert it.")
-            if numpy_dtype(tensor.dtype).kind in "iu" and math.prod(shape):
-                self._check_fit(tensor, *(library.extremes(array) if library else (array.min(), array.max())))
+            self._check_fit(tensor, library.extremes(array) if library else finite_extremes(array))
         if not tensor.shape_tensor:
             return Argument(array, shape, library is not None)
         if shape != tensor.shape:
@@ -118,19 +117,24 @@ class EngineSignature:
         wanted = numpy_dtype(tensor.source_dtype)
         if array.size and array.dtype.kind not in {"b": "b", "i": "iu", "u": "iu"}.get(wanted.kind, "iuf"):
             return array
-        if array.size and wanted.kind in "iu":
-            self._check_fit(tensor, array.min(), array.max())
+        self._check_fit(tensor, finite_extremes(array))
         return array.astype(wanted)
 
-    def _check_fit(self, tensor: Tensor, low: int, high: int) -> None:
-        limits = np.iinfo(numpy_dtype(tensor.dtype))
-        for value in (int(low), int(high)):
-            if not limits.min <= value <= limits.max:
-                truncated = tensor.dtype != tensor.source_dtype
+    def _check_fit(self, tensor: Tensor, extremes: tuple[float, float]) -> None:
+        """In the engine's type, a larger integer would wrap around and a larger float become infinite."""
+        dtype = numpy_dtype(tensor.dtype)
+        if dtype.kind == "b":
+            return
+        limits_of: Any = np.iinfo if dtype.kind in "iu" else ml_dtypes.finfo
+        low, high = np.array([limits_of(dtype).min, limits_of(dtype).max], dtype).tolist()
+        for value in extremes:
+            if not low <= value <= high:
+                option = "truncate_long_and_double" if tensor.source_dtype.endswith("64") else "io_precision"
+                advice = (
+                    f" Clip it, or build without {option}." if tensor.dtype != tensor.source_dtype else ""
+                )
                 raise self._refusal(
-                    tensor,
-                    f"holds {value}, which does not fit in {tensor.dtype} ({limits.min} to {limits.max})."
-                    + (" Build the model without truncate_long_and_double." if truncated else ""),
+                    tensor, f"holds {value}, which does not fit in {tensor.dtype} ({low} to {high}).{advice}"
                 )
 
     def _refusal(self, tensor: Tensor, cause: str) -> BadInput:

@@ -102,6 +102,27 @@ def test_a_value_beyond_int32_is_refused(value):
         signature("int32").check({"ids": [value]})
 
 
+@pytest.mark.parametrize(
+    ("dtype", "source", "value"),
+    [
+        ("float16", "float32", np.float32([[0, 1e5, 0, 0]])),
+        ("float16", "float32", np.float32([[-1e9, np.inf, -np.inf, np.nan]])),
+        ("bfloat16", "float32", np.float32([[3.4e38]])),
+        ("float32", "float64", np.float64([[1e39]])),
+        ("float16", "float16", [[1e5]]),
+        ("float16", "float16", 100_000),
+    ],
+)
+def test_a_finite_value_that_would_become_an_infinity_is_refused(dtype, source, value):
+    with pytest.raises(BadInput, match=f'"ids" holds .*, which does not fit in {dtype}'):
+        signature(dtype, source).check({"ids": value})
+
+
+@pytest.mark.parametrize("row", [[65504, -65504, -np.inf, np.nan], [np.inf] * 4])
+def test_a_narrowed_float_takes_all_that_its_type_holds(row):
+    assert profile_of(signature("float16", "float32"), np.float32([row])) == 0
+
+
 def test_a_truncated_input_takes_all_of_int32_in_either_type():
     for dtype in (np.int64, np.int32):
         edges = np.array([[2**31 - 1, -(2**31), 0, 0]], dtype)
