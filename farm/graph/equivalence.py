@@ -1,6 +1,6 @@
 """Confirming on the CPU that a repaired or opened graph computes what its source does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,8 @@ from farm.records import Profile
 
 _BLOCKS = 3
 _SMALL = 4
+# A file beside the rewritten graph. Rename it with a stricter rule, so that graphs are confirmed again.
+_MARK = "confirmed-2"
 _EXPORT_AGAIN = "Export the model with a dynamic batch axis, or leave axis 0 as the graph has it."
 
 
@@ -26,7 +28,7 @@ def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Pr
     """Raise if `open_batch` or the repairs change the outputs. Returns why repairs could not be confirmed."""
     exact = Rewrites(open_batch=rewrites.open_batch, repairs=rewrites.repairs)
     changed = rewritten(path, source.sha256, exact)
-    mark = changed.with_name("confirmed")
+    mark = changed.with_name(_MARK)
     if mark.exists():
         return None
     opened = " and ".join(f'"{name}"' for name in exact.open_batch)
@@ -36,9 +38,7 @@ def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Pr
         blocks, expected = _run_source(path, source, profile, batched)
     except CannotRun as reason:
         if opened:
-            raise FarmError(
-                f"No CPU run can show that it works with {what}: {reason}.\n{_EXPORT_AGAIN}"
-            ) from None
+            raise _unproven(what, str(reason)) from None
         return f"{what} could not be confirmed on the CPU: {reason}."
     joined = {name: np.concatenate([block[name] for block in blocks]) for name in batched}
     advice = f"\n{_EXPORT_AGAIN}" if opened else ""
@@ -46,13 +46,20 @@ def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Pr
         got = GraphTrial(changed, source).run(blocks[0] | joined)
     except CannotRun as reason:
         raise FarmError(f"The graph does not run with {what}: {reason}.{advice}") from None
+    per_row = _computed_from(path, batched) if opened else set()
     for name, values in got.items():
-        if not _agrees(values, [each[name] for each in expected]):
+        if not _agrees(values, [each[name] for each in expected], per_row=name in per_row):
             raise FarmError(
                 f'With {what}, output "{name}" differs from the source graph\'s on the CPU.{advice}'
             )
+    if opened and all(_is_constant([each[name] for each in expected]) for name in got):
+        raise _unproven(what, "made-up inputs all give the same outputs")
     mark.touch()
     return None
+
+
+def _unproven(what: str, reason: str) -> FarmError:
+    return FarmError(f"No CPU run can show that it works with {what}: {reason}.\n{_EXPORT_AGAIN}")
 
 
 def _batched(profile: Profile, opened: Sequence[str]) -> dict[str, str]:
@@ -84,19 +91,41 @@ def _run_source(
         return run({name: sizes.opt for name, sizes in profile.items()})
 
 
-def _agrees(got: Array, blocks: list[Array]) -> bool:
-    """Whether `got` is the blocks side by side along some axis, or the one value that they all have."""
+def _computed_from(path: Path, inputs: Iterable[str]) -> set[str]:
+    """The tensors that the values of these inputs may reach. A subgraph may read any of them."""
+    reached = set(inputs)
+    for node in read_structure(path).graph.node:
+        reads = not reached.isdisjoint(node.input) or any(each.HasField("g") for each in node.attribute)
+        if reads and node.op_type not in ("Shape", "Size"):
+            reached.update(filter(None, node.output))
+    return reached
+
+
+def _is_constant(blocks: list[Array]) -> bool:
+    return all(_close(block, blocks[0]) for block in blocks)
+
+
+def _agrees(got: Array, blocks: list[Array], *, per_row: bool) -> bool:
+    """Whether `got` is the blocks side by side along some axis or, unless `per_row`, their common value."""
     if any(block.shape != blocks[0].shape for block in blocks):
         return False
     joined = (np.concatenate(blocks, axis) for axis in range(blocks[0].ndim))
-    return any(_close(got, each) for each in joined) or all(_close(got, block) for block in blocks)
+    return any(_close(got, each) for each in joined) or (not per_row and _is_constant([got, *blocks]))
 
 
 def _close(got: Array, expected: Array) -> bool:
     if got.shape != expected.shape or got.dtype != expected.dtype:
         return False
-    # Another batch size may sum in another order.
-    share = 0 if "float" not in got.dtype.name else 1e-3 if got.dtype.itemsize > 2 else 2e-2
+    if "float" not in got.dtype.name:
+        return np.array_equal(got, expected)
+    # Another batch size may sum in another order. `floor` is for channels that are near 0 by chance.
+    share, floor = (1e-3, 1e-5) if got.dtype.itemsize > 2 else (2e-2, 2e-3)
     got, expected = got.astype(float), expected.astype(float)
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(got, expected, rtol=0, atol=share * largest, equal_nan=True)
+    sizes = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
+    # Each channel, along any axis, has its own scale: boxes must not set that of the scores beside them.
+    scale = largest = sizes.max(initial=0)
+    for axis in range(sizes.ndim):
+        others = tuple(other for other in range(sizes.ndim) if other != axis)
+        scale = np.minimum(scale, sizes.max(others, keepdims=True, initial=0))
+    tolerance = np.maximum(share * scale, floor * largest)
+    return bool(np.isclose(got, expected, rtol=0, atol=tolerance, equal_nan=True).all())
