@@ -15,12 +15,12 @@ from farm.config.shapes import asked_profiles, require_known_settings
 from farm.driver.options import PathLike, SubmitOptions, takes
 from farm.driver.selection import precisions_of, select_models
 from farm.errors import BadInput
-from farm.graph.info import GraphTensor, Source
+from farm.graph.info import GraphTensor, Source, names_batch
 from farm.graph.obstacles import obstacles_for
 from farm.graph.sources.resolve import materialise, resolve
 from farm.planner import job_template
 from farm.planner.dependent_dims import DependentDims
-from farm.planner.profiles import as_key, names_batch, resolve_profiles, under_options
+from farm.planner.profiles import as_key, resolve_profiles, under_options
 from farm.records import CLASSIC, RTX
 from farm.util.extras import require
 from farm.util.progress import Event, Progress, silent

@@ -6,6 +6,10 @@ Dimension = int | str | None
 NORMS = frozenset(("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"))
 
 
+def names_batch(dimension: Dimension) -> bool:
+    return "batch" in str(dimension).lower()
+
+
 @dataclass(frozen=True)
 class GraphTensor:
     """An input or output, with NumPy's name for its type.

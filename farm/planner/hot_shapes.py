@@ -7,9 +7,9 @@ from farm.compat.profiles import exact_profile, opt_shapes, tightest_profile
 from farm.config.formulas import Sizes
 from farm.config.models import ModelConfig, ProfileConfig
 from farm.errors import BadInput
-from farm.graph.info import GraphTensor
+from farm.graph.info import GraphTensor, names_batch
 from farm.planner.dependent_dims import DependentDims, dimension_names
-from farm.planner.profiles import ResolvedProfiles, is_named, names_batch
+from farm.planner.profiles import ResolvedProfiles, is_named
 from farm.records import Profile, Shapes
 from farm.util.text import suggest
 

@@ -11,7 +11,7 @@ from farm.config.formulas import Sizes
 from farm.config.models import ModelConfig, ProfileConfig, ShapeOptions
 from farm.config.shapes import asked_profiles
 from farm.errors import BadInput
-from farm.graph.info import Dimension, GraphTensor
+from farm.graph.info import Dimension, GraphTensor, names_batch
 from farm.planner.dependent_dims import DependentDims, dimension_names
 from farm.records import Profile, Range
 from farm.util.text import nearest
@@ -39,10 +39,6 @@ class ResolvedProfiles:
 
 def is_named(dimension: Dimension) -> bool:
     return isinstance(dimension, str) and not _PLACEHOLDER.fullmatch(dimension)
-
-
-def names_batch(name: str) -> bool:
-    return "batch" in name.lower()
 
 
 def under_options(sizes: Sizes, options: ShapeOptions, *, batch: bool) -> Sizes:

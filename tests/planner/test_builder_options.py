@@ -111,6 +111,10 @@ def test_windows_is_exempt_from_forward_compatibility_unless_it_builds_for_itsel
     ("given", "returned", "batched"),
     [
         (["n", 4], ["n", 4], True),
+        (["Batch_size", 4], ["Batch_size", 4], True),
+        (["sequence", 4], ["sequence", 4], False),
+        (["num_points", 4], ["num_points", 4], False),
+        (["s0", 4], ["s0", 4], False),
         (["n", 4], ["rows", 4], False),
         (["n", 4], [None, 4], False),
         (["?", 4], ["?", 4], False),

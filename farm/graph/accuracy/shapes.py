@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from farm.graph.consistent_shapes import consistent_shapes
-from farm.graph.info import GraphInfo
+from farm.graph.info import GraphInfo, names_batch
 from farm.records import Profile
 
 # Raise this whenever the same graph and inputs could get another analysis: it is in keys.
@@ -65,6 +65,6 @@ def _batch_axes(info: GraphInfo, profile: Profile) -> set[tuple[str, int]]:
     """The dimensions that are named so. In a graph without any, the leading ones that start at 1."""
     data = [tensor for tensor in info.inputs if tensor.shape and not tensor.shape_tensor]
     sizes = {(tensor.name, axis): size for tensor in data for axis, size in enumerate(tensor.shape or ())}
-    named = {place for place, size in sizes.items() if "batch" in str(size).lower()}
+    named = {place for place, size in sizes.items() if names_batch(size)}
     leading = {(name, axis) for name, axis in sizes if axis == 0 and profile[name].min[0] == 1}
     return (named or leading) & _ranges(profile).keys()

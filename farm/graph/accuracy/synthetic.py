@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from farm.graph.accuracy.input_ranges import Domain
 from farm.graph.accuracy.sample_files import Arrays, is_float, numpy_dtype
-from farm.graph.info import GraphInfo, GraphTensor
+from farm.graph.info import GraphInfo, GraphTensor, names_batch
 
 _Sizes = Mapping[str, Sequence[int]]
 _Shape = tuple[int, ...]
@@ -33,7 +33,7 @@ def is_signal(tensor: GraphTensor) -> bool:
 def _is_setting(tensor: GraphTensor) -> bool:
     if tensor.shape is None or len(tensor.shape) > 1:
         return False
-    return all(size == 1 or "batch" in str(size).lower() for size in tensor.shape)
+    return all(size == 1 or names_batch(size) for size in tensor.shape)
 
 
 class InputMaker:

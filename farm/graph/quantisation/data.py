@@ -5,7 +5,7 @@ from pathlib import Path
 
 from farm.errors import BadInput
 from farm.graph.accuracy.sample_files import Arrays, read_inputs
-from farm.graph.info import GraphInfo, GraphTensor
+from farm.graph.info import GraphInfo, GraphTensor, names_batch
 
 _ONE_IN, _MOST_HELD_OUT = 5, 32
 
@@ -56,7 +56,9 @@ def held_out(count: int) -> set[int]:
 def _batched(info: GraphInfo) -> dict[str, int]:
     """The inputs that lead with the batch, each with the rows that it takes at a time."""
     shapes = {tensor.name: tensor.shape for tensor in info.inputs if tensor.shape and not tensor.shape_tensor}
-    named = [(axis, size) for shape in shapes.values() for axis, size in enumerate(shape) if _is_batch(size)]
+    named = [
+        (axis, size) for shape in shapes.values() for axis, size in enumerate(shape) if names_batch(size)
+    ]
     if not shapes or any(axis for axis, _ in named) or any(tensor.shape_tensor for tensor in info.inputs):
         return {}
     lead = named[0][1] if named else max(shapes.values(), key=len)[0]
@@ -66,10 +68,6 @@ def _batched(info: GraphInfo) -> dict[str, int]:
         for name, shape in shapes.items()
         if shape[0] == lead or not (named or isinstance(lead, int) or isinstance(shape[0], int))
     }
-
-
-def _is_batch(size: object) -> bool:
-    return "batch" in str(size).lower()
 
 
 def _require_sizes(path: Path, tensor: GraphTensor, shape: tuple[int, ...], from_axis: int) -> None:
