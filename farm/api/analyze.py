@@ -2,14 +2,12 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from farm.config.registry import JobPaths
-from farm.config.shapes import Assignments
 from farm.driver.engine import analyse
-from farm.driver.options import Names, PathLike, SubmitOptions
+from farm.driver.options import BuildOptions, PathLike, SubmitOptions
 from farm.driver.pools import Pools
 from farm.driver.resolve import resolve_submit, upload_files
 from farm.driver.results import BuildOutcome
@@ -17,11 +15,11 @@ from farm.driver.run import running
 from farm.errors import BadInput, FarmError
 from farm.graph.sources.resolve import materialise
 from farm.records import Analysis, Value, ranges_of
-from farm.store.signing import KeyPath, load_keys
-from farm.store.store import Store, open_store
+from farm.store.store import Store
 from farm.util.extras import require
 from farm.util.files import replacing
-from farm.util.progress import Event, Progress, silent
+from farm.util.options import Option, takes, values_of
+from farm.util.progress import Event
 from farm.worker.settings import RunSettings
 
 
@@ -51,36 +49,25 @@ class AnalyzeResult(Value):
         return all(report.status != "failed" for report in self.analyses)
 
 
-def analyze(
-    models: Names | PathLike = "all",
-    *,
-    out: PathLike | None = None,
-    jobs: JobPaths = None,
-    targets: Names = None,
-    precision: Names = None,
-    store: PathLike | None = None,
-    api_key: str | None = None,
-    onnx_dir: PathLike | None = None,
-    batch_size: int | None = None,
-    static_batch: bool | None = None,
-    static_shape: bool | None = None,
-    settings: Assignments = None,
-    dims: Assignments = None,
-    variant: str | None = None,
-    rebuild: bool = False,
-    single_writer: bool = False,
-    sign_key: KeyPath | None = None,
-    trust: KeyPath | Iterable[KeyPath] | None = None,
-    progress: Progress = silent,
-) -> AnalyzeResult:
+@dataclass(frozen=True, kw_only=True)
+class AnalyzeOptions(BuildOptions):
+    out: Annotated[
+        PathLike | None,
+        Option("Write each graph, as TensorRT gets it, to DIR/<model>/<precision>/.", metavar="DIR"),
+    ] = None
+    rebuild: Annotated[bool, Option("Analyse even what is cached.")] = False
+
+
+@takes(AnalyzeOptions)
+def analyze(asked: AnalyzeOptions) -> AnalyzeResult:
     """Measure each selected graph in each precision, with no Ray, TensorRT or GPU.
 
     The results are cached in the store, where a submit finds them. With `out`, the graph that TensorRT
     is given is written to `out/<model>/<precision>/model.onnx`.
     """
-    options = SubmitOptions(**{name: value for name, value in locals().items() if name != "out"})
+    options = SubmitOptions(**values_of(asked, BuildOptions), rebuild=asked.rebuild)
     require("build", "onnx", "onnxruntime", "psutil")
-    direct, keys = open_store(store), load_keys(sign_key, trust)
+    direct, keys, progress, out = options.opened, options.keys, options.progress, asked.out
     resolved = resolve_submit(options, progress, publishes=False)
     # Where a model's targets differ, the converted graph is the one to measure.
     ranked = sorted(
@@ -88,7 +75,9 @@ def analyze(
     )
     chosen = set({(build.model.name, build.model.precision): build for build in ranked}.values())
     wanted = [BuildOutcome(b, "to-build" if b.recipe else "skipped") for b in resolved.builds if b in chosen]
-    pools = Pools(RunSettings(direct.url, resolved.options, token=api_key), None, progress, on_device=True)
+    pools = Pools(
+        RunSettings(direct.url, resolved.options, token=options.api_key), None, progress, on_device=True
+    )
     with running(pools, direct, keys, progress) as run:
         upload_files(resolved, run.store)
         outcomes = run.complete(run.gather(analyse(run, outcome) for outcome in wanted))

@@ -1,6 +1,8 @@
 """What a channel holds: list it, read the logs of its builds, drop models from it."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 from farm.deploy.check_summary import CheckSummary, summarize
 from farm.deploy.choose import select_models
@@ -21,10 +23,17 @@ from farm.store.channels import (
 from farm.store.history import release_note
 from farm.store.leases import writing
 from farm.store.logs import BuildLog, find_logs, log_text, named
+from farm.store.options import (
+    Channel,
+    ChannelToMove,
+    ManifestDigest,
+    Reading,
+    StoreOption,
+    Writing,
+)
 from farm.store.references import manifest_at, no_such_channel
-from farm.store.signing import KeyPath, Trusted, load_keys
-from farm.store.store import StoreLike, open_store
-from farm.util.progress import Progress, silent
+from farm.store.store import open_store
+from farm.util.options import Argument, Option, takes
 from farm.util.text import split_list, suggest
 
 _SHORTEST_KEY = 4
@@ -71,24 +80,23 @@ class RmResult(Value):
     removed: tuple[Entry, ...]
 
 
-def ls(
-    *,
-    store: StoreLike = None,
-    channel: str = DEFAULT_CHANNEL,
-    manifest: str | None = None,
-    trust: Trusted = None,
-    progress: Progress = silent,
-) -> LsResult:
+@dataclass(frozen=True, kw_only=True)
+class LsOptions(Reading):
+    channel: Channel = DEFAULT_CHANNEL
+    manifest: ManifestDigest = None
+
+
+@takes(LsOptions)
+def ls(options: LsOptions) -> LsResult:
     """The engines of a channel's newest release, or of the manifest with that digest."""
-    opened = open_store(store)
-    if manifest is not None:
-        found = manifest_at(opened, manifest)
+    opened = options.opened
+    if options.manifest is not None:
+        found = manifest_at(opened, options.manifest)
         return _listing(found.manifest, found.digest, None)
-    keys = load_keys(trust=trust)
-    release = read_channel(opened, channel)
+    release = read_channel(opened, options.channel)
     if release is None:
         return _listing(Manifest(), None, 0)
-    require_trusted(release.step, channel, keys)
+    require_trusted(release.step, options.channel, options.keys)
     policy = read_policy(opened, release)
     listing = _listing(release.manifest, release.step.manifest, release.step.sequence)
     return listing.model_copy(update={**dict(release_note(opened, release)), "policy": policy})
@@ -104,7 +112,11 @@ def _listing(manifest: Manifest, digest: str | None, sequence: int | None) -> Ls
     )
 
 
-def logs(name: str, *, store: StoreLike = None) -> LogsResult:
+def logs(
+    name: Annotated[str, Argument("A model, or the start of a log's key.", metavar="MODEL|KEY")],
+    *,
+    store: StoreOption = None,
+) -> LogsResult:
     """The log of a model's newest failure, else of its newest build; or that whose key starts with `name`."""
     opened, start = open_store(store), name.lower()
     found = find_logs(opened, lambda model, key: model == name)
@@ -127,29 +139,31 @@ def logs(name: str, *, store: StoreLike = None) -> LogsResult:
     )
 
 
-def rm(
-    models: str | Iterable[str],
-    *,
-    engine: str | Iterable[str] | None = None,
-    store: StoreLike = None,
-    channel: str | None = None,
-    sign_key: KeyPath | None = None,
-    trust: Trusted = None,
-    single_writer: bool = False,
-    progress: Progress = silent,
-) -> RmResult:
+@dataclass(frozen=True)
+class RmOptions(Writing):
+    models: Annotated[str | Iterable[str], Argument("Names or 'glob*'.", metavar="MODEL", many=True)]
+    _: KW_ONLY
+    engine: Annotated[
+        str | Iterable[str] | None,
+        Option("Drop only this engine of the models; repeatable.", metavar="SHA256-PREFIX", many=True),
+    ] = None
+    channel: ChannelToMove = None
+
+
+@takes(RmOptions)
+def rm(options: RmOptions) -> RmResult:
     """Drop models from a channel, or only their engines whose SHA-256 starts with an `engine`.
 
     This is a step like any other, so a rollback brings them back. `channel` may be left out only if the
     store has none but `latest`.
     """
-    opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
-    patterns, prefixes, removed = split_list(models), split_list(engine), list[Entry]()
+    opened, keys = options.opened, options.keys
+    patterns, prefixes, removed = split_list(options.models), split_list(options.engine), list[Entry]()
     if not patterns:
         raise BadInput("No model was named. Give names or 'glob*', as farm ls shows them.")
-    if engine is not None and not prefixes:
+    if options.engine is not None and not prefixes:
         raise BadInput("--engine names no engine. Give the start of a SHA-256, or leave it out for them all.")
-    channel = named_channel(opened, channel, "rm")
+    channel = named_channel(opened, options.channel, "rm")
     if (known := read_channel(opened, channel)) is None:
         raise no_such_channel(opened, channel)
 
@@ -165,8 +179,8 @@ def rm(
         removed[:] = filter(goes, manifest.engines)
         return manifest.with_engines(entry for entry in manifest.engines if not goes(entry))
 
-    with writing(opened, progress) as lease:
-        release = move_channel(lease, Move(channel, "rm", change, known=known), keys, progress)
+    with writing(opened, options.progress) as lease:
+        release = move_channel(lease, Move(channel, "rm", change, known=known), keys, options.progress)
     assert release is not None
     step = release.step
     return RmResult(channel=channel, manifest=step.manifest, sequence=step.sequence, removed=tuple(removed))

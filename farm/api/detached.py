@@ -9,7 +9,7 @@ import shlex
 import time
 import uuid
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import TypeAdapter
 
@@ -30,6 +30,7 @@ from farm.store.leases import writing
 from farm.store.signing import Keys
 from farm.store.store import open_store
 from farm.util.files import cache_root, write_atomic
+from farm.util.options import Argument, Option
 from farm.util.progress import Event, Progress, silent
 from farm.worker.settings import RunSettings
 
@@ -62,7 +63,7 @@ def hand_over(options: SubmitOptions) -> SubmitResult:
         if getattr(options, option):
             raise BadInput(f"--detach cannot take --{option.replace('_', '-')}: {cause}.")
     server = JobServer(options.address)
-    store = open_store(options.store, single_writer=options.single_writer)
+    store = options.opened
     resolved = resolve_submit(options, options.progress)
     require_writable(read_channel(store, options.channel), options.channel, Keys())
     with writing(store, options.progress):
@@ -104,11 +105,11 @@ def carry_out(request: dict[str, Any], progress: Progress) -> SubmitResult:
 
 
 def status(
-    job: str | None = None,
+    job: Annotated[str | None, Argument("Default: the last one detached from here.")] = None,
     *,
-    address: str | None = None,
-    follow: bool = True,
-    stop: bool = False,
+    address: Annotated[str | None, Option("The cluster's dashboard, like http://HEAD:8265.")] = None,
+    follow: Annotated[bool, Option("Wait until it ends.")] = True,
+    stop: Annotated[bool, Option("Stop it.")] = False,
     progress: Progress = silent,
 ) -> JobStatus:
     """Where a detached submit stands, by default this user's last. Its lines come as notes."""

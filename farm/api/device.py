@@ -2,20 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated, Any
 
-from farm.compat.device import Device, DeviceLike, Runtimes
+from farm.compat.device import Device, DeviceLike
 from farm.config.devices import read_device
 from farm.deploy.choose import Rejection, choose
 from farm.deploy.explain import describe_device, explain
-from farm.deploy.options import PullOptions, find_device
+from farm.deploy.options import Gpu, Runtime, Selecting, find_device
 from farm.deploy.puller import named_models
 from farm.errors import BadInput
 from farm.records import Entry
-from farm.store.channels import DEFAULT_CHANNEL
-from farm.store.signing import Trusted
-from farm.store.store import StoreLike
+from farm.util.options import Argument, Option, takes
 from farm.util.progress import Progress, silent
 from farm.util.text import split_list
 
@@ -62,34 +60,31 @@ class CoverageResult:
         }
 
 
-def device(gpu: int = 0, *, runtime: Runtimes | None = None, progress: Progress = silent) -> Device:
+def device(gpu: Gpu = 0, *, runtime: Runtime = None, progress: Progress = silent) -> Device:
     """This machine's GPU number `gpu`, in CUDA's order, with the TensorRT that this Python would load."""
     return find_device(None, runtime, gpu, progress)
 
 
-def coverage(
-    devices: DeviceLike | Iterable[DeviceLike],
-    *,
-    models: str | Iterable[str] | None = None,
-    store: StoreLike = None,
-    channel: str = DEFAULT_CHANNEL,
-    manifest: str | None = None,
-    precision: str | Iterable[str] | None = None,
-    variant: str | None = None,
-    batch_size: int | None = None,
-    allow_host_code: bool = False,
-    require_check: str | None = None,
-    fastest: bool = False,
-    trust: Trusted = None,
-) -> CoverageResult:
+@dataclass(frozen=True)
+class CoverageOptions(Selecting):
+    devices: Annotated[
+        DeviceLike | Iterable[DeviceLike],
+        Argument("Files from farm device --json.", metavar="DEVICE...", many=True),
+    ]
+    _: KW_ONLY
+    models: Annotated[str | Iterable[str] | None, Option("Names or globs. Default: all.", many=True)] = None
+
+
+@takes(CoverageOptions)
+def coverage(options: CoverageOptions) -> CoverageResult:
     """The engine that a pull would give each device, for each model. No engine is downloaded."""
-    options = PullOptions.among(locals())
+    devices = options.devices
     given = [devices] if isinstance(devices, Device | Mapping | str | os.PathLike) else list(devices)
     if not given:
         raise BadInput("Give at least one device. On each kind of machine, run:  farm device --json")
     described = [(each, read_device(each)) for each in given]
     query, snapshot = options.query(), options.source().newest()
-    names, rows = named_models(snapshot, split_list(models) or ("all",)), []
+    names, rows = named_models(snapshot, split_list(options.models) or ("all",)), []
     for origin, found in described:
         label = os.fspath(origin) if isinstance(origin, str | os.PathLike) else describe_device(found)
         here = replace(query, device=found)

@@ -5,18 +5,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from farm.builder.containers import container_engine
 from farm.builder.toolchain import find_gpus, find_toolchains
-from farm.driver.options import PathLike
+from farm.config.options import ApiKey
 from farm.errors import BadInput, FarmError
 from farm.records import CLASSIC
 from farm.store import layout
 from farm.store.backends.base import Backend
 from farm.store.backends.folder import FolderBackend
-from farm.store.store import open_store
+from farm.store.options import (
+    StoreOption,
+)
+from farm.store.store import StoreLike, open_store
 from farm.util.extras import require
+from farm.util.options import Option
 
 if TYPE_CHECKING:
     from farm.cluster.protocol import NodeStatus
@@ -50,7 +54,10 @@ class DoctorResult:
 
 
 def doctor(
-    *, store: PathLike | None = None, address: str | None = None, api_key: str | None = None
+    *,
+    store: StoreOption = None,
+    address: Annotated[str | None, Option("A running Ray cluster to look at.")] = None,
+    api_key: ApiKey = None,
 ) -> DoctorResult:
     examinations: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
         "packages": (_packages, ""),
@@ -116,7 +123,7 @@ def _containers() -> Iterator[Finding]:
         yield Finding("containers", "note", str(error), "Install one if you build with --image.")
 
 
-def _cluster(address: str | None, store: PathLike | None) -> Iterator[Finding]:
+def _cluster(address: str | None, store: StoreLike) -> Iterator[Finding]:
     if address is None:
         yield Finding("cluster", "ok", "none given: a submit starts its own Ray on loopback")
         return
@@ -130,7 +137,7 @@ def _cluster(address: str | None, store: PathLike | None) -> Iterator[Finding]:
 
 
 @contextmanager
-def _with_lease(address: PathLike | None) -> Iterator["RunSettings"]:
+def _with_lease(address: StoreLike) -> Iterator["RunSettings"]:
     """Settings with which nodes try the store, if this machine can put a file there for them to find."""
     from farm.driver.pools import store_settings
     from farm.worker.settings import RunSettings
@@ -168,7 +175,7 @@ def _node(status: "NodeStatus", settings: "RunSettings") -> Iterator[Finding]:
         yield Finding("store", "ok", f"{node.name} can read and write it")
 
 
-def _store(address: PathLike | None) -> Iterator[Finding]:
+def _store(address: StoreLike) -> Iterator[Finding]:
     backend = open_store(address).backend
     backend.read(layout.channel_key("latest"))
     root = backend.root if isinstance(backend, FolderBackend) else None

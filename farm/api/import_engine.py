@@ -2,14 +2,16 @@
 
 import os
 import threading
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Annotated
 
-from farm.compat.device import Device, DeviceLike
+from farm.compat.device import Device
 from farm.compat.precisions import clean_precision
 from farm.compat.versions import clean_runtime, numbers
 from farm.config.fields import clean_name
 from farm.deploy.names import naming_problem
-from farm.deploy.options import find_device
+from farm.deploy.options import DeviceFile, Gpu, find_device
 from farm.errors import BadInput, FarmError
 from farm.graph.info import GraphTensor
 from farm.records import CLASSIC, RTX, Blob, DeclaredTensor, Entry, Manifest, SideFile, SourceRef
@@ -28,57 +30,67 @@ from farm.store.channels import (
 )
 from farm.store.leases import writing
 from farm.store.metadata import split_metadata
-from farm.store.signing import KeyPath, Trusted, load_keys
-from farm.store.step_notes import Causes, Labels, StepNote, clean_causes
-from farm.store.store import Store, StoreLike, describe_file, open_store
+from farm.store.options import (
+    Channel,
+    Noting,
+    Waiving,
+    Writing,
+)
+from farm.store.store import Store, describe_file
 from farm.util.extras import require
 from farm.util.hashing import fingerprint
-from farm.util.progress import Event, Progress, silent
+from farm.util.options import Argument, Option, takes
+from farm.util.progress import Event, Progress
 
 
-def import_engine(
-    file: str | os.PathLike[str],
-    *,
-    model: str,
-    precision: str,
-    device: DeviceLike | None = None,
-    runtime: str | None = None,
-    gpu: int = 0,
-    target: str | None = None,
-    variant: str | None = None,
-    onnx: str | os.PathLike[str] | None = None,
-    forward_compatible: bool = False,
-    same_cc_compatible: bool = False,
-    ampere_plus: bool = False,
-    store: StoreLike = None,
-    channel: str = DEFAULT_CHANNEL,
-    allow: Causes = None,
-    labels: Labels = None,
-    message: str | None = None,
-    sign_key: KeyPath | None = None,
-    trust: Trusted = None,
-    single_writer: bool = False,
-    progress: Progress = silent,
-) -> Entry:
+@dataclass(frozen=True)
+class ImportOptions(Waiving, Noting, Writing):
+    file: Annotated[str | os.PathLike[str], Argument("The engine.")]
+    _: KW_ONLY
+    model: Annotated[str, Option("The name to pull it by.")]
+    precision: Annotated[str, Option("The precision that it was built in.")]
+    device: DeviceFile = None
+    runtime: Annotated[
+        str | None, Option("What built it: tensorrt or tensorrt-rtx.", metavar="NAME[=VERSION]")
+    ] = None
+    gpu: Gpu = 0
+    target: Annotated[str | None, Option("Its target. Default: named from the device.")] = None
+    variant: Annotated[str | None, Option("The variant of the model that it is.")] = None
+    onnx: Annotated[str | os.PathLike[str] | None, Option("The graph that it was built from, to record.")] = (
+        None
+    )
+    forward_compatible: Annotated[
+        bool, Option("It was built version-compatible.", ("--trt-forward-compatible",))
+    ] = False
+    same_cc_compatible: Annotated[
+        bool, Option("It was built for any GPU of the same CC.", ("--trt-same-cc-compatible",))
+    ] = False
+    ampere_plus: Annotated[bool, Option("It was built for CC 8.0 and up.")] = False
+    channel: Channel = DEFAULT_CHANNEL
+
+
+@takes(ImportOptions)
+def import_engine(options: ImportOptions) -> Entry:
     """Publish an engine file as unchecked. `device` is where it was built; by default, this machine.
 
     `runtime` is `tensorrt` or `tensorrt-rtx`, with `=VERSION` if the device has another or none.
     """
-    path, keys = Path(file).expanduser(), load_keys(sign_key, trust)
-    note, waivers = StepNote.parse(labels, message), clean_causes(allow)
+    path, keys = Path(options.file).expanduser(), options.keys
+    note, waivers, runtime = options.note, options.allowed, options.runtime
+    channel, progress = options.channel, options.progress
     versioned = runtime if runtime and "=" in runtime else None
-    builder = find_device(device, versioned, gpu, progress)
+    builder = find_device(options.device, versioned, options.gpu, progress)
     name = clean_runtime(runtime) if runtime and not versioned else _only_runtime(builder)
-    flags = ImportFlags(forward_compatible, same_cc_compatible, ampere_plus)
+    flags = ImportFlags(options.forward_compatible, options.same_cc_compatible, options.ampere_plus)
     with open_engine_file(path) as offered:
         place, before = built_for(offered, builder, name, flags), fingerprint(offered.plan)
         metadata, large = split_metadata(offered.metadata)
         files = {large: SideFile(**describe_file(large).to_json(), name=large.name)} if large else {}
         entry = Entry(
-            model=clean_name(model),
-            precision=clean_precision(precision),
-            variant=clean_name(variant) if variant else "",
-            target=slot_name(place) if target is None else clean_name(target),
+            model=clean_name(options.model),
+            precision=clean_precision(options.precision),
+            variant=clean_name(options.variant) if options.variant else "",
+            target=slot_name(place) if options.target is None else clean_name(options.target),
             target_version=place.version,
             built_for=place,
             unchecked=place.cc,
@@ -88,11 +100,11 @@ def import_engine(
             files=tuple(files.values()),
             **describe_file(offered.plan).to_json(),
         )
-        if onnx is not None:
-            entry = _with_graph(entry, os.fspath(onnx), progress)
+        if options.onnx is not None:
+            entry = _with_graph(entry, os.fspath(options.onnx), progress)
         if problem := naming_problem(entry.model, ()):
             raise BadInput(f"--model: {problem}.")
-        opened = open_store(store, single_writer=single_writer)
+        opened = options.opened
         known = read_channel(opened, channel)
         require_writable(known, channel, keys)
         with writing(opened, progress) as lease:
@@ -115,7 +127,7 @@ def import_engine(
             move_channel(lease, move, keys, progress)
     gates.warn(progress)
     if unserved:
-        undo = rollback_command(channel, [entry.model], opened.url if store else None)
+        undo = rollback_command(channel, [entry.model], opened.url if options.store else None)
         warning = (
             f'The engine that this one replaces in target "{entry.target}" also served CC '
             f"{', '.join(unserved)}. To keep both, import without --target after:  {undo}"

@@ -3,16 +3,17 @@
 import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from farm.compat.precisions import clean_precision
 from farm.compat.versions import clean_runtime, clean_version
 from farm.config.addresses import graph_address, name_for
 from farm.config.fields import clean_name
 from farm.config.models import JobFile, ModelConfig, ProfileConfig, ShapeOptions
+from farm.config.options import ApiKey
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, being_read, load_registry
 from farm.config.shapes import asked_profiles, require_known_settings
-from farm.driver.options import PathLike, SubmitOptions, takes
+from farm.driver.options import ModelOptions, PathLike
 from farm.driver.selection import precisions_of, select_models
 from farm.errors import BadInput
 from farm.graph.info import GraphTensor, Source, names_batch
@@ -23,6 +24,7 @@ from farm.planner.dependent_dims import DependentDims
 from farm.planner.profiles import as_key, resolve_profiles, under_options
 from farm.records import CLASSIC, RTX
 from farm.util.extras import require
+from farm.util.options import Argument, Option, takes
 from farm.util.progress import Event, Progress, silent
 from farm.util.text import suggest
 
@@ -47,9 +49,9 @@ class ModelInfo:
         return asdict(self)
 
 
-@takes(SubmitOptions)
-def models(options: SubmitOptions) -> list[ModelInfo]:
-    """The registry, with no download. It takes `jobs`, `precision` and the shape options of `submit`."""
+@takes(ModelOptions)
+def models(options: ModelOptions) -> list[ModelInfo]:
+    """The models of the job files, with no download."""
     registry, configs, _ = select_models(options)
     asked, shape_options = options.precisions, options.shape_options
     require_known_settings(configs, shape_options)
@@ -114,7 +116,13 @@ def get_config(model: str, precision: str | None = None, *, jobs: JobPaths = Non
 
 
 def inspect(
-    onnx: PathLike, *, runtime: str | None = None, api_key: str | None = None, progress: Progress = silent
+    onnx: Annotated[PathLike, Argument("A path, hf://org/repo/path or s3://bucket/key.")],
+    *,
+    runtime: Annotated[
+        str | None, Option("List only what this runtime refuses.", metavar="NAME[=VERSION]")
+    ] = None,
+    api_key: ApiKey = None,
+    progress: Progress = silent,
 ) -> Source:
     """A graph's inputs, outputs, precision, metadata, files and hash. Its weights are not loaded.
 
@@ -132,11 +140,11 @@ def inspect(
 
 
 def init(
-    onnx: PathLike | None = None,
+    onnx: Annotated[PathLike | None, Argument("A graph's path or address. Default: MiniLM.")] = None,
     *,
-    jobs: PathLike = DEFAULT_JOBS,
-    name: str | None = None,
-    api_key: str | None = None,
+    jobs: Annotated[PathLike, Option("The folder to write into.", metavar="DIR")] = DEFAULT_JOBS,
+    name: Annotated[str | None, Option("The model's name. Default: from its path.")] = None,
+    api_key: ApiKey = None,
     progress: Progress = silent,
 ) -> Path:
     """Write a job file for a graph, or for MiniLM, into the folder `jobs`. Nothing is overwritten.

@@ -1,17 +1,14 @@
 """From a model's name to an engine that runs."""
 
-import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, replace
 from importlib import import_module
-from typing import Any
 
-from farm.compat.device import DeviceLike, Runtimes
+from farm.config.registry import JobPaths
 from farm.deploy.in_use import mark_in_use
 from farm.deploy.last_good import LastGood, ServedEngine
-from farm.deploy.options import DEFAULT_DEADLINE, DEFAULT_INTERVAL, PullOptions, seconds
-from farm.deploy.puller import Puller
+from farm.deploy.options import DEFAULT_INTERVAL, Fetching, seconds
 from farm.deploy.release_source import Snapshot
 from farm.deploy.results import PulledEngine
 from farm.deploy.watching_engine import WatchingEngine
@@ -19,95 +16,68 @@ from farm.errors import BadInput, FarmError, GpuError, NoEngineFits
 from farm.records import Entry
 from farm.runtime.engine import Engine
 from farm.runtime.scratch import Scratch
-from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.signing import KeyPath
-from farm.store.store import StoreLike
 from farm.system.probe import probe_device
 from farm.util.extras import require
-from farm.util.progress import Event, Progress, silent
+from farm.util.options import takes
+from farm.util.progress import Event, Progress
 
-JobPath = str | os.PathLike[str]
+
+@dataclass(frozen=True)
+class LoadOptions(Fetching):
+    model: str
+    _: KW_ONLY
+    watch: bool = False
+    interval: str | float = DEFAULT_INTERVAL
+    stream: object = None
+    scratch: Scratch | None = None
+    cuda_graphs: bool = True
+    specialize: bool = False
+    build_if_missing: bool = False
+    jobs: JobPaths = None
+    sign_key: KeyPath | None = None
 
 
-def load(
-    model: str,
-    *,
-    store: StoreLike = None,
-    channel: str = DEFAULT_CHANNEL,
-    precision: str | Iterable[str] | None = None,
-    variant: str | None = None,
-    batch_size: int | None = None,
-    manifest: str | None = None,
-    device: DeviceLike | None = None,
-    target: str | None = None,
-    runtime: Runtimes | None = None,
-    gpu: int = 0,
-    allow_host_code: bool = False,
-    require_check: str | None = None,
-    fastest: bool = False,
-    trust: KeyPath | Iterable[KeyPath] | None = None,
-    offline: bool = False,
-    allow_stale: bool = True,
-    recheck: bool = False,
-    deadline: str | float = DEFAULT_DEADLINE,
-    watch: bool = False,
-    interval: str | float = DEFAULT_INTERVAL,
-    stream: object = None,
-    scratch: Scratch | None = None,
-    cuda_graphs: bool = True,
-    specialize: bool = False,
-    build_if_missing: bool = False,
-    jobs: JobPath | Iterable[JobPath] | None = None,
-    sign_key: KeyPath | None = None,
-    progress: Progress = silent,
-) -> Engine:
+@takes(LoadOptions)
+def load(options: LoadOptions) -> Engine:
     """Pull the best engine of `model` and load it on GPU number `gpu`; if that fails, the next best.
 
     The choice is that of `pull`. With `build_if_missing`, a model of which no engine fits is built
     from `jobs` for this machine, and published to the channel. With `watch`, the engine looks at the
     channel every `interval`, and takes a new release between two calls.
     """
-    options = PullOptions.among(locals())
     require("runtime", "numpy", "ml_dtypes", "cuda")
-    if build_if_missing and (manifest or offline):
+    if options.build_if_missing and (options.manifest or options.offline):
         raise BadInput("build_if_missing publishes to the store, so it cannot go with manifest or offline.")
-    if build_if_missing and (target or variant):
+    if options.build_if_missing and (options.target or options.variant):
         raise BadInput(
             "build_if_missing builds the job file's shapes for this machine, so it cannot go with target or "
             "variant. Build those with:  farm submit"
         )
-    if watch:
+    if options.watch:
         options.require_watchable()
-    pause = seconds("interval", interval) if watch else None
-    engine_options = {
-        "gpu": gpu,
-        "stream": stream,
-        "scratch": scratch,
-        "allow_host_code": allow_host_code,
-        "cuda_graphs": cuda_graphs,
-        "specialize": specialize,
-    }
+    pause = seconds("interval", options.interval) if options.watch else None
     try:
-        return _Loader(model, options.puller(), engine_options).load(pause)
+        return _Loader(options).load(pause)
     except NoEngineFits:
-        if not build_if_missing:
+        if not options.build_if_missing:
             raise
-    _require_like_first(gpu)
+    _require_like_first(options.gpu)
     result = import_module("farm.api.submit").build(
-        model,
-        jobs=jobs,
+        options.model,
+        jobs=options.jobs,
         targets="local",
         precision=options.precision,
-        store=store,
-        channel=channel,
+        store=options.store,
+        channel=options.channel,
         trust=options.trust,
-        sign_key=sign_key,
-        progress=progress,
+        sign_key=options.sign_key,
+        progress=options.progress,
     )
     if not result.ok:
         causes = "".join(f"\n  {build.error}" for build in result.builds if build.error)
-        raise FarmError(f'No engine of "{model}" fits, and building one failed:{causes}')
-    return _Loader(model, options.puller(), engine_options).load(pause)
+        raise FarmError(f'No engine of "{options.model}" fits, and building one failed:{causes}')
+    return _Loader(options).load(pause)
 
 
 def _require_like_first(gpu: int) -> None:
@@ -120,10 +90,10 @@ def _require_like_first(gpu: int) -> None:
 
 
 class _Loader:
-    """Pulls one model and loads it on a GPU. `options` are keywords of `Engine`."""
+    """Pulls one model and loads it on a GPU."""
 
-    def __init__(self, model: str, puller: Puller, options: Mapping[str, Any]) -> None:
-        self._model, self._puller, self._options = model, puller, options
+    def __init__(self, options: LoadOptions) -> None:
+        self._model, self._puller, self._options = options.model, options.puller(), options
         self._manifest = ""
 
     def load(self, interval: float | None) -> Engine:
@@ -168,7 +138,12 @@ class _Loader:
             kernel_cache=pulled.kernel_cache,
             plugins=[pulled.files[file.name] for file in entry.files if file.plugin],
             files=pulled.files,
-            **self._options,
+            gpu=self._options.gpu,
+            stream=self._options.stream,
+            scratch=self._options.scratch,
+            allow_host_code=self._options.allow_host_code,
+            cuda_graphs=self._options.cuda_graphs,
+            specialize=self._options.specialize,
         )
         mark_in_use(entry, engine)
         return engine

@@ -1,6 +1,8 @@
 """Looking after a store: check it, collect its garbage, pin manifests, mirror a channel."""
 
+from dataclasses import dataclass
 from datetime import datetime, timezone
+from typing import Annotated
 
 from farm.errors import BadInput
 from farm.records import Value
@@ -11,11 +13,20 @@ from farm.store.maintenance.fsck import Problem, scan
 from farm.store.maintenance.gc import delete_garbage, find_garbage
 from farm.store.maintenance.mirror import MirrorResult, mirror_channel
 from farm.store.maintenance.repair import repair as repair_problems
+from farm.store.options import (
+    RELEASE,
+    Channel,
+    SingleWriter,
+    StoreOption,
+    Trust,
+    Writing,
+)
 from farm.store.pins import Pin, read_pins
 from farm.store.reachability import require_whole
 from farm.store.references import as_digest, resolve
-from farm.store.signing import KeyPath, Keys, Trusted, load_keys
+from farm.store.signing import Keys, load_keys
 from farm.store.store import Store, StoreLike, open_store
+from farm.util.options import Argument, Option, takes
 from farm.util.progress import Event, Progress, silent
 from farm.util.text import parse_duration
 
@@ -63,9 +74,8 @@ class PinResult(Value):
     pins: tuple[Pin, ...]
 
 
-def _existing(store: StoreLike, single_writer: bool) -> Store:
+def _existing(opened: Store) -> Store:
     """A mistyped address must not pass for a healthy store."""
-    opened = open_store(store, single_writer=single_writer)
     if not any(next(opened.backend.list(prefix), None) for prefix in layout.FOLDERS):
         raise BadInput(f"There is no store at {opened.url}. Give one with --store or FARM_STORE.")
     return opened
@@ -76,18 +86,16 @@ def _require_count(keep: int) -> None:
         raise BadInput(f"--keep {keep} would drop a channel's newest step. Give 1 or more.")
 
 
-def fsck(
-    *,
-    store: StoreLike = None,
-    repair: bool = False,
-    sign_key: KeyPath | None = None,
-    trust: Trusted = None,
-    single_writer: bool = False,
-    progress: Progress = silent,
-) -> FsckResult:
+@dataclass(frozen=True, kw_only=True)
+class FsckOptions(Writing):
+    repair: Annotated[bool, Option("Set the damaged aside, for the next submit to rebuild.")] = False
+
+
+@takes(FsckOptions)
+def fsck(options: FsckOptions) -> FsckResult:
     """Check every record and blob. `repair` sets the damaged aside, for the next submit to rebuild."""
-    opened, keys = _existing(store, single_writer), load_keys(sign_key, trust)
-    if repair:
+    opened, keys, progress = _existing(options.opened), options.keys, options.progress
+    if options.repair:
         with collecting(opened, progress) as lock:
             found = scan(opened, keys, progress)
             problems = repair_problems(lock, found.problems, keys)
@@ -106,16 +114,20 @@ def fsck(
 
 def gc(
     *,
-    store: StoreLike = None,
-    keep: int = DEFAULT_KEEP,
-    grace: str | float = DEFAULT_GRACE,
-    yes: bool = False,
-    single_writer: bool = False,
+    store: StoreOption = None,
+    keep: Annotated[int, Option("Keep this many steps of every channel.")] = DEFAULT_KEEP,
+    grace: Annotated[str | float, Option("Keep all that is newer, and what it names.")] = DEFAULT_GRACE,
+    yes: Annotated[bool, Option("Delete. Without it, only show.")] = False,
+    single_writer: SingleWriter = False,
     progress: Progress = silent,
 ) -> GcResult:
     """Find, and with `yes` delete, what no channel's last `keep` steps, pin or recent object reaches."""
     _require_count(keep)
-    seconds, opened, swept = parse_duration(grace), _existing(store, single_writer), 0
+    seconds, opened, swept = (
+        parse_duration(grace),
+        _existing(open_store(store, single_writer=single_writer)),
+        0,
+    )
     if yes:
         with collecting(opened, progress) as lock:
             garbage = find_garbage(opened, keep, seconds)
@@ -138,12 +150,12 @@ def gc(
 
 
 def pin(
-    reference: str | None = None,
+    reference: Annotated[str | None, Argument(f"{RELEASE} Without it, list the pins.")] = None,
     *,
-    store: StoreLike = None,
-    remove: bool = False,
-    note: str = "",
-    single_writer: bool = False,
+    store: StoreOption = None,
+    remove: Annotated[bool, Option("Take the pin away.")] = False,
+    note: Annotated[str, Option("Why it is pinned.")] = "",
+    single_writer: SingleWriter = False,
     progress: Progress = silent,
 ) -> PinResult:
     """Keep a manifest from gc, or with `remove` let it go. Without a reference, only list the pins."""
@@ -171,13 +183,13 @@ def pin(
 
 
 def mirror(
-    source: StoreLike,
-    destination: StoreLike,
+    source: Annotated[StoreLike, Argument("The store to read: a folder, s3:// or https://.")],
+    destination: Annotated[StoreLike, Argument("The store to write: a folder or s3://.")],
     *,
-    channel: str = DEFAULT_CHANNEL,
-    keep: int | None = None,
-    trust: Trusted = None,
-    single_writer: bool = False,
+    channel: Channel = DEFAULT_CHANNEL,
+    keep: Annotated[int | None, Option("Copy only this many steps. Default: all.")] = None,
+    trust: Trust = None,
+    single_writer: SingleWriter = False,
     progress: Progress = silent,
 ) -> MirrorResult:
     """Copy a channel with its signatures and its history, or its last `keep` steps, to another store."""

@@ -1,10 +1,11 @@
 """A channel's policy: show it, set it, remove it."""
 
 import re
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
 
 from farm.errors import BadInput
 from farm.records import Manifest, Policy, Value
-from farm.releases.gates import check_level
 from farm.store.channels import (
     Head,
     Move,
@@ -16,11 +17,15 @@ from farm.store.channels import (
     require_trusted,
 )
 from farm.store.leases import writing
+from farm.store.options import (
+    Message,
+    RequiringCheck,
+    Writing,
+)
 from farm.store.references import absent_channel
-from farm.store.signing import KeyPath, Trusted, load_keys
 from farm.store.step_notes import StepNote
-from farm.store.store import StoreLike, open_store
-from farm.util.progress import Event, Progress, silent
+from farm.util.options import Argument, Option, takes
+from farm.util.progress import Event
 from farm.util.text import nearest
 
 
@@ -33,38 +38,44 @@ class PolicyResult(Value):
     moved: bool
 
 
-def policy(
-    channel: str,
-    *,
-    store: StoreLike = None,
-    require_check: str | None = None,
-    checked_on: str | None = None,
-    require_samples: bool | None = None,
-    same_interface: bool | None = None,
-    no_rolled_back: bool | None = None,
-    max_slowdown: str | None = None,
-    clear: bool = False,
-    message: str | None = None,
-    sign_key: KeyPath | None = None,
-    trust: Trusted = None,
-    single_writer: bool = False,
-    progress: Progress = silent,
-) -> PolicyResult:
+@dataclass(frozen=True)
+class PolicyOptions(RequiringCheck, Writing):
+    channel: Annotated[str, Argument("The channel. It need not have a release yet.")]
+    _: KW_ONLY
+    checked_on: Annotated[
+        str | None, Option("On which of an engine's compute capabilities. Default: all.", metavar="all|any")
+    ] = None
+    require_samples: Annotated[bool | None, Option("Accept only engines compared on your own samples.")] = (
+        None
+    )
+    same_interface: Annotated[bool | None, Option("Refuse other inputs or outputs, and fewer shapes.")] = None
+    no_rolled_back: Annotated[
+        bool | None, Option("Refuse engines that a rollback took out of the channel.")
+    ] = None
+    max_slowdown: Annotated[
+        str | None, Option("Refuse engines that are slower by more, like 10%.", metavar="PERCENT")
+    ] = None
+    clear: Annotated[bool, Option("Remove the policy; with other options, replace it.")] = False
+    message: Message = None
+
+
+@takes(PolicyOptions)
+def policy(options: PolicyOptions) -> PolicyResult:
     """Show a channel's policy, or add these gates to it. With `clear`, they take the place of all it had."""
-    opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
-    options = {
-        "require_check": None if require_check is None else check_level(require_check),
-        "checked_on": None if checked_on is None else _all_or_any(checked_on),
-        "require_samples": require_samples,
-        "same_interface": same_interface,
-        "no_rolled_back": no_rolled_back,
-        "max_slowdown": None if max_slowdown is None else _percentage(max_slowdown),
+    opened, keys, channel, progress = options.opened, options.keys, options.channel, options.progress
+    gates = {
+        "require_check": options.check_level,
+        "checked_on": None if options.checked_on is None else _all_or_any(options.checked_on),
+        "require_samples": options.require_samples,
+        "same_interface": options.same_interface,
+        "no_rolled_back": options.no_rolled_back,
+        "max_slowdown": None if options.max_slowdown is None else _percentage(options.max_slowdown),
     }
-    given = {name: value for name, value in options.items() if value is not None}
-    note = StepNote.parse(None, message)
+    given = {name: value for name, value in gates.items() if value is not None}
+    note = StepNote.parse(None, options.message)
 
     def changed(old: Policy | None) -> Policy | None:
-        new = (Policy() if clear or old is None else old).model_copy(update=given)
+        new = (Policy() if options.clear or old is None else old).model_copy(update=given)
         if new.checked_on == "any" and not (new.require_check or new.require_samples):
             raise BadInput(
                 "--checked-on says where a check has to pass. Add:  --require-check loaded|compared"
@@ -82,7 +93,7 @@ def policy(
         progress(Event("note", f'Channel "{channel}" is new in {opened.url}{beside}.'))
     elif before is None:
         progress(Event("note", absent_channel(opened, channel)))
-    if given or clear:
+    if given or options.clear:
         with writing(opened, progress) as lease:
             head = move_channel(
                 lease, Move(channel, "policy", same, note=note, set_policy=changed), keys, progress

@@ -1,15 +1,17 @@
 """Releases: promote, roll back, compare, and the keys that sign them."""
 
 from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Annotated
 
 from farm.deploy.check_summary import CheckSummary, summarize
 from farm.deploy.choose import select_models
 from farm.errors import BadInput
 from farm.records import Manifest, Step, Value
 from farm.releases.diff import Change, changes_between
-from farm.releases.gates import Gates, check_level
+from farm.releases.gates import Gates
 from farm.releases.rollback import RollbackSearch, named_channel, still_holding
 from farm.store import layout
 from farm.store.channels import (
@@ -23,11 +25,22 @@ from farm.store.channels import (
 )
 from farm.store.history import grafted
 from farm.store.leases import writing
+from farm.store.options import (
+    RELEASE,
+    Channel,
+    ChannelToMove,
+    Noting,
+    Reading,
+    RequiringCheck,
+    StoreOption,
+    Waiving,
+    Writing,
+)
 from farm.store.reachability import require_whole
 from farm.store.references import absent_channel, looks_like_digest, no_such_channel, resolve
-from farm.store.signing import KeyPath, Keys, Trusted, load_keys, write_key_pair
-from farm.store.step_notes import Causes, Labels, StepNote, clean_causes
-from farm.store.store import StoreLike, open_store
+from farm.store.signing import KeyPath, Keys, write_key_pair
+from farm.store.store import open_store
+from farm.util.options import Argument, Option, takes
 from farm.util.progress import Event, Progress, silent
 from farm.util.text import split_list
 
@@ -105,30 +118,30 @@ def _moved(channel: str, old: Release | None, new: Release, restores: int | None
     )
 
 
-def promote(
-    source: str,
-    channel: str,
-    *,
-    store: StoreLike = None,
-    models: str | Iterable[str] | None = None,
-    require_check: str | None = None,
-    allow: Causes = None,
-    labels: Labels = None,
-    message: str | None = None,
-    sign_key: KeyPath | None = None,
-    trust: Trusted = None,
-    single_writer: bool = False,
-    progress: Progress = silent,
-) -> MoveResult:
+Models = Annotated[
+    str | Iterable[str] | None,
+    Option("Move only these models, and leave the others as they are.", metavar="a,b|'glob*'", many=True),
+]
+
+
+@dataclass(frozen=True)
+class PromoteOptions(RequiringCheck, Waiving, Noting, Writing):
+    source: Annotated[str, Argument(RELEASE)]
+    channel: Annotated[str, Argument("The channel to move.")]
+    _: KW_ONLY
+    models: Models = None
+
+
+@takes(PromoteOptions)
+def promote(options: PromoteOptions) -> MoveResult:
     """Give `channel` the engines of `source`: a channel, `channel@sequence` or a manifest's digest.
 
     `allow` waives gates by name.
     """
+    opened, keys, source, channel = options.opened, options.keys, options.source, options.channel
     layout.channel_key(channel)
-    opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
-    patterns, level = _patterns(models), None if require_check is None else check_level(require_check)
-    note, waivers = StepNote.parse(labels, message), clean_causes(allow)
-    gates = Gates(opened, keys, channel, "promote", waivers, level)
+    patterns, note = _patterns(options.models), options.note
+    gates = Gates(opened, keys, channel, "promote", options.allowed, options.check_level)
     found = resolve(opened, source, keys)
     details: dict[str, object] = {
         "source": f"{found.step.channel}@{found.step.sequence}" if found.step else None
@@ -163,34 +176,30 @@ def promote(
         over_damage=patterns is None,
         over_untrusted=found.step is None and patterns is None,
     )
-    with writing(opened, progress) as lease:
-        release = move_channel(lease, move, keys, progress)
+    with writing(opened, options.progress) as lease:
+        release = move_channel(lease, move, keys, options.progress)
     assert release is not None
-    gates.warn(progress, but="interface")  # which the changes tell
+    gates.warn(options.progress, but="interface")  # which the changes tell
     verdict = {"warnings": tuple(gates.warnings()), "allowed": tuple(gates.waived)}
     return _moved(channel, replaced, release).model_copy(update=verdict)
 
 
-def rollback(
-    *,
-    store: StoreLike = None,
-    channel: str | None = None,
-    to: int | None = None,
-    models: str | Iterable[str] | None = None,
-    labels: Labels = None,
-    message: str | None = None,
-    sign_key: KeyPath | None = None,
-    trust: Trusted = None,
-    single_writer: bool = False,
-    progress: Progress = silent,
-) -> MoveResult:
+@dataclass(frozen=True, kw_only=True)
+class RollbackOptions(Noting, Writing):
+    channel: ChannelToMove = None
+    to: Annotated[int | None, Option("The step to restore.", metavar="SEQUENCE")] = None
+    models: Models = None
+
+
+@takes(RollbackOptions)
+def rollback(options: RollbackOptions) -> MoveResult:
     """Undo a channel's last release, or go back to step `to`, as a new step. No gate stands in its way.
 
     `channel` may be left out only if the store has none but `latest`.
     """
-    opened, keys = open_store(store, single_writer=single_writer), load_keys(sign_key, trust)
-    patterns, note = _patterns(models), StepNote.parse(labels, message)
-    channel = named_channel(opened, channel, "rollback")
+    opened, keys = options.opened, options.keys
+    patterns, note = _patterns(options.models), options.note
+    channel = named_channel(opened, options.channel, "rollback")
     if read_step(opened, channel) is None:
         raise no_such_channel(opened, channel)
     details: dict[str, object] = {}
@@ -202,7 +211,7 @@ def rollback(
         if current is None:
             raise no_such_channel(opened, channel)
         rewinder = RollbackSearch(opened, channel, current, patterns, keys)
-        found = rewinder.previous() if to is None else rewinder.to(to)
+        found = rewinder.previous() if options.to is None else rewinder.to(options.to)
         if restores is not None and found.step.sequence != restores:
             raise BadInput(
                 f'Channel "{channel}" moved meanwhile, so this would undo a different release.\n'
@@ -218,29 +227,29 @@ def rollback(
         return grafted(current.manifest, found.manifest, found.models)
 
     move = Move(channel, "rollback", change, details=details.copy, note=note, over_damage=patterns is None)
-    with writing(opened, progress) as lease:
-        release = move_channel(lease, move, keys, progress)
+    with writing(opened, options.progress) as lease:
+        release = move_channel(lease, move, keys, options.progress)
     assert release is not None and replaced is not None
-    holders = still_holding(opened, channel, replaced, release, progress)
+    holders = still_holding(opened, channel, replaced, release, options.progress)
     return _moved(channel, replaced, release, restores).model_copy(update={"still_held_by": holders})
 
 
-def history(
-    *,
-    store: StoreLike = None,
-    channel: str = DEFAULT_CHANNEL,
-    limit: int | None = None,
-    trust: Trusted = None,
-    progress: Progress = silent,
-) -> HistoryResult:
+@dataclass(frozen=True, kw_only=True)
+class HistoryOptions(Reading):
+    channel: Channel = DEFAULT_CHANNEL
+    limit: Annotated[int | None, Option("Show only this many steps.")] = None
+
+
+@takes(HistoryOptions)
+def history(options: HistoryOptions) -> HistoryResult:
     """A channel's steps, newest first, as far as the store still has them."""
-    if limit is not None and limit < 1:
-        raise BadInput(f"--limit {limit} would show nothing. Give 1 or more.")
-    opened, keys = open_store(store), load_keys(trust=trust)
+    if options.limit is not None and options.limit < 1:
+        raise BadInput(f"--limit {options.limit} would show nothing. Give 1 or more.")
+    opened, keys, channel = options.opened, options.keys, options.channel
     if (head := read_step(opened, channel)) is None:
         raise no_such_channel(opened, channel)
     steps = []
-    for step, digest in islice(steps_from(opened, head.step, head.digest), limit):
+    for step, digest in islice(steps_from(opened, head.step, head.digest), options.limit):
         trusted = is_trusted(step, channel, keys) if keys.trusted else None
         # A listing has these fields for every step, also where the stored step leaves them out.
         always = {name: getattr(step, name) for name in ("labels", "message", "allowed", "policy")}
@@ -248,7 +257,13 @@ def history(
     return HistoryResult(channel=channel, steps=tuple(steps))
 
 
-def diff(before: str, after: str, *, store: StoreLike = None, progress: Progress = silent) -> DiffResult:
+def diff(
+    before: Annotated[str, Argument(RELEASE)],
+    after: Annotated[str, Argument(RELEASE)],
+    *,
+    store: StoreOption = None,
+    progress: Progress = silent,
+) -> DiffResult:
     """What changes from one release to another. Each is a channel, `channel@sequence` or a digest."""
     opened = open_store(store)
     new = resolve(opened, after, Keys())
@@ -263,7 +278,7 @@ def diff(before: str, after: str, *, store: StoreLike = None, progress: Progress
     )
 
 
-def keygen(path: KeyPath) -> KeyPair:
+def keygen(path: Annotated[KeyPath, Argument("Where to write the private key.")]) -> KeyPair:
     """Write an Ed25519 signing key to `path`, and its public half to `path.pub`."""
     place = Path(path).expanduser()
     return KeyPair(id=write_key_pair(place), private_key=str(place), public_key=f"{place}.pub")

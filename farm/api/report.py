@@ -2,10 +2,13 @@
 
 import os
 from collections import defaultdict
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Annotated
 
 from farm.compat.versions import numbers
 from farm.config.models import LOCAL
+from farm.config.options import Jobs
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.errors import BadInput, IntegrityError
 from farm.records import Entry, Value
@@ -13,14 +16,18 @@ from farm.releases.report_html import FailedBuild, Gap, Overview, render
 from farm.store.channels import DEFAULT_CHANNEL, read_policy, read_step
 from farm.store.history import release_note
 from farm.store.logs import BuildLog, find_logs, log_text
+from farm.store.options import (
+    Channel,
+    ManifestDigest,
+    Reading,
+)
 from farm.store.references import ResolvedManifest, manifest_at, resolve
-from farm.store.signing import Trusted, load_keys
 from farm.store.step_notes import StepNote
-from farm.store.store import Store, StoreLike, open_store
+from farm.store.store import Store
 from farm.util.files import write_atomic
-from farm.util.progress import Event, Progress, silent
+from farm.util.options import Option, takes
+from farm.util.progress import Event, Progress
 
-DEFAULT_PAGE = "farm-report.html"
 _MOST_LOGS = 50
 _LOG_TAIL = 50_000
 
@@ -35,18 +42,20 @@ class ReportResult(Value):
     failed: tuple[BuildLog, ...]
 
 
-def report(
-    out: str | os.PathLike[str] = DEFAULT_PAGE,
-    *,
-    store: StoreLike = None,
-    channel: str = DEFAULT_CHANNEL,
-    manifest: str | None = None,
-    jobs: JobPaths = None,
-    trust: Trusted = None,
-    progress: Progress = silent,
-) -> ReportResult:
+@dataclass(frozen=True)
+class ReportOptions(Reading):
+    out: Annotated[str | os.PathLike[str], Option("The page to write.", ("--out", "-o"))] = "farm-report.html"
+    _: KW_ONLY
+    channel: Channel = DEFAULT_CHANNEL
+    manifest: ManifestDigest = None
+    jobs: Jobs = None
+
+
+@takes(ReportOptions)
+def report(options: ReportOptions) -> ReportResult:
     """Write one self-contained HTML page. Job files, if there are any, say which engines there should be."""
-    opened, path, keys = open_store(store), Path(out).expanduser(), load_keys(trust=trust)
+    opened, path, keys = options.opened, Path(options.out).expanduser(), options.keys
+    channel, manifest = options.channel, options.manifest
     found: ResolvedManifest | None = None
     note, policy = StepNote(), None
     if manifest is not None:
@@ -55,7 +64,7 @@ def report(
         found = resolve(opened, channel, keys)
         note, policy = release_note(opened, head), read_policy(opened, head)
     engines = found.manifest.engines if found else ()
-    registry, failed = _registry(jobs, progress), _failed_builds(opened, progress)
+    registry, failed = _registry(options.jobs, options.progress), _failed_builds(opened, options.progress)
     # A first submit that failed leaves logs to show, and no release.
     if not (found or failed):
         raise BadInput(f'Channel "{channel}" of {opened.url} has no release. Build one:  farm submit')

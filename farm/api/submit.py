@@ -5,16 +5,15 @@ from pathlib import Path
 
 from farm.builder.env_file import read_env_file
 from farm.driver.engine import make_engines
-from farm.driver.options import SubmitOptions, takes
+from farm.driver.options import SubmitOptions
 from farm.driver.pools import Pools
 from farm.driver.publish import judge, publish, result_of
 from farm.driver.resolve import resolve_submit
 from farm.driver.results import SubmitResult
 from farm.driver.run import Run, running
 from farm.errors import BadInput
-from farm.store.signing import load_keys
-from farm.store.store import open_store
 from farm.util.extras import require
+from farm.util.options import takes
 from farm.util.progress import Event
 from farm.worker.settings import RunSettings
 
@@ -23,7 +22,7 @@ from farm.worker.settings import RunSettings
 def plan(options: SubmitOptions) -> SubmitResult:
     """What `submit` would build, and why. It runs nothing and writes nothing."""
     require("build", "onnx", "psutil")
-    store, keys = open_store(options.store), load_keys(options.sign_key, options.trust)
+    store, keys = options.opened, options.keys
     resolved = resolve_submit(options, options.progress)
     settings = RunSettings(store.url, resolved.options)
     with closing(Pools(settings, options.address, options.progress, on_device=False)) as pools:
@@ -55,14 +54,14 @@ def build(options: SubmitOptions) -> SubmitResult:
 
 
 def _run(options: SubmitOptions, *, on_device: bool) -> SubmitResult:
-    store, keys = open_store(options.store), load_keys(options.sign_key, options.trust)
+    store, keys = options.opened, options.keys
     settings = RunSettings(
         store.url,
         options.for_nodes(),
         token=options.api_key,
         # Anyone who can write to the store can write these, and they are not signed.
         timing_caches=keys.signer is None,
-        environment=read_env_file(Path(options.env_file_path)) if options.env_file_path else {},
+        environment=read_env_file(Path(options.env_file_path)) if options.env_file_path is not None else {},
     )
     with closing(Pools(settings, options.address, options.progress, on_device=on_device)) as pools:
 

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from farm.checks.due import gpus_for
 from farm.checks.faults import Faults
@@ -14,6 +14,7 @@ from farm.checks.narrowing import as_built, claims, narrowed, what_is_left, with
 from farm.checks.verdicts import Verdicts, explain
 from farm.compat.gpus import gpu_model
 from farm.config.addresses import graph_address
+from farm.config.options import ApiKey, Jobs
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.deploy.check_summary import inputs_of
 from farm.deploy.choose import select_models
@@ -29,12 +30,15 @@ from farm.graph.sources.resolve import resolve
 from farm.planner.requirements import Requirements
 from farm.records import Entry, InputKind, Manifest
 from farm.store.channels import DEFAULT_CHANNEL, Move, Release, move_channel
-from farm.store.signing import KeyPath, load_keys
-from farm.store.store import open_store
+from farm.store.options import (
+    Channel,
+    Writing,
+)
 from farm.util.extras import require
-from farm.util.progress import Event, Progress, silent
+from farm.util.options import Option, takes
+from farm.util.progress import Event, Progress
 from farm.util.text import split_list
-from farm.worker.options import RunOptions
+from farm.worker.options import DEFAULT_WAIT, RunOptions, Wait
 from farm.worker.settings import RunSettings
 
 _REPOSITORY = r"^(hf://[^/]+/[^/@]+)(@(refs/(pr|convert|heads|tags)/)?[^/]+)?"
@@ -74,39 +78,47 @@ class VerifyResult:
         }
 
 
-def verify(
-    models: Names = "all",
-    *,
-    store: PathLike | None = None,
-    channel: str = DEFAULT_CHANNEL,
-    onnx: PathLike | None = None,
-    jobs: JobPaths = None,
-    api_key: str | None = None,
-    recheck: bool = False,
-    single_writer: bool = False,
-    sign_key: KeyPath | None = None,
-    trust: KeyPath | Iterable[KeyPath] | None = None,
-    address: str | None = None,
-    wait: str | float = "15m",
-    progress: Progress = silent,
-) -> VerifyResult:
+@dataclass(frozen=True)
+class VerifyOptions(Writing):
+    models: Names = "all"
+    _: KW_ONLY
+    channel: Channel = DEFAULT_CHANNEL
+    onnx: Annotated[PathLike | None, Option("The graph, if it is not where the entry says.")] = None
+    jobs: Jobs = None
+    api_key: ApiKey = field(default=None, repr=False)
+    recheck: Annotated[bool, Option("Check even what has a verdict.")] = False
+    address: Annotated[str | None, Option("Check on the GPUs of this Ray cluster instead.")] = None
+    wait: Wait = DEFAULT_WAIT
+
+
+@takes(VerifyOptions)
+def verify(options: VerifyOptions) -> VerifyResult:
     """Add this machine's checks to the engines that fit it, and take away what turns out wrong.
 
     With an `address` the checks are a cluster's, which wakes a node for an engine that fits none.
     """
     require("build", "onnx", "onnxruntime", "psutil")
-    opened, keys = open_store(store), load_keys(sign_key, trust)
-    options = RunOptions(
-        channel=channel, single_writer=single_writer, wait=wait, rebuild=recheck, require_check="compared"
+    opened, keys = options.opened, options.keys
+    for_nodes = RunOptions(
+        channel=options.channel,
+        single_writer=options.single_writer,
+        wait=options.wait,
+        rebuild=options.recheck,
+        require_check="compared",
     )
-    pools = Pools(RunSettings(opened.url, options, token=api_key), address, progress, on_device=True)
-    with running(pools, opened, keys, progress) as run:
+    pools = Pools(
+        RunSettings(opened.url, for_nodes, token=options.api_key),
+        options.address,
+        options.progress,
+        on_device=True,
+    )
+    with running(pools, opened, keys, options.progress) as run:
         if run.before is None:
-            raise BadInput(f'Channel "{channel}" of {opened.url} has no release.')
+            raise BadInput(f'Channel "{options.channel}" of {opened.url} has no release.')
         engines = run.before.manifest.engines
-        names = select_models(split_list(models) or ("all",), engines, "The channel")
+        names = select_models(split_list(options.models) or ("all",), engines, "The channel")
         named = [entry for entry in engines if entry.model in names]
-        graphs = _SourceFinder(onnx, jobs, api_key, progress)
+        graphs = _SourceFinder(options.onnx, options.jobs, options.api_key, options.progress)
         pools.pool.await_probes(gpus_only=True)
         checks = run.complete(run.gather(_check(run, entry, graphs) for entry in named))
         checked = [(entry, made) for entry, made in zip(named, checks, strict=True) if made is not None]
@@ -119,7 +131,9 @@ def verify(
             return _updated(current.manifest if current else Manifest(), entries, run.verdicts)
 
         assert run.lease is not None
-        moved = move_channel(run.lease, Move(channel, "verify", change, known=run.before), keys, progress)
+        moved = move_channel(
+            run.lease, Move(options.channel, "verify", change, known=run.before), keys, options.progress
+        )
         step = (moved or run.before).step
         reports = tuple(_verified(entry, made, run.verdicts) for entry, made in checked)
         faulty = withdraw_everywhere(run, Faults(run.verdicts, entries))

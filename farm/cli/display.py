@@ -1,14 +1,37 @@
-"""Progress on stderr: live bars in a terminal, plain lines anywhere else."""
+"""What commands print: text, tables, and on stderr progress, as live bars in a terminal or else as lines."""
 
+import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from farm.cli.common import plain
 from farm.util.progress import Event, Progress
 from farm.util.text import format_size
+
+
+def plain(text: object) -> str:
+    """Text from files and stores, without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(text))
+
+
+def say(text: object = "") -> None:
+    print(plain(text))
+
+
+def warn(text: object) -> None:
+    """On stderr, after all that went to stdout."""
+    sys.stdout.flush()
+    print(plain(text), file=sys.stderr)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never cut or wrapped, so that they can be searched and copied."""
+    table = [[heading.upper() for heading in headings], *([plain(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def _line(event: Event) -> str:

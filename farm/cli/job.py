@@ -4,7 +4,7 @@ import json
 import sys
 
 from farm.api.detached import RESULT_MARK, carry_out
-from farm.cli.building import interruptible
+from farm.cli.command import interruptible
 from farm.cli.display import showing_progress
 from farm.errors import FarmError
 

@@ -9,16 +9,25 @@ from typing import Annotated
 import typer
 
 import farm
-from farm.cli.common import guarded
-from farm.cli.usage import Command
+from farm.cli.command import Command
 
-# Each is the function `command` in the module of its name.
+# The groups of the help. Each command is the function `NAME_command` in the module that it is listed with.
 COMMANDS = {
-    "Describe": ("init", "inspect", "models", "schema"),
-    "Build": ("plan", "analyze", "submit", "build", "verify", "status", "logs", "worker"),
-    "Deploy": ("ls", "device", "pull", "coverage", "cache", "import"),
-    "Release": ("promote", "policy", "rollback", "history", "diff", "rm", "keygen", "report"),
-    "Look after a store": ("fsck", "gc", "pin", "mirror", "doctor"),
+    "Describe": dict.fromkeys(("init", "inspect", "models", "schema"), "jobs"),
+    "Build": dict.fromkeys(("plan", "submit", "build", "status"), "submit")
+    | {"analyze": "analyze", "verify": "verify", "logs": "channel", "worker": "worker"},
+    "Deploy": {
+        "ls": "channel",
+        "device": "device",
+        "pull": "pull",
+        "coverage": "device",
+        "cache": "cache",
+        "import": "release",
+    },
+    "Release": dict.fromkeys(
+        ("promote", "policy", "rollback", "history", "diff", "rm", "keygen", "report"), "release"
+    ),
+    "Look after a store": dict.fromkeys(("fsck", "gc", "pin", "mirror"), "store") | {"doctor": "doctor"},
 }
 
 
@@ -47,9 +56,9 @@ def make_app(only: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
-    for name in [only] if only in panels else panels:
-        module = import_module(f"farm.cli.commands.{'import_' if name == 'import' else name}")
-        app.command(name, cls=Command, rich_help_panel=panels[str(name)])(guarded(module.command))
+    for name in [only] if only and only in panels else panels:
+        module = import_module(f"farm.cli.commands.{COMMANDS[panels[name]][name]}")
+        app.command(name, cls=Command, rich_help_panel=panels[name])(getattr(module, f"{name}_command"))
     return app
 
 

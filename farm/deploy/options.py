@@ -1,9 +1,10 @@
-"""The options of a pull, as the caller typed them, and the puller that they describe."""
+"""The options of coverage, load and pull. Each class adds to the one before."""
 
+import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated
 
 from farm.compat.device import Device, DeviceLike, Runtimes, read_runtimes
 from farm.compat.precisions import clean_precision
@@ -12,15 +13,22 @@ from farm.deploy.choose import DEFAULT_VARIANT, EngineQuery
 from farm.deploy.puller import Puller
 from farm.deploy.release_source import ReleaseSource
 from farm.errors import BadInput
-from farm.records import Level
 from farm.store.channels import DEFAULT_CHANNEL
-from farm.store.signing import Trusted, load_keys
-from farm.store.store import StoreLike
-from farm.util.progress import Progress, silent
+from farm.store.options import Channel, ManifestDigest, Reading, RequiringCheck
+from farm.util.options import Argument, Option
+from farm.util.progress import Progress
 from farm.util.text import parse_duration, split_list
 
-DEFAULT_DEADLINE, DEFAULT_INTERVAL, DEFAULT_HOOK_TIMEOUT = "10s", "60s", "5m"
-_LEVELS: dict[str, Level] = {"loaded": "loaded", "compared": "compared"}
+DEFAULT_INTERVAL = "60s"
+Folder = str | os.PathLike[str]
+DeviceFile = Annotated[
+    DeviceLike | None, Option("A file from `farm device --json`. Default: this machine.", metavar="PATH")
+]
+Gpu = Annotated[int, Option("Which GPU of this machine, in CUDA's order.", metavar="INDEX")]
+Runtime = Annotated[
+    Runtimes | None,
+    Option("The TensorRT that will load the engine, if not the one here.", (), "NAME=VERSION", many=True),
+]
 
 
 def seconds(option: str, duration: str | float) -> float:
@@ -44,70 +52,64 @@ def find_device(device: DeviceLike | None, runtime: Runtimes | None, gpu: int, p
     return described.model_copy(update={"runtimes": runtimes}) if runtimes else described
 
 
-@dataclass(frozen=True)
-class PullOptions:
-    """The options that `pull`, `load` and `coverage` share: which release, which engine, which device."""
+@dataclass(frozen=True, kw_only=True)
+class Selecting(RequiringCheck, Reading):
+    """Which release, and which of a model's engines."""
 
-    store: StoreLike = None
-    channel: str = DEFAULT_CHANNEL
-    manifest: str | None = None
-    trust: Trusted = None
-
-    precision: str | Iterable[str] | None = None
-    variant: str | None = None
-    batch_size: int | None = None
-    allow_host_code: bool = False
-    require_check: str | None = None
-    fastest: bool = False
-
-    device: DeviceLike | None = None
-    target: str | None = None
-    runtime: Runtimes | None = None
-    gpu: int = 0
-
-    offline: bool = False
-    allow_stale: bool = True
-    recheck: bool = False
-    deadline: str | float = DEFAULT_DEADLINE
-    progress: Progress = silent
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "PullOptions":
-        """The options among a function's arguments. Iterators are read now, so that they last."""
-        given: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, Iterator) else value
-            for name, value in arguments.items()
-            if name in {field.name for field in fields(cls)}
-        }
-        return cls(**given)
+    channel: Channel = DEFAULT_CHANNEL
+    manifest: ManifestDigest = None
+    precision: Annotated[
+        str | Iterable[str] | None,
+        Option("Precisions, the preferred first. Default: the job file's order.", many=True),
+    ] = None
+    variant: Annotated[
+        str | None, Option('Variants, the preferred first; "default" is the job file\'s shapes.')
+    ] = None
+    batch_size: Annotated[int | None, Option("Accept only engines that take this batch size.")] = None
+    allow_host_code: Annotated[bool, Option("Accept engines that carry native code.")] = False
+    fastest: Annotated[bool, Option("Take the lowest measured latency among the allowed precisions.")] = False
 
     def source(self) -> ReleaseSource:
-        if self.offline and not self.allow_stale and self.manifest is None:
-            raise BadInput(
-                "--offline cannot tell whether a pull is up to date. Drop --no-stale, or add --manifest."
-            )
-        return ReleaseSource(self.store, self.channel, self.manifest, load_keys(trust=self.trust))
+        return ReleaseSource(self.store, self.channel, self.manifest, self.keys)
 
     def query(self) -> EngineQuery:
         """All that is wanted of an engine, whatever the device."""
         if self.batch_size is not None and self.batch_size < 1:
             raise BadInput(f"--batch-size is {self.batch_size}. Give 1 or more.")
-        level = _LEVELS.get((self.require_check or "").strip().lower())
-        if self.require_check and level is None:
-            raise BadInput(f'--require-check is "{self.require_check}". Give loaded or compared.')
         return EngineQuery(
-            target=self.target,
             precisions=tuple(dict.fromkeys(map(clean_precision, split_list(self.precision)))),
             variants=_variants(self.variant),
             batch_size=self.batch_size,
             allow_host_code=self.allow_host_code,
-            require_check=level,
+            require_check=self.check_level,
             fastest=self.fastest,
         )
 
+
+@dataclass(frozen=True, kw_only=True)
+class Fetching(Selecting):
+    """For which device, and what to do when the store does not answer."""
+
+    device: DeviceFile = None
+    target: Annotated[str | None, Option("Take this target's engines; needs no GPU.")] = None
+    runtime: Runtime = None
+    gpu: Gpu = 0
+    offline: Annotated[bool, Option("Use the cache; never ask the store.")] = False
+    allow_stale: Annotated[
+        bool, Option("Serve the last good pull if offline or held back.", ("--stale/--no-stale",))
+    ] = True
+    recheck: Annotated[bool, Option("Hash cached files again, and retry a bad release.")] = False
+    deadline: Annotated[
+        str | float, Option("Serve the last good pull after so long with no progress.", metavar="TIME")
+    ] = "10s"
+
     def puller(self, *, classic_only: bool = False, stop: threading.Event | None = None) -> Puller:
         """A puller for `device`, else for `target`, else for this machine."""
-        source, query = self.source(), replace(self.query(), classic_only=classic_only)
+        if self.offline and not self.allow_stale and self.manifest is None:
+            raise BadInput(
+                "--offline cannot tell whether a pull is up to date. Drop --no-stale, or add --manifest."
+            )
+        source, query = self.source(), replace(self.query(), target=self.target, classic_only=classic_only)
         if self.target is not None and self.device is None:
             query = replace(query, runtimes=read_runtimes(self.runtime))
         else:
@@ -120,6 +122,21 @@ class PullOptions:
     def require_watchable(self) -> None:
         if self.manifest is not None or self.offline:
             raise BadInput("--watch follows a channel, so it cannot go with --manifest or --offline.")
+
+
+@dataclass(frozen=True)
+class PullOptions(Fetching):
+    """Which models, where to put them, and what to run around the swap."""
+
+    models: Annotated[str | Iterable[str], Argument("Names or globs.", metavar="MODEL", many=True)]
+    _: KW_ONLY
+    out: Annotated[Folder | None, Option("Copy each model to DIR/<model>/.", metavar="DIR")] = None
+    triton: Annotated[Folder | None, Option("Write a Triton repository.", metavar="DIR")] = None
+    health_check: Annotated[
+        str | None, Option("Must pass on new files ($FARM_ENGINE) before the swap.", metavar="CMD")
+    ] = None
+    on_change: Annotated[str | None, Option("Runs after a swap.", metavar="CMD")] = None
+    hook_timeout: Annotated[str | float, Option("How long either command may take.", metavar="TIME")] = "5m"
 
 
 def _variants(typed: str | None) -> tuple[str, ...]:

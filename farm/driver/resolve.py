@@ -28,7 +28,7 @@ from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
 from farm.records import Blob, SideFile, Verification
 from farm.store.channels import read_channel
 from farm.store.metadata import METADATA_FILE, split_metadata
-from farm.store.store import Store, describe_file, open_store
+from farm.store.store import Store, describe_file
 from farm.util.files import misplaced
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
@@ -114,7 +114,7 @@ def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: boo
 
 def _require_own_names(models: list[ResolvedModel], options: SubmitOptions, progress: Progress) -> None:
     """Two graphs may well get one name from their addresses, as det/best.onnx and seg/best.onnx do."""
-    release = read_channel(open_store(options.store), options.channel)
+    release = read_channel(options.opened, options.channel)
     current = [entry for entry in release.manifest.engines if not entry.stale] if release else []
     for model in models:
         graph = str(model.config.onnx)

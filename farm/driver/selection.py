@@ -11,7 +11,7 @@ from farm.config.addresses import graph_address, looks_like_graph, name_for
 from farm.config.fields import clean_name
 from farm.config.models import LOCAL, ModelConfig, TargetConfig
 from farm.config.registry import Registry, load_registry
-from farm.driver.options import SubmitOptions
+from farm.driver.options import ModelOptions, Names, SubmitOptions
 from farm.errors import BadInput
 from farm.records import CLASSIC, RTX
 from farm.util.text import split_list, suggest
@@ -35,7 +35,9 @@ class Selection:
     unnamed: frozenset[str]
 
 
-def select_models(options: SubmitOptions) -> tuple[Registry, list[ModelConfig], frozenset[str]]:
+def select_models(
+    options: ModelOptions, targets: Names = None
+) -> tuple[Registry, list[ModelConfig], frozenset[str]]:
     """The job files, the selected models, and the names that were taken from addresses."""
     given = os.fspath(options.models) if isinstance(options.models, os.PathLike) else options.models
     # A file's name may hold a comma.
@@ -43,11 +45,7 @@ def select_models(options: SubmitOptions) -> tuple[Registry, list[ModelConfig], 
     names = [name for item in items for name in ([item] if os.path.isfile(item) else split_list(item))]
     if not names:
         raise BadInput("--models is empty. Give all, names, a glob or an .onnx file.")
-    bare = (
-        all(map(looks_like_graph, names))
-        and not options.jobs
-        and split_list(options.targets) in ((), (LOCAL,))
-    )
+    bare = all(map(looks_like_graph, names)) and not options.jobs and split_list(targets) in ((), (LOCAL,))
     registry = Registry() if bare else load_registry(options.jobs)
     models: dict[str, ModelConfig] = {}
     unnamed = set()
@@ -80,7 +78,7 @@ def precisions_of(model: ModelConfig, asked: tuple[str, ...]) -> tuple[str | Non
 
 
 def select(options: SubmitOptions) -> Selection:
-    registry, models, unnamed = select_models(options)
+    registry, models, unnamed = select_models(options, options.targets)
     asked, named = options.precisions, split_list(options.targets)
     fleet = _Fleet(registry, named)
     targets = {model.name: fleet.targets_of(model) for model in models}

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal
 
 from farm.checks.verdicts import failed_entries
 from farm.errors import BadInput
@@ -43,14 +43,6 @@ def _other_weights(entry: Entry, manifest: Manifest) -> Iterator[Objection]:
             f"{entry_name(entry)} comes from another graph ({entry.source.sha256[:12]}) than the model's "
             "other engines, so devices may differ in their results. Check --onnx, or build the others again",
         )
-
-
-def check_level(text: str) -> Level:
-    levels: tuple[Level, ...] = get_args(Level)
-    for level in levels:
-        if text.strip().lower() == level:
-            return level
-    raise BadInput(f'--require-check "{text}" is not a level. Give "loaded" or "compared".')
 
 
 def rollback_command(channel: str, models: Sequence[str], store: str | None) -> str:

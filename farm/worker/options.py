@@ -1,47 +1,57 @@
 """The options of a submit that its driver and its workers follow, wherever they run."""
 
-from dataclasses import dataclass, fields
-from typing import TypeVar, get_args
+from dataclasses import dataclass
+from typing import Annotated
 
 from farm.errors import BadInput
-from farm.records import Level
 from farm.store import layout
 from farm.store.channels import DEFAULT_CHANNEL
-from farm.store.step_notes import Causes, Labels, StepNote, clean_causes
-from farm.util.text import parse_duration, suggest
+from farm.store.options import Channel, Noting, RequiringCheck, SingleWriter, Waiving
+from farm.util.options import Option, one_of, values_of
+from farm.util.text import parse_duration
 
 COMPILATION_MODES = ("auto", "container", "python")
-T = TypeVar("T", bound=str)
+DEFAULT_WAIT = "15m"
+Wait = Annotated[str | float, Option("How long to wait for a node that an autoscaler can supply.")]
+
+
+def _switch(name: str) -> tuple[str]:
+    return (f"--{name}/--no-{name}",)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """How a submit builds and publishes. It holds no secret and no path, so it can go to any node.
+class RunOptions(RequiringCheck, Waiving, Noting):
+    """How a submit builds and publishes. It holds no secret and no path, so it can go to any node."""
 
-    Each field is the command-line option of its name; `labels` is `--label`.
-    """
+    channel: Channel = DEFAULT_CHANNEL
+    trt_forward_compatible: Annotated[
+        bool,
+        Option("By default, build engines that later TensorRTs load.", _switch("trt-forward-compatible")),
+    ] = False
+    trt_same_cc_compatible: Annotated[
+        bool,
+        Option("By default, build engines for every GPU of the same CC.", _switch("trt-same-cc-compatible")),
+    ] = False
+    upgrade: Annotated[bool, Option("Move partial versions to the newest TensorRT found.")] = False
+    rebuild: Annotated[bool, Option("Build even what is cached.")] = False
+    tune: Annotated[
+        bool | None, Option("Publish the fastest of several builds, or the plain one.", _switch("tune"))
+    ] = None
 
-    channel: str = DEFAULT_CHANNEL
-    trt_forward_compatible: bool = False
-    trt_same_cc_compatible: bool = False
-    upgrade: bool = False
-    rebuild: bool = False
-    tune: bool | None = None
+    compilation_mode: Annotated[
+        str, Option("auto takes a local toolchain, else an image.", metavar="|".join(COMPILATION_MODES))
+    ] = "auto"
+    image: Annotated[str | None, Option("The container image for targets that name none.")] = None
+    use_local_images: Annotated[bool, Option("Do not pull images.")] = False
+    wait: Wait = DEFAULT_WAIT
+    timeout: Annotated[
+        str | float, Option("The time limit of one task, such as a build with its download and upload.")
+    ] = "4h"
+    concurrency: Annotated[int | None, Option("At most this many builds at once.")] = None
 
-    compilation_mode: str = "auto"
-    image: str | None = None
-    use_local_images: bool = False
-    wait: str | float = "15m"
-    timeout: str | float = "4h"
-    concurrency: int | None = None
-
-    allow_partial: bool = False
-    prune: bool = False
-    require_check: str | None = None
-    single_writer: bool = False
-    labels: Labels = None
-    message: str | None = None
-    allow: Causes = None
+    allow_partial: Annotated[bool, Option("Publish a model's good builds even if others failed.")] = False
+    prune: Annotated[bool, Option("Drop these models' slots that no job file asks for.")] = False
+    single_writer: SingleWriter = False
 
     def __post_init__(self) -> None:
         layout.channel_key(self.channel)
@@ -52,12 +62,7 @@ class RunOptions:
 
     @property
     def mode(self) -> str:
-        return _one_of("--compilation-mode", self.compilation_mode, COMPILATION_MODES)
-
-    @property
-    def check_level(self) -> Level | None:
-        levels: tuple[Level, ...] = get_args(Level)
-        return _one_of("--require-check", self.require_check, levels) if self.require_check else None
+        return one_of("--compilation-mode", self.compilation_mode, COMPILATION_MODES)
 
     @property
     def wait_seconds(self) -> float:
@@ -67,21 +72,6 @@ class RunOptions:
     def timeout_seconds(self) -> float:
         return parse_duration(self.timeout)
 
-    @property
-    def note(self) -> StepNote:
-        return StepNote.parse(self.labels, self.message)
-
-    @property
-    def allowed(self) -> frozenset[str]:
-        return clean_causes(self.allow)
-
     def for_nodes(self) -> "RunOptions":
         """These options alone, without the paths and secrets that a subclass adds."""
-        return RunOptions(**{field.name: getattr(self, field.name) for field in fields(RunOptions)})
-
-
-def _one_of(option: str, value: str, choices: tuple[T, ...]) -> T:
-    for choice in choices:
-        if value.lower() == choice:
-            return choice
-    raise BadInput(f'{option} "{value}" is not one of its choices. {suggest(value, choices)}')
+        return RunOptions(**values_of(self, RunOptions))

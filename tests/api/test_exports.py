@@ -1,7 +1,6 @@
 """What `import farm` offers to programs, editors and type checkers."""
 
 import ast
-import dataclasses
 import inspect
 import re
 import subprocess
@@ -12,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.deploy.options import PullOptions
 from tests.support.toolchains import ROOT
 
 FUNCTIONS = [name for name in farm.__all__ if inspect.isfunction(getattr(farm, name))]
@@ -66,16 +64,6 @@ def test_the_classes_have_hints_that_resolve():
             method = member.fget if isinstance(member, property) else member
             if inspect.isfunction(method) and not re.match("_[a-z]", name):
                 typing.get_type_hints(method)
-
-
-@pytest.mark.parametrize("function", [farm.pull, farm.load, farm.coverage])
-def test_the_keywords_of_a_pull_agree_with_its_options(function):
-    parameters, hints = inspect.signature(function).parameters, typing.get_type_hints(function)
-    shared = [field for field in dataclasses.fields(PullOptions) if field.name in parameters]
-    assert [(f.name, f.type, f.default) for f in shared] == [
-        (f.name, hints[f.name], parameters[f.name].default) for f in shared
-    ]
-    assert function is farm.coverage or len(shared) == len(dataclasses.fields(PullOptions))
 
 
 def test_mypy_sees_real_types_in_a_users_program(monkeypatch):

@@ -16,7 +16,7 @@ import yaml
 import farm
 from farm.deploy import export
 from farm.deploy.cache import lock
-from farm.deploy.options import PullOptions
+from farm.deploy.options import Fetching
 from farm.errors import BadInput, FarmError, IntegrityError, NoEngineFits, StoreUnavailable
 from farm.store.layout import blob_key, channel_key
 from farm.store.store import open_store
@@ -420,15 +420,15 @@ def test_a_lost_kernel_cache_only_warns(store, spoilt):
 
 def test_candidates_come_best_first_and_lazily(store):
     with pytest.raises(NoEngineFits, match="no release"):
-        next(PullOptions(store, device=DEVICE).puller().candidates("m"))
+        next(Fetching(store=store, device=DEVICE).puller().candidates("m"))
     second = make_entry(store, b"second", precision="fp32", rank=1)
     publish(store, make_entry(store), make_entry(store, target="same-bytes"), second)
-    found = PullOptions(store, device=DEVICE).puller().candidates("m")
+    found = Fetching(store=store, device=DEVICE).puller().candidates("m")
     assert next(found).path.read_bytes() == b"engine"
     assert not Path("cache/engines", second.sha256).exists()
     assert [pulled.path.read_bytes() for pulled in found] == [b"second"]
     with pytest.raises(NoEngineFits, match="no model"):
-        next(PullOptions(store, device=DEVICE).puller().candidates("n"))
+        next(Fetching(store=store, device=DEVICE).puller().candidates("n"))
 
 
 def test_coverage(store):

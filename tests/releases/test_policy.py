@@ -63,7 +63,7 @@ def test_a_policy_is_shown_added_to_replaced_and_cleared(store):
     [
         ("policy prod --max-slowdown 0.1", "Write it like 10%"),
         ("policy prod --max-slowdown -5%", "is not a percentage"),
-        ("policy prod --require-check yes", "is not a level"),
+        ("policy prod --require-check yes", "is not one of its choices"),
         ("policy prod --checked-on some", '"all" or "any"'),
         ("policy prod --checked-on any", "Add:  --require-check"),
         ("policy a/b --same-interface", "cannot name a channel"),

@@ -117,7 +117,7 @@ def test_promote_copies_a_channel_a_step_or_a_digest(any_store):
         (["promote", "latest@x", "prod"], "names no step"),
         (["promote", "latest", "prod", "--models", "nope"], 'no model "nope"'),
         (["promote", "latest", "prod", "--models", ""], "names no model"),
-        (["promote", "latest", "prod", "--require-check", "yes"], "is not a level"),
+        (["promote", "latest", "prod", "--require-check", "yes"], "is not one of its choices"),
         (["rollback", "--channel", "prod"], 'no channel "prod"'),
         (["rollback", "--to", "7"], "has no step 7"),
         (["rollback", "--models", "m,nope"], 'no model "nope"'),

@@ -1,38 +1,14 @@
 """`farm analyze`."""
 
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from textwrap import indent
-from typing import Annotated, Any
-
-from typer import Option
 
 from farm.api.analyze import AnalysisReport, AnalyzeResult, analyze
-from farm.cli.building import PLAN, RUN, WHAT, interruptible, with_options
-from farm.cli.common import Outcome, plain, print_table, say
-from farm.cli.display import showing_progress
+from farm.cli.command import runs
+from farm.cli.display import print_table, say, warn
 from farm.records import Quantisation
 
 _SHOWN_NODES = 40
-_OPTIONS = {
-    **WHAT,
-    **{name: PLAN[name] for name in ("targets", "variant", "store", "api_key", "onnx_dir", "trust")},
-    **{name: RUN[name] for name in ("single_writer", "sign_key")},
-    "rebuild": Annotated[bool, Option("--rebuild", help="Analyse even what is cached.")],
-    "out": Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Write each graph, as TensorRT gets it, to DIR/<model>/<precision>/."),
-    ],
-}
-
-
-@with_options(_OPTIONS)
-def command(**options: Any) -> Outcome:
-    """Run graphs on the CPU: their errors in each precision, and what stays in fp32."""
-    with interruptible(), showing_progress() as progress:
-        result = analyze(**options, progress=progress)
-    return Outcome(result.to_json(), lambda: _show(result), int(not result.ok))
 
 
 def _row(report: AnalysisReport) -> list[object]:
@@ -56,7 +32,9 @@ def _describe(found: Quantisation) -> Iterator[str]:
         yield f"Left unquantised: {_listed(found.unquantised)}"
 
 
-def _show(result: AnalyzeResult) -> None:
+@runs(analyze)
+def analyze_command(result: AnalyzeResult) -> None:
+    """Run graphs on the CPU: their errors in each precision, and what stays in fp32."""
     headings = ("model", "precision", "status", "inputs", "kept in fp32", "largest error")
     print_table(headings, map(_row, result.analyses))
     for report in result.analyses:
@@ -71,9 +49,5 @@ def _show(result: AnalyzeResult) -> None:
         ]
         if text := "\n".join(str(line) for line in lines if line):
             say(f"\n{report.model} {report.precision}:\n{indent(text, '  ')}")
-    sys.stdout.flush()
     for report in (report for report in result.analyses if report.error):
-        print(
-            plain(f"\n{report.model} {report.precision}: failed\n{indent(str(report.error), '  ')}"),
-            file=sys.stderr,
-        )
+        warn(f"\n{report.model} {report.precision}: failed\n{indent(str(report.error), '  ')}")

@@ -3,36 +3,36 @@
 from datetime import datetime
 from typing import Annotated
 
-import typer
-
-from farm.cli.common import Outcome, print_table, say
+from farm.cli.command import runs
+from farm.cli.display import print_table, say
 from farm.deploy.cache import ENGINES
 from farm.deploy.eviction import CacheItem, CacheState, trim
+from farm.util.options import Option
 from farm.util.text import format_size, parse_duration, parse_size, require_unit
 
 
-def command(
+def _trim(
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Remove the least recently used, down to this size.")
+        str | None, Option("Remove the least recently used, down to this size.", metavar="SIZE")
     ] = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Remove what was not used for this long, like 30d.")
+        str | None, Option("Remove what was not used for this long, like 30d.", metavar="AGE")
     ] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Remove all, also the last good engines.")] = False,
-) -> Outcome:
-    """Show or trim this machine's cache of engines and graphs."""
+    clear: Annotated[bool, Option("Remove all, also the last good engines.")] = False,
+) -> CacheState:
     require_unit("--max-size", max_size, "GiB")
     require_unit("--older-than", older_than, "d")
     size = None if max_size is None else parse_size(max_size)
-    state = trim(size, None if older_than is None else parse_duration(older_than), clear=clear)
-    return Outcome(state.to_json(), lambda: _show(state))
+    return trim(size, None if older_than is None else parse_duration(older_than), clear=clear)
 
 
 def _total(items: tuple[CacheItem, ...]) -> str:
     return format_size(sum(item.size for item in items))
 
 
-def _show(state: CacheState) -> None:
+@runs(_trim)
+def cache_command(state: CacheState) -> None:
+    """Show or trim this machine's cache of engines and graphs."""
     groups: dict[tuple[str, str], tuple[CacheItem, ...]] = {}
     for item in sorted(state.items, key=lambda item: (item.kind, -item.used)):
         key = (item.kind, item.path.name if item.kind == ENGINES else "")

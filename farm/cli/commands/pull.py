@@ -1,104 +1,48 @@
-"""farm pull"""
+"""`farm pull`."""
 
 import json
 import signal
 import sys
 import threading
-from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from dataclasses import dataclass
+from typing import Annotated, NoReturn
 
-import typer
-
-from farm.api import pull as api
-from farm.cli import common, selection
-from farm.cli.common import Outcome, plain, print_table, say
-from farm.cli.display import showing_progress
+from farm.api.pull import pull, watch
+from farm.cli.command import runs
+from farm.cli.display import plain, print_table, say
 from farm.deploy.explain import describe_model
-from farm.deploy.options import DEFAULT_DEADLINE, DEFAULT_HOOK_TIMEOUT, DEFAULT_INTERVAL
+from farm.deploy.options import DEFAULT_INTERVAL, PullOptions
 from farm.deploy.results import PullResult
 from farm.errors import BadInput
-from farm.store.channels import DEFAULT_CHANNEL
+from farm.util.options import Option, takes, values_of
 from farm.util.progress import Event, Progress
 from farm.util.text import format_size, precision_title
 
 
-def command(
-    context: typer.Context,
-    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Names or globs.")],
-    store: common.Store = None,
-    channel: common.Channel = DEFAULT_CHANNEL,
-    manifest: selection.Manifest = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Copy each model to DIR/<model>/.")] = None,
-    triton: Annotated[Path | None, typer.Option(metavar="DIR", help="Write a Triton repository.")] = None,
-    device: selection.DeviceFile = None,
-    target: Annotated[str | None, typer.Option(help="Take this target's engines; needs no GPU.")] = None,
-    runtime: selection.Runtime = None,
-    gpu: selection.Gpu = 0,
-    precision: selection.Precision = None,
-    variant: selection.Variant = None,
-    batch_size: selection.BatchSize = None,
-    allow_host_code: selection.AllowHostCode = False,
-    require_check: common.RequireCheck = None,
-    fastest: selection.Fastest = False,
-    trust: common.Trust = None,
-    offline: Annotated[bool, typer.Option("--offline", help="Use the cache; never ask the store.")] = False,
-    fall_back: Annotated[
-        bool,
-        typer.Option("--stale/--no-stale", help="Serve the last good pull if offline or held back."),
-    ] = True,
-    recheck: Annotated[
-        bool, typer.Option("--recheck", help="Hash cached files again, and retry a bad release.")
-    ] = False,
-    deadline: Annotated[
-        str, typer.Option(metavar="TIME", help="Serve the last good pull after so long with no progress.")
-    ] = DEFAULT_DEADLINE,
-    watch: Annotated[bool, typer.Option("--watch", help="Go on, and take each new release.")] = False,
+@dataclass(frozen=True, kw_only=True)
+class _Options(PullOptions):
+    watch: Annotated[bool, Option("Go on, and take each new release.")] = False
     interval: Annotated[
-        str | None, typer.Option(metavar="TIME", help=f"How often to look. Default: {DEFAULT_INTERVAL}.")
-    ] = None,
-    health_check: Annotated[
-        str | None, typer.Option(metavar="CMD", help="Must pass on new files ($FARM_ENGINE) before the swap.")
-    ] = None,
-    on_change: Annotated[str | None, typer.Option(metavar="CMD", help="Runs after a swap.")] = None,
-    hook_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="How long either command may take.")
-    ] = DEFAULT_HOOK_TIMEOUT,
-) -> Outcome:
-    """Fetch the best engine that fits a device, checked."""
-    if interval is not None and not watch:
+        str | None, Option(f"How often to look. Default: {DEFAULT_INTERVAL}.", metavar="TIME")
+    ] = None
+    as_json: bool = False
+
+
+@takes(_Options)
+def _pull(options: _Options) -> PullResult:
+    if options.watch:
+        _watch(options)
+    if options.interval is not None:
         raise BadInput("--interval says how often --watch looks. Add:  --watch")
-    with showing_progress() as progress:
-        options: dict[str, Any] = {
-            "store": store,
-            "channel": channel,
-            "device": device,
-            "precision": precision,
-            "variant": variant,
-            "batch_size": batch_size,
-            "manifest": manifest,
-            "out": out,
-            "target": target,
-            "runtime": runtime,
-            "gpu": gpu,
-            "allow_host_code": allow_host_code,
-            "require_check": require_check,
-            "fastest": fastest,
-            "trust": trust,
-            "offline": offline,
-            "allow_stale": fall_back,
-            "recheck": recheck,
-            "triton": triton,
-            "deadline": deadline,
-            "health_check": health_check,
-            "on_change": on_change,
-            "hook_timeout": hook_timeout,
-            "progress": progress,
-        }
-        if watch:
-            _watch(models, interval or DEFAULT_INTERVAL, options, as_json=context.params["as_json"])
-        result = api.pull(models, **options)
-        if triton:
-            _tell_server_flags(result, progress)
+    result = pull(**values_of(options, PullOptions))
+    if options.triton is not None:
+        _tell_server_flags(result, options.progress)
+    return result
+
+
+@runs(_pull)
+def pull_command(result: PullResult) -> None:
+    """Fetch the best engine that fits a device, checked."""
     rows = [
         (
             describe_model(pulled.engine),
@@ -110,12 +54,8 @@ def command(
         )
         for pulled in result.pulled
     ]
-
-    def show() -> None:
-        print_table(("model", "precision", "target", "downloaded", "reused", "path"), rows)
-        say(f"\n{result.checks.sentences()}")
-
-    return Outcome(result.to_json(), show)
+    print_table(("model", "precision", "target", "downloaded", "reused", "path"), rows)
+    say(f"\n{result.checks.sentences()}")
 
 
 def _tell_server_flags(result: PullResult, progress: Progress) -> None:
@@ -126,15 +66,16 @@ def _tell_server_flags(result: PullResult, progress: Progress) -> None:
             progress(Event("note", advice))
 
 
-def _watch(models: list[str], interval: str, options: dict[str, Any], *, as_json: bool) -> NoReturn:
+def _watch(options: _Options) -> NoReturn:
     """Print a line for each event. There is no one document at the end, so this ends the process."""
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         # The handler may interrupt a wait on `stop` that holds its lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    for event in api.watch(models, interval=interval, stop=stop, **options):
+    interval = options.interval or DEFAULT_INTERVAL
+    for event in watch(**values_of(options, PullOptions), interval=interval, stop=stop):
         line = f"{event.time}  {event.event:<9}  {' '.join(plain(event.message).split())}"
-        print(json.dumps(event.to_json()) if as_json else line, file=sys.__stdout__, flush=True)
-        if options["triton"] and event.result and event.result.changed:
-            _tell_server_flags(event.result, options["progress"])
+        print(json.dumps(event.to_json()) if options.as_json else line, file=sys.__stdout__, flush=True)
+        if options.triton is not None and event.result and event.result.changed:
+            _tell_server_flags(event.result, options.progress)
     sys.exit(0)

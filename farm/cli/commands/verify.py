@@ -1,75 +1,42 @@
 """`farm verify`."""
 
+from dataclasses import dataclass, replace
 from typing import Annotated
 
-import typer
-
-from farm.api.verify import verify
-from farm.cli import common
-from farm.cli.building import interruptible
-from farm.cli.builds_table import show_faulty
-from farm.cli.common import Outcome, print_table, say
-from farm.cli.display import showing_progress
+from farm.api.verify import VerifyOptions, VerifyReport, VerifyResult, verify
+from farm.cli.command import runs
+from farm.cli.display import print_table, say, warn
 from farm.deploy.check_summary import describe_levels
-from farm.store.channels import DEFAULT_CHANNEL
+from farm.driver.withdraw import describe_faulty
+from farm.util.options import Argument, Option, takes, values_of
 
 
-def command(
-    names: Annotated[list[str] | None, typer.Argument(metavar="MODEL", help="Default: all.")] = None,
-    models: Annotated[
-        list[str] | None, typer.Option("--models", "-m", help="The same, as an option.")
-    ] = None,
-    store: common.Store = None,
-    channel: common.Channel = DEFAULT_CHANNEL,
-    onnx: Annotated[str | None, typer.Option(help="The graph, if it is not where the entry says.")] = None,
-    jobs: common.Jobs = None,
-    api_key: common.ApiKey = None,
-    recheck: Annotated[bool, typer.Option("--recheck", help="Check even what has a verdict.")] = False,
-    single_writer: common.SingleWriter = False,
-    sign_key: common.SignKey = None,
-    trust: common.Trust = None,
-    address: Annotated[
-        str | None, typer.Option(help="Check on the GPUs of this Ray cluster instead.")
-    ] = None,
-    wait: Annotated[
-        str, typer.Option(help="How long to wait for a node that an autoscaler can supply.")
-    ] = "15m",
-) -> Outcome:
+@dataclass(frozen=True, kw_only=True)
+class _Options(VerifyOptions):
+    names: Annotated[list[str] | None, Argument("Default: all.", metavar="MODEL", many=True)] = None
+    models: Annotated[list[str] | None, Option("The same, as an option.", ("--models", "-m"), many=True)] = (
+        None
+    )
+
+
+@takes(_Options)
+def _verify(options: _Options) -> VerifyResult:
+    both = replace(options, models=[*(options.names or ()), *(options.models or ())])
+    return verify(**values_of(both, VerifyOptions))
+
+
+@runs(_verify)
+def verify_command(result: VerifyResult, channel: str) -> None:
     """Check published engines on this machine's GPU or a cluster's, without rebuilding."""
-    with interruptible(), showing_progress() as progress:
-        result = verify(
-            [*(names or ()), *(models or ())],
-            store=store,
-            channel=channel,
-            onnx=onnx,
-            jobs=jobs,
-            api_key=api_key,
-            recheck=recheck,
-            single_writer=single_writer,
-            sign_key=sign_key,
-            trust=trust,
-            address=address,
-            wait=wait,
-            progress=progress,
-        )
+    print_table(["model", "precision", "target", "checked"], map(_row, result.engines))
+    for engine in (engine for engine in result.engines if engine.error):
+        fate = " was withdrawn" if engine.withdrawn else ""
+        say(f"\n{engine.model} {engine.precision} for {engine.target}{fate}:\n  {engine.error}")
+    for line in describe_faulty(result.faulty):
+        warn(line)
+    say(f'\nChannel "{channel}" is at step {result.sequence}, manifest {result.manifest}.')
 
-    def show() -> None:
-        print_table(
-            ["model", "precision", "target", "checked"],
-            (
-                [
-                    e.model,
-                    e.precision,
-                    e.target,
-                    "failed" if e.error else describe_levels(e.checked, e.check_inputs),
-                ]
-                for e in result.engines
-            ),
-        )
-        for engine in (engine for engine in result.engines if engine.error):
-            fate = " was withdrawn" if engine.withdrawn else ""
-            say(f"\n{engine.model} {engine.precision} for {engine.target}{fate}:\n  {engine.error}")
-        show_faulty(result.faulty)
-        say(f'\nChannel "{channel}" is at step {result.sequence}, manifest {result.manifest}.')
 
-    return Outcome(result.to_json(), show, int(not result.ok))
+def _row(engine: VerifyReport) -> list[str]:
+    checked = "failed" if engine.error else describe_levels(engine.checked, engine.check_inputs)
+    return [engine.model, engine.precision, engine.target, checked]

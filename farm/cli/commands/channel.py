@@ -1,14 +1,13 @@
-"""farm ls"""
+"""`farm ls` and `logs`."""
 
 import shlex
-from typing import Annotated
+import sys
+from contextlib import redirect_stdout
 
-import typer
-
-from farm.api.channel import LsResult, ls
+from farm.api.channel import LogsResult, LsResult, logs, ls
 from farm.checks.narrowing import what_is_left
-from farm.cli.common import Channel, Outcome, Store, Trust, print_table, say
-from farm.cli.display import showing_progress
+from farm.cli.command import runs
+from farm.cli.display import print_table, say, warn
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_checks
 from farm.records import Entry
@@ -20,21 +19,9 @@ from farm.store.store import open_store
 from farm.util.text import format_size, precision_title
 
 
-def command(
-    store: Store = None,
-    channel: Channel = DEFAULT_CHANNEL,
-    manifest: Annotated[
-        str | None, typer.Option(metavar="DIGEST", help="Show this manifest instead of a channel.")
-    ] = None,
-    trust: Trust = None,
-) -> Outcome:
+@runs(ls)
+def ls_command(listing: LsResult, channel: str, store: str | None) -> None:
     """Show the engines of a channel."""
-    with showing_progress() as progress:
-        listing = ls(store=store, channel=channel, manifest=manifest, trust=trust, progress=progress)
-    return Outcome(listing.to_json(), lambda: _show(listing, channel, store))
-
-
-def _show(listing: LsResult, channel: str, store: str | None) -> None:
     if listing.manifest is None:
         where = f" --store {shlex.quote(store)}" if store else ""
         where += "" if channel == DEFAULT_CHANNEL else f" --channel {channel}"
@@ -76,3 +63,17 @@ def _row(entry: Entry) -> tuple[str, ...]:
         describe_checks(entry),
         ", ".join(note for note, applies in notes.items() if applies),
     )
+
+
+@runs(logs)
+def logs_command(found: LogsResult) -> None:
+    """Print the full log of a build or a check: for a model, its newest failure or else build."""
+    # Only the log goes to stdout, so that it can be piped.
+    kind, status = "Check" if found.engine else "Build", found.status.removeprefix("check ")
+    warn(f"{kind} {found.key[:12]} of {found.model}: {status}, {found.time[:19]}Z")
+    say(found.text.replace("\r\n", "\n").rstrip("\n"))
+    if found.others:
+        warn("\nOther logs (farm logs KEY):")
+        rows = ((log.key[:12], log.model, log.status, f"{log.time[:19]}Z") for log in found.others)
+        with redirect_stdout(sys.stderr):
+            print_table(("key", "model", "status", "time"), rows)
