@@ -16,7 +16,7 @@ test: lint $(TOOLS)/stamp
 
 # The oldest Python that the farm supports, which JetPack 6 has.
 test-py310: .venv/py310/stamp
-	.venv/py310/bin/pytest tests/e2e/test_oldest_python.py $(ARGS)
+	.venv/py310/bin/pytest tests/e2e/test_oldest_python.py tests/cluster/test_tokens.py $(ARGS)
 
 # As root: a cluster of separate hosts with Ray's autoscaler, and the Dockerfiles.
 test-hosts: .venv/dev.stamp

@@ -1,5 +1,6 @@
 # A build farm on AWS: a CPU head, and GPU nodes that scale from zero. See docs/clusters.md.
-# Before `ray up cluster.yaml`: run `make wheel`, make the two instance profiles, and set the ImageId.
+# Before `ray up cluster.yaml`: run `make wheel` and `ray get-auth-token --generate`, make the two instance
+# profiles, and set the ImageId.
 # A submit starts a node for each kind of GPU that its targets name, and the A100 and H100 nodes cost tens of
 # dollars an hour. Set max_workers to 0 for the kinds that you do not want.
 cluster_name: trt-farm
@@ -78,6 +79,8 @@ available_node_types:
 
 file_mounts:
   ~/dist: ./dist
+  # The cluster's token. The launcher of Ray 2.60 would not send it by itself.
+  ~/.ray/auth_token: ~/.ray/auth_token
   # For gated models in a detached submit. Any other submit brings its user's token along.
   # ~/hf_token: ~/.cache/huggingface/token
 
@@ -98,8 +101,8 @@ head_start_ray_commands:
   - ray stop
   - >-
     HF_TOKEN_PATH=~/hf_token RAY_enable_autoscaler_v2=1
-    ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+    RAY_AUTH_MODE=token ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 
 worker_start_ray_commands:
   - ray stop
-  - HF_TOKEN_PATH=~/hf_token FARM_TOOLCHAINS=~/trt11 ray start --address=$RAY_HEAD_IP:6379
+  - HF_TOKEN_PATH=~/hf_token FARM_TOOLCHAINS=~/trt11 RAY_AUTH_MODE=token ray start --address=$RAY_HEAD_IP:6379

@@ -15,6 +15,11 @@ _DASHBOARD_PORT = 8265
 _CONNECT_SECONDS = 3
 # The variable in which a gateway gets the runtime environment of a program that has joined Ray itself.
 RUNTIME_ENV = "FARM_RUNTIME_ENV"
+START_HEAD = "ray get-auth-token --generate && RAY_AUTH_MODE=token ray start --head"
+TOKEN_ADVICE = (
+    "Put the cluster's token into ~/.ray/auth_token or RAY_AUTH_TOKEN. "
+    "For a cluster without one:  RAY_AUTH_MODE=disabled"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,17 @@ class Route:
     head: str | None
     dashboard: str | None = None
     doubt: str | None = None
+
+
+def auth_mode() -> str:
+    """With a token, unless the user turns that off. Ray 2.60 by itself would go without."""
+    return "disabled" if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled" else "token"
+
+
+def joining_environment() -> dict[str, str]:
+    """The variables of a process that joins a running cluster, as a node or as a driver."""
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    return {**quiet, **os.environ, "RAY_AUTH_MODE": auth_mode()}
 
 
 def python_calling(module: str, arguments: str = "") -> list[str]:
@@ -127,8 +143,9 @@ def route(address: str) -> Route:
     no_way = (
         f"This machine is not a node of the cluster at {address}, so it needs the head's dashboard, "
         f"and nothing answers at {dashboard}: {cause}.\n"
-        f"Start the head with --dashboard-host 0.0.0.0, or give the dashboard's address, such as that of "
-        f"a tunnel (ray dashboard, kubectl port-forward):  --address http://localhost:{_DASHBOARD_PORT}"
+        "Open a tunnel to it (ssh -L, ray dashboard, kubectl port-forward), and give its address:  "
+        f"--address http://localhost:{_DASHBOARD_PORT}\n"
+        f"Or, on a network that you trust, start the head like this:  {START_HEAD} --dashboard-host 0.0.0.0"
     )
     if own:  # A node may know its head by another name.
         return Route(address, doubt=f"{no_way}\nIf it is a node after all:  --address auto")
@@ -145,4 +162,5 @@ def explain_refusal(address: str, error: BaseException) -> FarmError:
             "Install the cluster's versions here. A submit can also go through the dashboard:  "
             f"--address http://HEAD:{_DASHBOARD_PORT}"
         )
-    return FarmError(f"The Ray cluster at {address} could not be joined: {error}")
+    advice = f"\n{TOKEN_ADVICE}" if "authentication" in str(error).lower() else ""
+    return FarmError(f"The Ray cluster at {address} could not be joined: {error}{advice}")

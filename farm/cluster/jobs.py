@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from farm.cluster.connection import require_listening
-from farm.cluster.local_head import auth_mode
+from farm.cluster.connection import START_HEAD, TOKEN_ADVICE, auth_mode, require_listening
 from farm.errors import BadInput, FarmError, Transient
 from farm.util.extras import require
 
@@ -56,6 +55,12 @@ class JobServer:
             raise FarmError(
                 f"What answers at {address} is not a Ray dashboard. That is usually on port 8265."
             )
+        if auth_mode() == "token" and b"disabled" in self._call("GET", "authentication_mode").content:
+            raise BadInput(
+                f"The cluster at {address} has no token, so whoever reaches it can run code there and read "
+                f"what a submit sends.\nStart its head like this:  {START_HEAD}\n"
+                "To use it all the same:  RAY_AUTH_MODE=disabled"
+            )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -80,8 +85,7 @@ class JobServer:
         if answer.status_code in (401, 403):
             raise BadInput(
                 f"The cluster at {self.address} refuses {'this' if self._headers else 'a machine with no'} "
-                "Ray token.\nPut the cluster's token into ~/.ray/auth_token or RAY_AUTH_TOKEN. "
-                "For a cluster without one:  RAY_AUTH_MODE=disabled"
+                f"Ray token.\n{TOKEN_ADVICE}"
             )
         if not answer.ok:
             kind = (
@@ -96,7 +100,9 @@ class JobServer:
         return answer
 
     def start(self, name: str, command: str) -> None:
-        self._call("POST", "jobs/", 2 * _ANSWER_SECONDS, json={"entrypoint": command, "submission_id": name})
+        """The job is told the cluster's mode, which the head's own variables may not show on Ray 2.60."""
+        job = {"entrypoint": f"RAY_AUTH_MODE={auth_mode()} {command}", "submission_id": name}
+        self._call("POST", "jobs/", 2 * _ANSWER_SECONDS, json=job)
 
     def state(self, name: str) -> JobState:
         job = self._call("GET", f"jobs/{quote(name, safe='')}").json()

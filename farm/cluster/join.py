@@ -1,15 +1,20 @@
 """Making this machine a node of a cluster."""
 
-import os
 import re
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
 
-from farm.cluster.connection import explain_refusal, python_calling, require_listening, why_silent
+from farm.cluster.connection import (
+    explain_refusal,
+    joining_environment,
+    python_calling,
+    require_listening,
+    why_silent,
+)
 from farm.cluster.labels import Labels
-from farm.cluster.local_head import LOCAL_ONLY, agent_ports
+from farm.cluster.local_head import agent_ports
 from farm.errors import FarmError
 
 _PORT_OPTIONS = {
@@ -27,9 +32,8 @@ def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> 
     command += ["--labels", ",".join(f"{key}={value}" for key, value in labels.items())]
     ports = agent_ports()
     command += [f"--{option}={ports[name]}" for option, name in _PORT_OPTIONS.items()]
-    environment = {"RAY_USAGE_STATS_ENABLED": LOCAL_ONLY["RAY_USAGE_STATS_ENABLED"], **os.environ}
     with tempfile.TemporaryFile("w+", errors="replace") as output:
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        process = subprocess.Popen(command, env=joining_environment(), stdout=output, stderr=output)
         try:
             code = _outlast_the_node(process)
         except KeyboardInterrupt:

@@ -1,7 +1,6 @@
 """The two ways from a driver to its gateway: pipes to a child process, and a cluster's dashboard."""
 
 import itertools
-import os
 import pickle
 import queue
 import shlex
@@ -16,9 +15,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import farm
-from farm.cluster.connection import host_and_port, own_runtime_env, python_calling, route
+from farm.cluster.connection import host_and_port, joining_environment, own_runtime_env, python_calling, route
 from farm.cluster.jobs import JobServer
-from farm.cluster.local_head import LOCAL_ONLY
 from farm.cluster.protocol import HEARTBEAT_SECONDS, Command, Ended, Joined, Report, from_line
 from farm.errors import FarmError, Transient
 from farm.worker.worker import drain
@@ -244,6 +242,5 @@ def connect(address: str) -> Link:
     way = route(address)
     if way.dashboard:
         return JobLink(way.dashboard, way.head)
-    quiet = {name: LOCAL_ONLY[name] for name in ("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")}
-    environment = {**quiet, **os.environ, **own_runtime_env(str(way.head))}
+    environment = joining_environment() | own_runtime_env(str(way.head))
     return ProcessLink(["node", str(way.head)], environment, f"the cluster at {address}", way.doubt)

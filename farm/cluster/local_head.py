@@ -4,7 +4,6 @@ The gateway starts it, so that its private `HOME` never touches the caller's, an
 driver ends, however that does.
 """
 
-import inspect
 import os
 import secrets
 import shutil
@@ -54,20 +53,15 @@ def private_home(folder: Path) -> dict[str, str]:
     }
 
 
-def auth_mode() -> str:
-    """With a token, unless the user says otherwise. Ray 2.60 by itself would go without."""
-    return os.environ.get("RAY_AUTH_MODE", "token").lower()
-
-
 def prepare() -> tuple[Path, dict[str, str]]:
     """A folder for a local Ray, and the environment of the process that starts it."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     folder = Path(tempfile.mkdtemp("", "farm-", parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
-    # Only the gateway joins this Ray, so it gets a token that nobody else has.
+    # Any user of this machine can reach loopback, so this Ray has a token even with RAY_AUTH_MODE=disabled.
     token = folder / "token"
     token.write_text(secrets.token_hex(32))
     environment = {**_TUNING, **os.environ, **private_home(folder)}
-    environment.update(RAY_AUTH_MODE=auth_mode(), RAY_AUTH_TOKEN_PATH=str(token))
+    environment.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
     for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN"):
         environment.pop(name, None)
     return folder, environment
@@ -95,9 +89,7 @@ def start() -> str:
         gpus = pool.submit(visible_gpus)
         from ray.cluster_utils import Cluster
 
-    # From Ray 2.61 on, this argument outweighs the variable.
-    asks = "enable_token_auth" in inspect.signature(Cluster).parameters
-    cluster = Cluster(enable_token_auth=auth_mode() == "token") if asks else Cluster()
+    cluster = Cluster()
     try:
         cluster.add_node(
             num_cpus=host_cpus(),

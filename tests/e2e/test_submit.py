@@ -52,7 +52,8 @@ def test_a_program_can_submit_twice_and_keeps_its_environment(s3_url, monkeypatc
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path):
+def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")  # as for some other cluster
     # One task, so that there is never cause for a second worker.
     write_jobs({"m": model(graphs.relu(Path("m.onnx")), analyze=False)})
     with subprocess.Popen([*FARM, "submit"]) as driver, ExitStack() as stack:

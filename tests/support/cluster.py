@@ -74,7 +74,7 @@ class Cluster:
 
 
 @contextmanager
-def ray_cluster(launcher_config="{}"):
+def ray_cluster(launcher_config="{}", auth_mode="token"):
     folder = Path(tempfile.mkdtemp(prefix="c-", dir="/tmp"))
     home = private_home(folder)
     (folder / "ray_bootstrap_config.yaml").write_text(launcher_config)
@@ -85,6 +85,7 @@ def ray_cluster(launcher_config="{}"):
         **os.environ,
         **home,
         **settings,
+        "RAY_AUTH_MODE": auth_mode,
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         # Beside busy tests, workers at Ray's usual low priority would hardly run.
         "RAY_worker_niceness": "0",
@@ -128,7 +129,10 @@ def _serve():
     import ray
     import ray.cluster_utils
 
-    cluster, nodes, plain = ray.cluster_utils.Cluster(), {}, dict(os.environ)
+    # Ray 2.60 follows the variable. Later releases follow this argument, which 2.60 lacks.
+    tokenless = os.environ["RAY_AUTH_MODE"] == "disabled" and not ray.__version__.startswith("2.60.")
+    cluster = ray.cluster_utils.Cluster(**{"enable_token_auth": False} if tokenless else {})
+    nodes, plain = {}, dict(os.environ)
     for request in map(json.loads, sys.stdin):
         answer = None
         if "add" in request:
