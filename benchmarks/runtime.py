@@ -35,7 +35,7 @@ def feed() -> dict[str, np.ndarray]:
 
 def build(folder: Path) -> Path:
     from farm.graph.info import Rewrites
-    from farm.graph.passes.pipeline import rewritten
+    from farm.graph.rewrite_cache import rewritten
     from farm.util.hashing import hash_file
     from tests.support.networks import bert_like
 

@@ -129,7 +129,7 @@ def _report(outcome: BuildOutcome) -> AnalysisReport:
 
 def _write_graph(outcome: BuildOutcome, path: Path, options: SubmitOptions, store: Store) -> None:
     from farm.graph.inspect import read_summary
-    from farm.graph.passes.pipeline import rewritten
+    from farm.graph.rewrite_cache import rewritten
 
     source, recipe = outcome.build.model.source, outcome.build.recipe
     assert recipe is not None

@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import onnx
 from onnx import TensorProto
+
+from farm.graph.walk import all_attributes, all_graphs, all_nodes, named_tensors
 
 _FLOATS: dict[int, str] = {
     TensorProto.FLOAT: "fp32",
@@ -28,61 +30,26 @@ _FEW_VALUES = 8
 
 
 class Contents:
-    """What one walk through a model finds. `tensors` pairs each stored tensor with its name in the graph."""
+    """A model's nodes, its stored tensors with their names, and the known types of its values."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.ends = [*model.graph.input, *model.graph.output]
-        self.nodes: list[onnx.NodeProto] = []
-        self.tensors: list[tuple[str, TensorProto]] = []
-        self.types: dict[str, int] = {}
-        self._add_graph(model.graph)
-        for function in model.functions:
-            self._add_nodes(function.node)
-            for default in function.attribute_proto:
-                self._add_attribute(default.name, default)
-
-    def _add_graph(self, graph: onnx.GraphProto) -> None:
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            self.types[value.name] = value.type.tensor_type.elem_type
-        for tensor in graph.initializer:
-            self._add_tensor(tensor.name, tensor)
-        for sparse in graph.sparse_initializer:
-            self._add_sparse(sparse.values.name, sparse)
-        self._add_nodes(graph.node)
-
-    def _add_tensor(self, name: str, tensor: TensorProto) -> None:
-        self.tensors.append((name, tensor))
-        self.types[name] = tensor.data_type
-
-    def _add_sparse(self, name: str, sparse: onnx.SparseTensorProto) -> None:
-        self.tensors.append((name, sparse.indices))
-        self._add_tensor(name, sparse.values)
-
-    def _add_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
-        for node in nodes:
-            self.nodes.append(node)
-            result = node.output[0] if node.output else node.name
-            for attribute in node.attribute:
-                self._add_attribute(result, attribute)
+        self.nodes = list(all_nodes(model))
+        self.tensors = [*named_tensors(model), *_sparse_tensors(model)]
+        values = (v for graph in all_graphs(model) for v in (*graph.input, *graph.output, *graph.value_info))
+        self.types = {value.name: value.type.tensor_type.elem_type for value in values}
+        self.types |= {name: tensor.data_type for name, tensor in self.tensors}
+        for node in (node for node in self.nodes if node.output):
             if node.op_type == "Cast":
-                self.types[result] = _integer(node, "to")
+                self.types[node.output[0]] = _integer(node, "to")
             elif node.op_type == "Identity" and node.input and node.input[0] in self.types:
-                self.types[result] = self.types[node.input[0]]
-
-    def _add_attribute(self, name: str, attribute: onnx.AttributeProto) -> None:
-        for tensor in [attribute.t] if attribute.HasField("t") else attribute.tensors:
-            self._add_tensor(name, tensor)
-        single = attribute.HasField("sparse_tensor")
-        for sparse in [attribute.sparse_tensor] if single else attribute.sparse_tensors:
-            self._add_sparse(name, sparse)
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            self._add_graph(graph)
+                self.types[node.output[0]] = self.types[node.input[0]]
 
     def doubles(self) -> tuple[str, ...]:
         return tuple(str(name) for name, kind in self.types.items() if kind == TensorProto.DOUBLE)
 
     def float_precision(self) -> str:
-        """What most weights are; without any, what most inputs and outputs are."""
+        """The precision of most weights, or of most inputs and outputs if there are no weights."""
         scales = {name for node in self.nodes if "uantizeLinear" in node.op_type for name in node.input[1:2]}
         votes: Counter[str] = Counter()
         for name, tensor in self.tensors:
@@ -114,6 +81,12 @@ class Contents:
         if operator == "QuantizeLinear":
             return _QUANTISED.get(kind or _integer(node, "output_dtype") or TensorProto.UINT8)
         return _QUANTISED.get(kind or self.types.get(values, 0))
+
+
+def _sparse_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    found = [(each.values.name, each) for graph in all_graphs(model) for each in graph.sparse_initializer]
+    found += [(name, a.sparse_tensor) for name, a in all_attributes(model) if a.HasField("sparse_tensor")]
+    return ((name, part) for name, sparse in found for part in (sparse.indices, sparse.values))
 
 
 def _integer(node: onnx.NodeProto, name: str) -> int:

@@ -10,8 +10,8 @@ from farm.graph.accuracy.cpu import CannotRun
 from farm.graph.accuracy.sample_files import Arrays
 from farm.graph.consistent_shapes import consistent_shapes
 from farm.graph.info import Rewrites, Source
-from farm.graph.passes.pipeline import rewritten
 from farm.graph.read_structure import read_structure
+from farm.graph.rewrite_cache import rewritten
 from farm.graph.scope import RANDOM_OPERATORS, Array
 from farm.graph.trial import GraphTrial
 from farm.graph.walk import all_nodes

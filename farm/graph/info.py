@@ -68,6 +68,14 @@ class GraphInfo:
 
 
 @dataclass(frozen=True)
+class GraphSummary:
+    """What is cached of a graph file: its description, and the least size of each external data file."""
+
+    info: GraphInfo
+    data_lengths: dict[str, int]
+
+
+@dataclass(frozen=True)
 class SourceFile:
     """A graph's file or one of its external data. `name` is relative to the graph's folder."""
 

@@ -1,20 +1,22 @@
 """What an ONNX file holds, found without loading its weights."""
 
-from __future__ import annotations
-
 import math
+from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
+
+import onnx
+from onnx import helper
 
 from farm.errors import BadInput
-from farm.graph.external_data import check_data_files, data_file_name
-from farm.graph.file_type import lookalike, read_head
-from farm.graph.info import NORMS, Dimension, GraphInfo, GraphTensor
-from farm.graph.summary import GraphSummary, reading_graph
-from farm.util.extras import require
-
-if TYPE_CHECKING:
-    import onnx
+from farm.graph.contents import Contents
+from farm.graph.files import check_data_files, data_file_name, other_file_type, read_head, reading_graph
+from farm.graph.info import NORMS, Dimension, GraphInfo, GraphSummary, GraphTensor, Obstacle
+from farm.graph.operators import Refusal, unsupported_operator, unsupported_use
+from farm.graph.passes import cast_uint8_early, fold_constants, fold_int32_bias
+from farm.graph.read_structure import MalformedGraph, TruncatedGraph, read_structure
+from farm.graph.scope import Scope
+from farm.graph.shape_tensors import shape_inputs
+from farm.graph.walk import default_opset
 
 _PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}
 
@@ -29,11 +31,6 @@ def inspect_graph(path: Path, *, shown: str | None = None) -> GraphInfo:
 
 def read_summary(path: Path, shown: str) -> GraphSummary:
     """Describe a graph from its own file alone."""
-    require("build", "onnx")
-    from farm.graph.contents import Contents
-    from farm.graph.find_obstacles import find_obstacles
-    from farm.graph.shape_tensors import shape_inputs
-
     model = _read_model(path, shown)
     graph, contents = model.graph, Contents(model)
     if not all(isinstance(node.op_type, str) and isinstance(node.domain, str) for node in contents.nodes):
@@ -53,22 +50,20 @@ def read_summary(path: Path, shown: str) -> GraphSummary:
         quantised=contents.quantised(),
         doubles=contents.doubles(),
         data_files=tuple(lengths),
-        opset=max((used.version for used in model.opset_import if used.domain in ("", "ai.onnx")), default=0),
+        opset=default_opset(model),
         has_norms=any(node.op_type in NORMS for node in contents.nodes),
         weights="int4" if contents.has_int4_weights() else None,
         metadata={_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props},
-        obstacles=find_obstacles(model),
+        obstacles=_find_obstacles(model),
     )
     return GraphSummary(info, lengths)
 
 
 def _read_model(path: Path, shown: str) -> onnx.ModelProto:
-    from farm.graph.read_structure import MalformedGraph, TruncatedGraph, read_structure
-
     cause = "is not an ONNX graph, or is damaged.\nName a file that an ONNX exporter wrote."
     with reading_graph(path, shown):
         head = read_head(path)
-        if other := lookalike(head, PurePath(shown).name):
+        if other := other_file_type(head, PurePath(shown).name):
             raise BadInput(f"{shown}: {other}")
         try:
             model = read_structure(path)
@@ -87,6 +82,35 @@ def _read_model(path: Path, shown: str) -> onnx.ModelProto:
     raise BadInput(f"{shown}: {cause}")
 
 
+def _find_obstacles(model: onnx.ModelProto) -> tuple[Obstacle, ...]:
+    """Every node that TensorRT would refuse. One with no name is called by its index, like "#3"."""
+    functions = {(function.domain, function.name) for function in model.functions}
+    groups: dict[tuple[str, str], tuple[Refusal, list[str]]] = {}
+    for depth, scope in enumerate(fold_constants.scopes_for_folding(model)):
+        on_bytes = {} if depth else cast_uint8_early.refusals(scope)
+        for place, node in enumerate(scope.body.node):
+            if (node.domain, node.op_type) in functions:
+                continue
+            if refusal := _refusal(node, scope) or on_bytes.get(place):
+                name = node.name if isinstance(node.name, str) and node.name else f"#{place}"
+                groups.setdefault((node.op_type, repr(refusal)), (refusal, []))[1].append(name)
+    return tuple(
+        Obstacle(operator, tuple(nodes), refusal.cause, dict(refusal.runtimes), refusal.repair)
+        for (operator, _), (refusal, nodes) in groups.items()
+    )
+
+
+def _refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
+    with suppress(TypeError, ValueError, IndexError):  # a malformed node is left to TensorRT
+        return (
+            fold_constants.refusal(node, scope)
+            or fold_int32_bias.refusal(node, scope)
+            or unsupported_operator(node)
+            or unsupported_use(node, scope)
+        )
+    return None
+
+
 def _not_text(shown: str) -> BadInput:
     return BadInput(f"{shown}: is damaged: it has names that are not UTF-8.\nExport or download it again.")
 
@@ -99,13 +123,11 @@ def _text(name: str | bytes, shown: str) -> str:
 
 
 def _lenient(text: str | bytes) -> str:
-    """A damaged note is no reason to refuse a graph."""
+    """Damaged metadata is no reason to refuse a graph."""
     return text.decode(errors="replace") if isinstance(text, bytes) else text
 
 
 def _dtype(kind: int) -> str | None:
-    from onnx import helper
-
     try:
         return str(helper.tensor_dtype_to_np_dtype(kind).name)
     except KeyError:
@@ -156,8 +178,6 @@ def _data_lengths(tensors: list[tuple[str, onnx.TensorProto]], shown: str) -> di
 
 
 def _byte_size(tensor: onnx.TensorProto) -> int:
-    from onnx import helper
-
     if (dtype := _dtype(tensor.data_type)) is None:
         return 0
     bits = _PACKED_BITS.get(dtype) or 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize

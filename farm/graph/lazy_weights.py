@@ -7,7 +7,6 @@ of such a tensor is all it takes to convert it, since `save` converts as it copi
 
 import io
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from farm.errors import BadInput
+from farm.graph.files import check_length, data_file_name, missing_data
 from farm.graph.walk import all_graphs, all_tensors
+from farm.util.files import sync_file
 
 DATA_FILE = "model.onnx.data"
 # Smaller tensors stay in the skeleton, where shape inference can read them.
@@ -83,7 +84,7 @@ class Weights:
         if large:
             key = str(len(self._stored))
             self._stored[key] = stored
-            _point(tensor, location=key)
+            _make_external(tensor, location=key)
         else:
             embed(tensor, b"".join(stored.pieces()))
 
@@ -92,6 +93,13 @@ class Weights:
         if isinstance(tensor, ir.ExternalTensor):
             return self._stored[str(tensor.location)].arrays()
         return iter([tensor.numpy().reshape(-1)] if tensor.size else [])
+
+    def read(self, tensor: onnx.TensorProto) -> NDArray[Any]:
+        """All values of a tensor of the skeleton."""
+        if tensor.data_location != tensor.EXTERNAL:
+            return onnx.numpy_helper.to_array(tensor)
+        pieces = list(self.arrays(ir.serde.deserialize_tensor(tensor)))
+        return np.reshape(np.concatenate(pieces), tuple(tensor.dims))
 
     def largest(self, tensor: ir.TensorProtocol) -> float:
         """The largest magnitude in a tensor of floats; NaN if it holds one."""
@@ -102,7 +110,7 @@ class Weights:
         return self._largest[key]
 
     def dtype(self, key: str) -> ir.DataType:
-        """The type in which a large tensor is stored, whatever the skeleton has made of it."""
+        """The type in which a large tensor is stored, whichever type the skeleton now gives it."""
         return self._stored[key].dtype
 
     def buffer(self, key: str) -> NDArray[np.uint8]:
@@ -116,7 +124,7 @@ class Weights:
         return np.array(data) if stored.offset % math.ceil(stored.dtype.itemsize) else data
 
     def save(self, model: onnx.ModelProto, path: Path) -> None:
-        """Write a skeleton with its weights. This uses `model` up."""
+        """Write a skeleton with its weights. `model` cannot be used afterwards."""
         large = [
             (tensor, self._stored[tensor.external_data[0].value])
             for tensor in all_tensors(model)
@@ -131,12 +139,11 @@ class Weights:
             with path.with_name(DATA_FILE).open("wb") as file:
                 for tensor, stored in large:
                     file.write(bytes(-file.tell() % _ALIGNMENT))
-                    _point(tensor, location=DATA_FILE, offset=file.tell(), length=_size(tensor))
+                    _make_external(tensor, location=DATA_FILE, offset=file.tell(), length=_size(tensor))
                     stored.write(file, ir.DataType(tensor.data_type))
-                _sync(file)
-        with path.open("wb") as file:
-            file.write(model.SerializeToString(deterministic=True))
-            _sync(file)
+            sync_file(path.with_name(DATA_FILE))
+        path.write_bytes(model.SerializeToString(deterministic=True))
+        sync_file(path)
 
 
 def load(path: Path) -> tuple[onnx.ModelProto, Weights]:
@@ -162,7 +169,7 @@ def _largest(pieces: Iterator[NDArray[Any]]) -> float:
     return float(np.max([end for piece in wide for end in (piece.max(), -piece.min())], initial=0.0))
 
 
-def _point(tensor: onnx.TensorProto, **place: str | int) -> None:
+def _make_external(tensor: onnx.TensorProto, **place: str | int) -> None:
     _clear(tensor)
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in place.items():
@@ -177,21 +184,12 @@ def _size(tensor: onnx.TensorProto) -> int:
     return (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
 
 
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
 def _external(tensor: onnx.TensorProto, graph: Path) -> _Stored:
-    """The location is checked as written, and links are followed: the hub's cache is made of them."""
+    """Links are followed, since the hub's cache is made of them."""
     place = {entry.key: entry.value for entry in tensor.external_data}
-    location = Path(os.path.normpath(place.get("location", "")))
-    where = f'{graph}: the data of tensor "{tensor.name}"'
-    if location.anchor or ".." in location.parts:
-        raise BadInput(f"{where} is outside the model's folder ({location}). Put it beside the graph.")
-    file, offset, size = graph.parent / location, int(place.get("offset") or 0), _size(tensor)
+    name = data_file_name(place.get("location", ""), str(graph))
+    file, offset, size = graph.parent / name, int(place.get("offset") or 0), _size(tensor)
     if not file.is_file():
-        raise BadInput(f"{where} is in {location}, which is missing. Put it beside the graph.")
-    if file.stat().st_size < offset + size:
-        raise BadInput(f"{where} runs past the end of {location}. Copy or download that file again.")
+        raise missing_data(name, str(graph))
+    check_length(name, file.stat().st_size, offset + size, str(graph))
     return _Stored(ir.DataType(tensor.data_type), file, offset, size)

@@ -24,7 +24,7 @@ _LACKING = {
 }
 _INTEGER_ARITHMETIC = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "QAttention", "QGemm", "QLinear")
 _ONLY_CLASSIC = {"DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign"}
-# TensorRT's own, and those that ONNX has dropped.
+# Operators that TensorRT has and ONNX does not: its own, and those that ONNX has dropped.
 _BEYOND_ONNX = ("TRT_", "ImageScaler", "ParametricSoftplus", "ScaledTanh")
 # TensorRT looks at no domain, so it takes ONNX Runtime's copies of standard operators.
 _COPIES = {"DequantizeLinear", "GatherND", "Gelu", "GridSample", "QuantizeLinear", "Range", "Trilu"}
@@ -46,8 +46,8 @@ class Refusal(NamedTuple):
     repair: str | None = None
 
 
-def lacking(node: onnx.NodeProto) -> Refusal | None:
-    """The refusal of a node's operator. It must not be the call of a local function."""
+def unsupported_operator(node: onnx.NodeProto) -> Refusal | None:
+    """Why TensorRT refuses a node's operator, if it does. The node must not call a local function."""
     operator = node.op_type
     if operator.startswith(_INTEGER_ARITHMETIC):
         return Refusal(f"TensorRT takes quantised graphs only in QDQ form. {QUANTISE_SYMMETRICALLY}")
@@ -66,7 +66,7 @@ def lacking(node: onnx.NodeProto) -> Refusal | None:
 
 
 def unsupported_use(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
-    """The refusal of an attribute or operand of an operator that TensorRT has."""
+    """Why TensorRT refuses a node's attributes or operands, although it has the operator."""
     operator = node.op_type
     if operator in ("QuantizeLinear", "DequantizeLinear"):
         zero_point = scope.peek(operand(node, 2))

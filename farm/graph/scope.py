@@ -11,6 +11,7 @@ from onnx import TensorProto, defs, helper, numpy_helper
 
 Array = NDArray[Any]
 Shapes = Mapping[str, list[int]]
+ReadTensor = Callable[[TensorProto], Array]
 
 RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
@@ -25,7 +26,7 @@ def in_onnx(op_type: str) -> bool:
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
-    """An attribute that a local function leaves to its caller has the default."""
+    """The value of an attribute; `default` if it is absent, or if a local function's caller supplies it."""
     found = (each for each in node.attribute if each.name == name and each.type and not each.ref_attr_name)
     return next(map(helper.get_attribute_value, found), default)
 
@@ -34,10 +35,14 @@ def operand(node: onnx.NodeProto, index: int) -> str:
     return node.input[index] if index < len(node.input) else ""
 
 
+def constant_node(name: str, values: Array) -> onnx.NodeProto:
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(values))
+
+
 class Scope:
     """A graph, subgraph or local function, with the values that it defines.
 
-    A constant is a value that no input decides. So is the shape of a value in `static_shapes`.
+    A constant is a value that depends on no input. The shape of a value in `static_shapes` counts as one.
     """
 
     def __init__(
@@ -64,19 +69,19 @@ class Scope:
     def _reads_static_shape(self, node: onnx.NodeProto) -> bool:
         return node.op_type in ("Shape", "Size") and operand(node, 0) in self._shapes
 
-    def _home(self, name: str) -> "Scope":
-        return self if name in self._sources or self._parent is None else self._parent._home(name)
+    def _defining(self, name: str) -> "Scope":
+        return self if name in self._sources or self._parent is None else self._parent._defining(name)
 
     def is_constant(self, name: str) -> bool:
-        return name in self._home(name)._constants
+        return name in self._defining(name)._constants
 
     def producer(self, name: str) -> onnx.NodeProto | None:
-        source = self._home(name)._sources.get(name)
+        source = self._defining(name)._sources.get(name)
         return source if isinstance(source, onnx.NodeProto) else None
 
     def stored(self, name: str) -> TensorProto | None:
         """The tensor of an initializer or of a Constant node."""
-        source = self._home(name)._sources.get(name)
+        source = self._defining(name)._sources.get(name)
         if isinstance(source, onnx.NodeProto):
             source = attribute(source, "value") if source.op_type == "Constant" else None
         return source
@@ -90,7 +95,7 @@ class Scope:
         except (ValueError, KeyError, TypeError):
             return None
 
-    def evaluate(self, name: str, opset: int, read: Callable[[TensorProto], Array]) -> Any:
+    def evaluate(self, name: str, opset: int, read: ReadTensor) -> Array:
         """The value of a constant."""
         from onnx.reference import ReferenceEvaluator
 
@@ -111,7 +116,14 @@ class Scope:
             (result,) = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
             return result
 
-        return value(name)
+        return np.asarray(value(name))
+
+    def replace_nodes(self, replacements: Mapping[int, list[onnx.NodeProto]]) -> None:
+        """Put these nodes in the place of the one at each index."""
+        for index, new in sorted(replacements.items(), reverse=True):
+            del self.body.node[index]
+            for node in reversed(new):
+                self.body.node.insert(index, node)
 
     def subgraphs(self, node: onnx.NodeProto) -> list[onnx.GraphProto]:
         """TensorRT reads only the branch that a stored condition chooses."""
@@ -122,7 +134,10 @@ class Scope:
 
 
 def scopes(model: onnx.ModelProto, static_shapes: Shapes | None = None) -> Iterator[Scope]:
-    """The main graph, its subgraphs and the functions that they call. TensorRT prefers its own operators."""
+    """The main graph, its subgraphs and the functions that they call.
+
+    TensorRT ignores a local function that is named like a standard operator.
+    """
     functions = {(f.domain, f.name, f.overload): f for f in model.functions if not in_onnx(f.name)}
     pending = [Scope(model.graph, None, static_shapes or {})]
     while pending:

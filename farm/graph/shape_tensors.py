@@ -1,6 +1,6 @@
 """Which inputs TensorRT reads as shapes: those whose values flow into a shape argument.
 
-A miss is found again when TensorRT parses the graph, whereas a false alarm would refuse a good job.
+TensorRT's parser reports a shape tensor that is missed here, but a false alarm would refuse a good job.
 So values are followed only through operators that TensorRT can evaluate while it plans.
 """
 
@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 import onnx
 from onnx import TensorProto
+
+from farm.graph.walk import default_opset
 
 _SHAPE_ARGUMENTS = {
     "ConstantOfShape": (0,),
@@ -57,8 +59,7 @@ class _Flow:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.calls: dict[tuple[object, ...], set[str]] = {}
-        opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
-        self.arguments = _SHAPE_ARGUMENTS | ({"Resize": (1,)} if opset == 10 else {})
+        self.arguments = _SHAPE_ARGUMENTS | ({"Resize": (1,)} if default_opset(model) == 10 else {})
 
     def needed(self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]) -> set[str]:
         """The names whose values decide a shape among `nodes`, or one of `outputs`."""

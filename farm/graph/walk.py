@@ -27,13 +27,24 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from function.node
 
 
-def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def all_attributes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.AttributeProto]]:
+    """Each with the name of its node's first output, or its own if it is a local function's default."""
+    for node in all_nodes(model):
+        yield from ((node.output[0] if node.output else node.name, each) for each in node.attribute)
+    for function in model.functions:
+        yield from ((each.name, each) for each in function.attribute_proto)
+
+
+def named_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """Every dense stored tensor, with the name that the graph uses for it."""
     for graph in all_graphs(model):
-        yield from graph.initializer
-    attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
-    attributes += [attribute for function in model.functions for attribute in function.attribute_proto]
-    for attribute in attributes:
-        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for name, each in all_attributes(model):
+        yield from ((name, tensor) for tensor in ([each.t] if each.HasField("t") else each.tensors))
+
+
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    return (tensor for _, tensor in named_tensors(model))
 
 
 def all_tensor_types(model: onnx.ModelProto) -> Iterator[onnx.TypeProto.Tensor]:

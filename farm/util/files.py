@@ -38,6 +38,12 @@ def write_atomic(path: Path, data: bytes, *, durable: bool = False) -> None:
             os.fsync(file.fileno())
 
 
+def sync_file(path: Path) -> None:
+    """Wait until a file's bytes are on the disk. Windows needs it open for writing."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 def misplaced(path: Path) -> str | None:
     """Advice for a missing file that a job file has named as seen from the working folder."""
     parts = path.relative_to(Path.cwd()).parts if path.is_relative_to(Path.cwd()) else ()

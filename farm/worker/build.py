@@ -11,7 +11,7 @@ from farm.builder.toolchain import Toolchain
 from farm.errors import FarmError, Transient
 from farm.graph.info import GraphTensor, Source
 from farm.graph.obstacles import explain_failure, obstacles_for
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from farm.planner.recipe import Recipe
 from farm.records import RTX, Analysis, Blob, BuildRecord, BuiltFor, EngineArtifact, Tensor, ranges_of
 from farm.store import layout

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 import farm
 from farm.graph.info import Rewrites
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from farm.store.metadata import read_metadata
 from tests.support import exports, graphs
 from tests.support.cli import farm_cli

@@ -156,7 +156,6 @@ def test_a_large_graph_is_not_loaded():
             file.truncate(file.tell() + size)
     script = (
         "import pathlib, psutil, resource, farm.graph.inspect as graph\n"
-        "import farm.graph.read_structure\n"
         "room = psutil.Process().memory_info().vms + (200 << 20)\n"
         "resource.setrlimit(resource.RLIMIT_AS, (room, room))\n"
         "print(graph.inspect_graph(pathlib.Path('m.onnx')).precision)"

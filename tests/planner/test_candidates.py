@@ -8,7 +8,7 @@ from onnx.helper import make_node
 from farm.driver.engine import analysis_task
 from farm.driver.options import SubmitOptions
 from farm.driver.resolve import resolve_submit
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from farm.planner.candidates import candidates, timed_shapes
 from farm.util.progress import silent
 from tests.support import graphs

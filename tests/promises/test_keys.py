@@ -10,7 +10,7 @@ import pytest
 import farm
 from farm.checks.keys import check_basis, check_key
 from farm.graph.info import Rewrites
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.records import Entry, Range, SideFile
 from farm.util.hashing import hash_file

@@ -1,22 +1,17 @@
-"""Moving bytes about as floats. TensorRT takes uint8 only as an input or output, next to a Cast."""
+"""Running operators on floats in place of uint8, which TensorRT takes only as an input or output."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
 from farm.graph.operators import Refusal
-from farm.graph.passes.constants import constant_node, replace_nodes
-from farm.graph.scope import Scope, attribute, is_standard
-
-if TYPE_CHECKING:
-    from farm.graph.lazy_weights import Weights
+from farm.graph.scope import Scope, attribute, constant_node, is_standard
 
 NAME = "cast_uint8_early"
 _ALL = slice(None)
-# The operands that hold bytes, of the operators that give the same numbers on floats.
+# Operators that give the same numbers on floats, each with its operands that may be uint8.
 _MOVERS = {
     **dict.fromkeys(("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements"), slice(1)),
     **dict.fromkeys(("GatherND", "Identity", "MaxPool", "ReduceMax", "ReduceMin", "Reshape"), slice(1)),
@@ -64,14 +59,14 @@ def _on_bytes(scope: Scope) -> Iterator[tuple[int, onnx.NodeProto, bool]]:
 
 
 def refusals(scope: Scope) -> dict[int, Refusal]:
-    """By place in the main graph. Arithmetic on bytes wraps around, so one such node prevents the repair."""
+    """By node index. Arithmetic on uint8 wraps around, unlike on floats, so it prevents the repair."""
     found = list(_on_bytes(scope))
     if all(exact for _, _, exact in found):
         return {place: Refusal(_CAUSE, repair=NAME) for place, _, _ in found}
     return {place: Refusal(f"{_CAUSE} Cast it before this node.") for place, _, exact in found if not exact}
 
 
-def cast_uint8_early(model: onnx.ModelProto, weights: "Weights") -> None:
+def cast_uint8_early(model: onnx.ModelProto) -> None:
     graph, scope = model.graph, Scope(model.graph, None, {})
     outputs = {value.name for value in graph.output}
     floats: dict[str, str] = {}
@@ -101,7 +96,7 @@ def cast_uint8_early(model: onnx.ModelProto, weights: "Weights") -> None:
             node.output[index] = floats[name] = f"{name}__float" if name in outputs else name
             if name in outputs:
                 new.append(cast(floats[name], name, TensorProto.UINT8))
-    replace_nodes(scope, replacements)
+    scope.replace_nodes(replacements)
     for index in reversed(range(len(graph.value_info))):
         if graph.value_info[index].name in floats:
             del graph.value_info[index]

@@ -2,18 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import onnx
 
-from farm.graph.operators import Refusal, lacking
-from farm.graph.passes.constants import constant_node, replace_nodes, value_of
-from farm.graph.scope import Scope, is_standard, operand, scopes
-from farm.graph.walk import all_nodes
+from farm.graph.operators import Refusal, unsupported_operator
+from farm.graph.scope import ReadTensor, Scope, constant_node, is_standard, operand, scopes
+from farm.graph.walk import all_nodes, default_opset
 from farm.records import CLASSIC, RTX
-
-if TYPE_CHECKING:
-    from farm.graph.lazy_weights import Weights
 
 NAME = "fold_constants"
 # Later releases look through these operators by themselves.
@@ -34,11 +29,11 @@ def _is_stored(name: str, scope: Scope) -> bool:
 
 def _is_foldable(node: onnx.NodeProto, scope: Scope) -> bool:
     gives_tensors = bool(node.output) and not node.op_type.startswith(_NO_TENSORS)
-    return gives_tensors and scope.is_constant(node.output[0]) and lacking(node) is not None
+    return gives_tensors and scope.is_constant(node.output[0]) and unsupported_operator(node) is not None
 
 
 def scopes_for_folding(model: onnx.ModelProto) -> Iterator[Scope]:
-    """Exporters work out axes from a rank. Shape inference is slow, so only such a graph gets it."""
+    """Exporters compute axes from shapes. Inferring shapes is slow, so it is done only for computed axes."""
     nodes = list(all_nodes(model))
     needed = {node.input[index] for node in nodes if (index := _plain_operand(node))}
     shapes = {}
@@ -53,7 +48,7 @@ def scopes_for_folding(model: onnx.ModelProto) -> Iterator[Scope]:
 
 
 def refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
-    if _is_foldable(node, scope) and (lack := lacking(node)):
+    if _is_foldable(node, scope) and (lack := unsupported_operator(node)):
         return Refusal("TensorRT lacks the operator, but its result is a constant.", lack.runtimes, NAME)
     if (index := _plain_operand(node)) is None or _is_stored(name := node.input[index], scope):
         return None
@@ -68,20 +63,20 @@ def refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
     return Refusal(cause, _SINCE, NAME) if _is_stored(name, scope) else Refusal(cause, repair=NAME)
 
 
-def fold_constants(model: onnx.ModelProto, weights: "Weights") -> None:
-    planned = []
+def fold_constants(model: onnx.ModelProto, read: ReadTensor) -> None:
+    planned, opset = [], default_opset(model)
     for depth, scope in enumerate(scopes_for_folding(model)):
         replacements = {}
         for place, node in enumerate(scope.body.node):
             index = _plain_operand(node)
             if _is_foldable(node, scope):
                 names = filter(None, node.output)
-                replacements[place] = [constant_node(n, value_of(n, scope, model, weights)) for n in names]
+                replacements[place] = [constant_node(n, scope.evaluate(n, opset, read)) for n in names]
             elif index and scope.is_constant(name := node.input[index]) and not _is_stored(name, scope):
                 reader = onnx.NodeProto.FromString(node.SerializeToString())
                 reader.input[index] = f"{name}__folded_{depth}_{place}"
-                values = value_of(name, scope, model, weights)
+                values = scope.evaluate(name, opset, read)
                 replacements[place] = [constant_node(reader.input[index], values), reader]
         planned.append((scope, replacements))
     for scope, replacements in reversed(planned):
-        replace_nodes(scope, replacements)
+        scope.replace_nodes(replacements)

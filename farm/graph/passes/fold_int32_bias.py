@@ -1,16 +1,11 @@
-"""Biases that a quantiser stored as int32, which TensorRT cannot dequantise, as floats."""
-
-from typing import TYPE_CHECKING
+"""Storing int32 biases as floats, since TensorRT cannot dequantise int32."""
 
 import numpy as np
 import onnx
 
 from farm.graph.operators import Refusal
-from farm.graph.passes.constants import constant_node, replace_nodes, value_of
-from farm.graph.scope import Scope, attribute, operand, scopes
-
-if TYPE_CHECKING:
-    from farm.graph.lazy_weights import Weights
+from farm.graph.scope import ReadTensor, Scope, attribute, constant_node, operand, scopes
+from farm.graph.walk import default_opset
 
 NAME = "fold_int32_bias"
 
@@ -27,12 +22,13 @@ def refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
     return Refusal("TensorRT does not dequantise int32.", repair=NAME if foldable else None)
 
 
-def fold_int32_bias(model: onnx.ModelProto, weights: "Weights") -> None:
+def fold_int32_bias(model: onnx.ModelProto, read: ReadTensor) -> None:
+    opset = default_opset(model)
     for scope in reversed(list(scopes(model))):
         replacements = {}
         for place, node in enumerate(scope.body.node):
             if (found := refusal(node, scope)) and found.repair:
-                values, scale, *zero = (value_of(name, scope, model, weights) for name in node.input if name)
+                values, scale, *zero = (scope.evaluate(name, opset, read) for name in node.input if name)
                 along = [1] * values.ndim
                 if scale.size > 1:
                     along[attribute(node, "axis", 1)] = -1
@@ -41,4 +37,4 @@ def fold_int32_bias(model: onnx.ModelProto, weights: "Weights") -> None:
                 kind = attribute(node, "output_dtype")
                 dtype = onnx.helper.tensor_dtype_to_np_dtype(kind) if kind else scale.dtype
                 replacements[place] = [constant_node(node.output[0], np.asarray(bias, dtype))]
-        replace_nodes(scope, replacements)
+        scope.replace_nodes(replacements)

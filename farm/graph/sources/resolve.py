@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm.errors import BadInput, FarmError, Transient
-from farm.graph.external_data import check_data_files, check_length, missing_data
-from farm.graph.info import Source, SourceFile
-from farm.graph.inspect import read_summary
+from farm.graph.files import check_data_files, check_length, missing_data, reading_graph
+from farm.graph.info import GraphSummary, Source, SourceFile
 from farm.graph.sources.downloads import assemble, download, exclusively, holds, keep_loose, transfer
 from farm.graph.sources.hub import HubFolder, HubOffline
 from farm.graph.sources.metadata_cache import recall, remember
 from farm.graph.sources.remote import NoSuchFile, Remote, RemoteFile
 from farm.graph.sources.s3 import BucketFolder
-from farm.graph.summary import GraphSummary, reading_graph
 from farm.records import Blob
+from farm.util.extras import require
 from farm.util.hashing import fingerprint, hash_value, remembered_hash
 from farm.util.progress import Event, Progress, silent
 
@@ -99,13 +98,21 @@ def _source(address: str, revision: str | None, files: Sequence[SourceFile], sum
     return Source(address, revision, digest, tuple(files), summary.info)
 
 
+def _inspect(path: Path, shown: str) -> GraphSummary:
+    """onnx is slow to import, and a submit of graphs that were seen before does without it."""
+    require("build", "onnx")
+    from farm.graph.inspect import read_summary
+
+    return read_summary(path, shown)
+
+
 def _resolve_local(path: Path) -> Source:
     shown = str(path)
     with reading_graph(path, shown):
         before = fingerprint(path)
         files = [SourceFile(path.name, remembered_hash(path), before[0])]
         if (summary := recall(GraphSummary, files[0].sha256)) is None:
-            summary = read_summary(path, shown)
+            summary = _inspect(path, shown)
             if fingerprint(path) != before:
                 raise Transient(f"{shown} is being written to.\nTry again when its export has finished.")
             remember(summary, files[0].sha256)
@@ -149,7 +156,7 @@ def _resolve_remote(remote: Remote, address: str, revision: str | None, progress
         if graph is None or summary is None:
             arriving = partial / "graph"
             graph = _learn(remote, remote.graph, listing, arriving, progress)
-            summary = remember(read_summary(arriving, address), graph.sha256)
+            summary = remember(_inspect(arriving, address), graph.sha256)
             keep_loose(arriving, graph)
     files = [graph]
     for name, length in summary.data_lengths.items():

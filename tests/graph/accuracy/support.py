@@ -8,7 +8,7 @@ from farm.graph.accuracy.reference import read_reference, write_reference
 from farm.graph.accuracy.shapes import analysis_shapes
 from farm.graph.info import Rewrites, Source, SourceFile
 from farm.graph.inspect import inspect_graph
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from farm.records import Range
 from farm.util.hashing import hash_file
 from tests.support.networks import FLOAT, INT64, Network, ints

@@ -12,7 +12,7 @@ from farm.graph.accuracy.findings import GraphAnalysis, GraphTooLarge, UnsoundGr
 from farm.graph.accuracy.shapes import analysis_shapes
 from farm.graph.info import Rewrites, SourceFile
 from farm.graph.passes.mixed_precision_patterns import unmatched_patterns
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from farm.util.hashing import hash_file
 from tests.graph.accuracy.support import (
     FP16,

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from farm.graph.info import Rewrites
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from tests.support import graphs
 from tests.support.networks import FLOAT, Network, bert_like, resnet_like
 

@@ -12,7 +12,7 @@ from farm.graph.accuracy.cases import make_cases
 from farm.graph.accuracy.compare import compare
 from farm.graph.info import Rewrites
 from farm.graph.inspect import inspect_graph
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from farm.graph.walk import all_graphs, all_nodes
 from farm.records import Range
 from farm.util.hashing import hash_file

@@ -16,7 +16,7 @@ from farm.errors import BadInput, FarmError, Transient
 from farm.graph import lazy_weights
 from farm.graph.info import Rewrites
 from farm.graph.inspect import inspect_graph
-from farm.graph.passes.pipeline import rewritten
+from farm.graph.rewrite_cache import rewritten
 from farm.util.hashing import hash_file
 from tests.support import graphs
 from tests.support.networks import FLOAT, INT64, Network, behind_links, bert_like, ints
@@ -38,7 +38,7 @@ def run(path, **inputs):
 def in_new_process(path, **environment):
     """The rewritten file, and whether onnx was imported for it."""
     script = (
-        "import sys, pathlib; from farm.graph.passes.pipeline import *;"
+        "import sys, pathlib; from farm.graph.rewrite_cache import *;"
         "print(rewritten(pathlib.Path(sys.argv[1]), 'hash', Rewrites('bf16', truncate=True)));"
         "print('onnx' in sys.modules)"
     )
@@ -116,7 +116,7 @@ def test_a_large_tensor_is_never_in_memory_whole(tmp_path):
 
 @pytest.mark.parametrize(
     ("location", "message"),
-    [("../table.bin", "outside"), ("gone.bin", "missing"), ("m.onnx", "past the end")],
+    [("../table.bin", "outside"), ("gone.bin", "missing"), ("m.onnx", "too short")],
 )
 def test_bad_external_data(tmp_path, location, message):
     (tmp_path / "table.bin").write_bytes(bytes(8192))

@@ -135,14 +135,6 @@ def test_a_shared_source_reaches_a_worker_that_cannot_see_it(any_store):
     assert_whole(materialise(source, store=any_store), source)
 
 
-def test_a_graph_that_an_earlier_release_shared_is_still_found(store):
-    source = resolve(str(path := model()))
-    for file in source.files:
-        store.put_file(path.parent / file.name)
-    shutil.rmtree("repo")
-    assert_whole(materialise(source, store=store), source)
-
-
 def test_a_file_that_changes_during_its_upload_leaves_no_blob(store):
     source = resolve(str(graphs.matmul("m.onnx")))
     with pytest.raises(FarmError, match="has changed"):

@@ -1,0 +1,81 @@
+"""The graph that TensorRT is given: rewritten once on each machine, then found in its cache."""
+
+import os
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict
+from pathlib import Path
+
+from filelock import FileLock
+
+from farm.errors import FarmError, Transient
+from farm.graph.info import REWRITE_VERSION, Rewrites
+from farm.util.extras import require
+from farm.util.files import TEMPORARY_PREFIX, cache_root
+from farm.util.hashing import fingerprint, hash_file, hash_value
+
+_GRAPH_FILE = "model.onnx"
+
+
+def rewritten(
+    path: Path,
+    source_sha256: str,
+    rewrites: Rewrites,
+    kept_fp32: Collection[str] = (),
+    ranges: Path | None = None,
+) -> Path:
+    """The graph at `path` after `rewrites`, with any external data beside it.
+
+    `kept_fp32` has the nodes that an analysis of the same graph and rewrites keeps out of fp16, and
+    `ranges` is the file that it wrote for a graph that the farm quantises.
+    """
+    if rewrites == Rewrites():
+        return path
+    request = {"source": source_sha256, "rewrites": asdict(rewrites), "version": REWRITE_VERSION}
+    assert bool(ranges) == rewrites.calibrate
+    request |= {"ranges": hash_file(ranges)} if ranges else {}
+    key = hash_value(request | {"kept": sorted(kept_fp32)} if kept_fp32 else request)
+    result = cache_root() / "rewrites" / key / _GRAPH_FILE
+    if not result.is_file():
+        try:
+            _make_once(path, rewrites, kept_fp32, ranges, result)
+        except OSError as error:
+            raise FarmError(
+                f"{path}: cannot be rewritten into {result.parent.parent}: {error}. "
+                "FARM_CACHE chooses that folder."
+            ) from error
+    return result
+
+
+def _fingerprints(files: list[Path]) -> list[list[int] | None]:
+    return [fingerprint(file) if file.exists() else None for file in files]
+
+
+def _make_once(
+    path: Path, rewrites: Rewrites, kept_fp32: Collection[str], ranges: Path | None, result: Path
+) -> None:
+    require("build", "onnx", "onnx_ir")
+    from farm.graph.inspect import read_summary
+    from farm.graph.passes.pipeline import rewrite
+
+    before = _fingerprints([path])
+    data = [path.parent / name for name in read_summary(path, str(path)).info.data_files]
+    before += _fingerprints(data)
+    folder = result.parent
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if result.is_file():
+            return
+        # The draft has a fixed name, so that the next holder of the lock removes what a killed one left.
+        draft = folder.with_name(TEMPORARY_PREFIX + folder.name)
+        for leftover in (draft, folder):
+            shutil.rmtree(leftover, ignore_errors=True)
+        draft.mkdir()
+        try:
+            rewrite(path, rewrites, kept_fp32, ranges, draft / _GRAPH_FILE)
+            # Else the new weights would be cached under the old hash, and go into every later build of it.
+            if _fingerprints([path, *data]) != before:
+                raise Transient(f"{path} changed while it was being rewritten.")
+            os.replace(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
