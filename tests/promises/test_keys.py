@@ -157,7 +157,8 @@ def test_the_bytes_of_a_rewritten_graph(name):
     assert rewritten_hash(name) == PINNED["rewrites"][name]
 
 
-def test_the_key_of_a_check(monkeypatch):
+@pytest.mark.parametrize("rule", PINNED["checks"])
+def test_a_stored_check_is_known_by_the_rule_that_made_it(monkeypatch, rule):
     """Only a new rule of comparison, which raises the version, may have engines checked again."""
-    monkeypatch.setattr("farm.worker.check.COMPARE_VERSION", 1)
-    assert check_keys() == PINNED["checks"]
+    monkeypatch.setattr("farm.checks.keys.COMPARE_VERSION", int(rule))
+    assert check_keys() == PINNED["checks"][rule]

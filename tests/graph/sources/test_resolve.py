@@ -12,7 +12,7 @@ from huggingface_hub import constants, file_download, hf_hub_download
 from huggingface_hub.utils import _http
 
 from farm.errors import BadInput, FarmError, IntegrityError, Transient
-from farm.graph.sources.resolve import materialise, resolve, share
+from farm.graph.sources.resolve import materialise, resolve, share, token_for
 from farm.store.backends.s3 import S3Backend
 from farm.util.files import cache_root
 from farm.util.hashing import hash_file
@@ -269,6 +269,15 @@ def test_a_gated_repository(hub, monkeypatch):
     assert not any(TOKEN.encode() in p.read_bytes() for p in cache_root().rglob("*") if p.is_file())
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert_whole(materialise(source), source)
+
+
+def test_another_machine_gets_the_saved_login_only_for_a_graph_that_needs_it(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    local, public = resolve(str(model("local"))), resolve(ADDRESS)
+    assert [token_for(source, None) for source in (local, public)] == [None, None]
+    assert token_for(local, "hf_given") is None
+    hub.token = TOKEN
+    assert token_for(public, None) == TOKEN
 
 
 @pytest.mark.parametrize(
