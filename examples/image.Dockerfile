@@ -2,9 +2,10 @@
 # From the root of this repository:
 #
 #   docker build -f examples/image.Dockerfile --secret id=aws,src=$HOME/.aws/credentials \
-#       --build-arg SERVER_IMAGE=your-server --no-cache-filter pull .
+#       --build-arg SERVER_IMAGE=your-server \
+#       --build-arg MANIFEST=$(farm ls --store s3://engines/prod --channel prod --json | jq -r .manifest) .
 #
-# Without --no-cache-filter, Docker would reuse its old pull after the channel has moved.
+# The release is named by its digest. With a channel, Docker would reuse its old pull after a promotion or a rollback.
 ARG SERVER_IMAGE
 ARG PYTHON_IMAGE=python:3.12-slim
 
@@ -15,8 +16,9 @@ RUN pip install --no-cache-dir /src
 
 FROM farm AS pull
 ARG FARM_STORE=s3://engines/prod
+ARG MANIFEST
 RUN --mount=type=secret,id=aws,target=/root/.aws/credentials \
-    farm pull minilm --channel prod --target l4 --out /engines
+    farm pull minilm --manifest "${MANIFEST:?is the digest of the release}" --target l4 --out /engines
 
 FROM ${SERVER_IMAGE}
 COPY --from=pull /engines /engines

@@ -480,6 +480,8 @@ def test_the_examples_commands_pull(store):
     pod = yaml.safe_load((EXAMPLES / "init-container.yaml").read_text())["spec"]["template"]["spec"]
     in_pod = pod["initContainers"][0]["command"][1:]
     in_image = re.search(r"^ +farm (pull .*)", (EXAMPLES / "image.Dockerfile").read_text(), re.MULTILINE)[1]
+    digest = farm_cli("ls", "--store", "store", "--channel", "prod", "--json").json["manifest"]
+    in_image = re.sub(r'"\$\{MANIFEST:.*}"', digest, in_image)
     Path("l4.json").write_text(json.dumps({"gpu": "L4"}))
     for folder, words in {"pod": [*in_pod, "--device", "l4.json"], "image": in_image.split()}.items():
         farm_cli(*(folder if word == "/engines" else word for word in words), "--store", "store")

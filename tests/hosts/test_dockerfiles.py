@@ -151,6 +151,7 @@ def test_one_image_builds_an_engine_and_the_other_has_it_inside(podman, s3_url):
     arguments = [
         f"--build-arg=SERVER_IMAGE={BASE}",
         f"--build-arg=FARM_STORE={s3_url}",
+        f"--build-arg=MANIFEST={farm.ls(store=s3_url, channel='prod').manifest}",
         "--tag=localhost/server",
     ]
     arguments += ["--network=host", f"--secret=id=aws,src={Path('credentials').absolute()}"]
