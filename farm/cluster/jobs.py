@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from farm.cluster.connection import START_HEAD, TOKEN_ADVICE, auth_mode, require_listening
+from farm.cluster.connection import START_HEAD, TOKEN_ADVICE, auth_mode, host_and_port, require_listening
 from farm.errors import BadInput, FarmError, Transient
 from farm.util.extras import require
 
@@ -80,7 +80,13 @@ class JobServer:
         url = f"{self.address}/api/{path}"
         with self._explained():
             answer = requests.request(
-                method, url, headers=self._headers, timeout=(_CONNECT_SECONDS, seconds), **options
+                method,
+                url,
+                headers=self._headers,
+                timeout=(_CONNECT_SECONDS, seconds),
+                # The dashboard has answered directly, and a proxy would see the token and all secrets.
+                proxies={"no_proxy": host_and_port(self.address)[0]},
+                **options,
             )
         if answer.status_code in (401, 403):
             raise BadInput(

@@ -7,9 +7,11 @@ import pytest
 import yaml
 
 from farm.cluster.connection import joining_environment
+from farm.cluster.jobs import JobServer
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.cluster import ray_cluster
+from tests.support.deploy import web_server
 from tests.support.jobs import model, statuses, write_jobs
 from tests.support.toolchains import ROOT, set_all
 
@@ -70,3 +72,13 @@ def test_a_dashboard_with_no_token_gets_nothing_until_the_user_says_so(job, monk
         monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
         farm_cli(*submit, "--detach")
         assert statuses(farm_cli("status", "--json").json) == ["built"]
+
+
+def test_the_token_goes_to_the_dashboard_and_not_to_a_proxy(monkeypatch):
+    Path("api").mkdir()
+    Path("api/version").write_text('{"ray_version": "2.61.0"}')
+    Path("api/authentication_mode").write_text('{"authentication_mode": "token"}')
+    with web_server(Path.cwd()) as dashboard, web_server(Path.cwd()) as proxy:
+        set_all(monkeypatch, {"RAY_AUTH_TOKEN": "x", "http_proxy": proxy.url, "no_proxy": "", "NO_PROXY": ""})
+        JobServer(dashboard.url)
+    assert dashboard.requests and not proxy.requests
