@@ -1,7 +1,8 @@
 """A submit that the cluster drives by itself, and following it.
 
 The job files are read here. The resolved submit and every local file that it names go through the store, so
-the cluster needs no copy of the project, and the job's command line holds nothing secret.
+the cluster needs no copy of the project. The submit holds the values of `builder.env`, so it is stored
+encrypted, with the key in the job's command line: neither the store nor Ray's list of jobs shows them.
 """
 
 import json
@@ -11,6 +12,7 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+from cryptography.fernet import Fernet
 from pydantic import TypeAdapter
 
 import farm
@@ -70,13 +72,16 @@ def hand_over(options: SubmitOptions) -> SubmitResult:
         upload_files(resolved, store)
         for source in {model.source.sha256: model.source for model in resolved.models}.values():
             share(source, store, options.progress)
-        blob = store.put_bytes(
-            TypeAdapter(ResolvedSubmit).dump_json(resolved, exclude_defaults=True), private=True
+        key, text = (
+            Fernet.generate_key(),
+            TypeAdapter(ResolvedSubmit).dump_json(resolved, exclude_defaults=True),
         )
+        blob = store.put_bytes(Fernet(key).encrypt(text), private=True)
     name = f"farm-{uuid.uuid4().hex[:10]}"
     request = {
         "store": store.url,
         "submit": blob.sha256,
+        "key": key.decode(),
         "settings": store_settings(),
         "farm": farm.__version__,
     }
@@ -98,7 +103,8 @@ def carry_out(request: dict[str, Any], progress: Progress) -> SubmitResult:
         raise BadInput(
             f"The cluster does not share the store {store.url}. Use a bucket: --store s3://bucket/prefix"
         )
-    resolved = TypeAdapter(ResolvedSubmit).validate_json(store.get_bytes(request["submit"], private=True))
+    text = Fernet(request["key"]).decrypt(store.get_bytes(request["submit"], private=True))
+    resolved = TypeAdapter(ResolvedSubmit).validate_json(text)
     settings = replace(settings, options=resolved.options)
     with running(Pools(settings, "auto", progress, on_device=False), store, Keys(), progress) as run:
         return publish(run, make_engines(run, resolved))

@@ -152,11 +152,15 @@ class Builder:
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8",
         }
+        inherited = environment_for(toolchain.python)
+        for variables in (inherited, settings):
+            # It would outweigh builder.tf32, and so change the engine but not its key.
+            variables.pop("NVIDIA_TF32_OVERRIDE", None)
         if toolchain.image_id:
             command, environment = self._in_container(toolchain.image_id, settings, reads), None
         else:
             command = [toolchain.python, CHILD, "serve"]
-            environment = {**environment_for(toolchain.python), **settings, **self._visible}
+            environment = {**inherited, **settings, **self._visible}
         with log.open("ab") as errors:
             self._process = subprocess.Popen(
                 command,

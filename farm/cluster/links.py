@@ -210,14 +210,17 @@ class JobLink(Link):
                 return
 
     def _upload(self) -> None:
-        """An empty batch tells the job that its driver is alive."""
+        """An empty batch tells the job that its driver is alive.
+
+        Settings and tasks hold secrets, which must not stay on the head if the job ends before it reads them.
+        """
         self._joined.wait()
         for number in itertools.count():
             batch = drain(self._commands, HEARTBEAT_SECONDS)
             while not self._ended.is_set():
                 with suppress(Transient):
                     package = f"{self._name}-{number}.zip"
-                    if any(name == "configure" for name, _ in batch):
+                    if any(name in ("configure", "start") for name, _ in batch):
                         self._server.let_expire(package)
                     self._server.upload(package, pickle.dumps(batch, protocol=5))
                     break

@@ -15,6 +15,10 @@ _SAME_MODEL = re.compile(r"onnx|model|(v|version|run|checkpoint)?[-_]?\d[\d._-]*
 
 def local_path(text: str, folder: Path) -> str:
     """An absolute path. Links are not followed: a graph's external data lie beside the link."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        raise BadInput(f"the path {text!a} cannot be opened in this locale. Set:  LC_ALL=C.UTF-8") from None
     path = folder / os.path.expanduser(text.strip())
     if "\\" in text and not path.exists():
         path = folder / os.path.expanduser(text.strip().replace("\\", "/"))

@@ -29,7 +29,10 @@ class ShapeOptions:
 class Config(BaseModel):
     """A frozen part of a job file, which refuses keys that it does not know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+    # Pydantic would quote the input in its errors, and that may hold the values of `builder.env`.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, hide_input_in_errors=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -67,7 +70,7 @@ class BuilderConfig(Config):
     )
     plugins: Plugins = Field((), description="Plugin libraries to ship with the engine, or a list by target.")
     extra_args: ExtraArgs = Field((), description="More flags for polygraphy convert.")
-    env: Env = Field({}, description="Variables for the builder. They are part of the build key.")
+    env: Env = Field({}, repr=False, description="Variables for the builder. They are part of the build key.")
 
 
 class VerifyConfig(Config):

@@ -65,7 +65,11 @@ def explain(problem: ErrorDetails) -> str:
     elif problem["type"] in ("model_type", "dict_type"):
         cause = "expected keys and values here, like {key: value}."
     else:
-        cause = f"{problem['msg'].replace('Input should be', 'expected')}; found {problem['input']!r:.60}."
+        # Only one value is quoted, as a mapping may hold those of `builder.env`.
+        found = (
+            "" if isinstance(problem["input"], dict | list | tuple) else f"; found {problem['input']!r:.60}"
+        )
+        cause = f"{problem['msg'].replace('Input should be', 'expected')}{found}."
     return ": ".join(part for part in (subject, ".".join(keys), cause) if part)
 
 

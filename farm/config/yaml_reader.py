@@ -24,6 +24,8 @@ _NULLS = {"", "~", "null", "Null", "NULL"}
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "map", "seq")}
 # What word processors and web pages put in place of spaces and quotes.
 _PASTED = str.maketrans({"\xa0": " ", "\u202f": " ", "\u200b": "", "\ufeff": "", "\x1a": ""})
+# A message about such a value does not repeat it, since it may be a password.
+_QUOTE = "If it is text, put it in quotes."
 _CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
 
 
@@ -72,6 +74,8 @@ def read_document(path: Path, *, limit: int = MAX_BYTES, or_json: bool = False) 
     if "\0" in text:
         raise not_utf8(path)
     text = re.sub(r"\r\n?", "\n", text).translate(_PASTED)
+    if not text.strip() and not or_json:
+        raise BadInput(f"{path}: is empty, as after a copy that failed. Restore it, or remove it.")
     if or_json:
         text = re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
     invalid = "is neither JSON nor YAML" if or_json else "is not valid YAML"
@@ -88,6 +92,8 @@ def read_document(path: Path, *, limit: int = MAX_BYTES, or_json: bool = False) 
 def _advice(line: str, problem: str) -> str:
     if "\t" in line:
         return "\nIndent with spaces, not tabs."
+    if line.lstrip().startswith("```"):
+        return "\nRemove the lines with ```, which are Markdown."
     if "escape" in problem or "hexdecimal" in problem:
         return "\nWrite a Windows path with forward slashes, or in single quotes."
     return ""
@@ -117,13 +123,13 @@ class _Reader:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._refuse(line, f"*{event.anchor} names no anchor that ends above it.")
+                raise self._refuse(line, f'the word after "*" names no anchor that ends above it. {_QUOTE}')
             node = self._anchors[event.anchor]
             self._check_depth(line, depth + node.depth - 1)
             return node
         self._check_depth(line, depth)
         if event.tag and event.tag not in _PLAIN_TAGS:
-            raise self._refuse(line, f"the YAML tag {event.tag} means nothing here. Write the value alone.")
+            raise self._refuse(line, f'"!" begins a YAML tag, which means nothing here. {_QUOTE}')
         if isinstance(event, yaml.ScalarEvent):
             node = YamlNode(line, _text(event))
         else:

@@ -281,3 +281,19 @@ def test_models_lists_dimensions_under_the_options(options, batch, length):
 def test_without_a_job_file_the_advice_is_to_write_one():
     graphs.shape_tensor(Path("m.onnx"))
     assert "farm init" in farm_cli("plan", "--models", "m.onnx", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [("", "is empty"), ("\ufeff\r\n", "is empty"), ("```yaml\nmodels:\n```", "Markdown")]
+)
+def test_a_file_that_was_badly_copied_is_refused(text, said):
+    Path("targets.yaml").write_text(text, encoding="utf-8")
+    assert said in farm_cli("models", "--jobs", "targets.yaml", code=2).err
+
+
+def test_a_path_that_the_locale_cannot_spell_is_named(monkeypatch):
+    Path("job.yaml").write_text("models: {m: {onnx: caf\xe9.onnx}}", encoding="utf-8")
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    said = farm_cli("models", "--jobs", "job.yaml", code=2, process=True).err
+    assert "job.yaml:1" in said and "LC_ALL=C.UTF-8" in said

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import farm
+from farm.cluster.jobs import JobServer
 from farm.store.store import open_store
 from tests.support import graphs
 from tests.support.cli import FARM, farm_cli
@@ -288,9 +289,8 @@ def test_a_program_that_has_joined_lends_its_runtime_env_and_not_the_modules_of_
 
 def test_a_detached_submit_needs_nothing_more_of_the_submitter(cluster):
     Path("labels.txt").write_text("cat\n")
-    write_jobs(
-        {"m": model("m.onnx", precision="fp16", files=["../labels.txt"], builder={"tactic_sources": []})}
-    )
+    builder = {"tactic_sources": [], "env": {"LICENCE": "hunter2"}}
+    write_jobs({"m": model("m.onnx", precision="fp16", files=["../labels.txt"], builder=builder)})
     job = farm_cli("submit", "--detach", "--address", cluster.dashboard, "--json", process=True).json["job"]
     Path("m.onnx").rename("kept.onnx")
     Path("labels.txt").rename("kept.txt")
@@ -299,6 +299,10 @@ def test_a_detached_submit_needs_nothing_more_of_the_submitter(cluster):
     Path("kept.onnx").rename("m.onnx")
     Path("kept.txt").rename("labels.txt")
     assert farm.build().manifest == found["manifest"]
+    backend, server = open_store(None).backend, JobServer(cluster.dashboard)
+    stored = [backend.read(each.key).data for each in backend.list("")]
+    shown = [server._call("GET", f"jobs/{job}{part}").content for part in ("", "/logs")]
+    assert not any(b"hunter2" in data for data in stored + shown)
 
 
 def test_doctor_lists_the_nodes(cluster):

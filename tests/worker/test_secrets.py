@@ -89,6 +89,39 @@ def test_a_refusal_does_not_repeat_the_value(env):
     assert "TOKEN" in said and "hunter2" not in said
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "builder: {env: {TOKEN: *hunter2}}",
+        "builder: {env: {TOKEN: !hunter2 }}",
+        "profiles: {builder: {env: {TOKEN: hunter2}}}",
+        "builder: {tf32: {env: {TOKEN: hunter2}}}",
+    ],
+)
+def test_a_slip_near_a_value_does_not_show_it(keys):
+    Path("job.yaml").write_text(f"models:\n  m:\n    onnx: m.onnx\n    {keys}\n")
+    said = farm_cli("models", "--jobs", "job.yaml", code=2).err
+    assert "job.yaml:4" in said and "hunter2" not in said
+
+
+def test_a_config_in_python_does_not_show_a_value():
+    keys = {"name": "m", "builder": {"env": {"T": "hunter2"}}}
+    assert "hunter2" not in repr(farm.ModelConfig(onnx="m.onnx", **keys))
+    with pytest.raises(ValueError, match="onnx") as refused:
+        farm.ModelConfig(**keys)
+    assert "hunter2" not in str(refused.value)
+
+
+@pytest.mark.parametrize("where", ["node", "file"])
+def test_a_builder_does_not_get_the_variable_that_outweighs_tf32(talkative, monkeypatch, where):
+    Path("vars").write_text("MINE=1\n" + "NVIDIA_TF32_OVERRIDE=0\n" * (where == "file"))
+    if where == "node":
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")), analyze=False)})
+    farm.build(env_file_path="vars")
+    assert "'MINE'" in farm.logs("m").text and "TF32_OVERRIDE" not in farm.logs("m").text
+
+
 def test_the_variables_in_the_heading_of_a_public_log_are_masked_when_it_is_shown(store):
     heading = f"A=1 EMPTY='' LICENCE={shlex.quote(SECRET)} Z={shlex.quote('x polygraphy hunter2')}"
     text = f"# TensorRT 10.16\n$ {heading} polygraphy convert --flag=1\n[E] 1: {SECRET} has expired\n"
