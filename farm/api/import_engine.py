@@ -1,7 +1,6 @@
 """Adopting an engine that was built elsewhere."""
 
 import os
-import threading
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -40,7 +39,7 @@ from farm.store.store import Store, describe_file
 from farm.util.extras import require
 from farm.util.hashing import fingerprint
 from farm.util.options import Argument, Option, takes
-from farm.util.progress import Event, Progress
+from farm.util.progress import Event, Progress, transfer
 
 
 @dataclass(frozen=True)
@@ -211,20 +210,12 @@ def _again(entry: Entry, held: Entry) -> Entry:
 
 
 def _upload(store: Store, path: Path, blob: Blob, hashed_as: list[int], progress: Progress) -> None:
-    done, counting = 0, threading.Lock()
-
-    def sent(size: int) -> None:
-        nonlocal done
-        with counting:
-            done += size
-            progress(Event("upload", path.name, done, blob.size))
-
     changed = FarmError(f"{path} changed during the import. Import it when its build has ended.")
     if fingerprint(path) != hashed_as:
         raise changed
     if store.missing([blob]):
-        store.put_file(path, sent, blob=blob)
+        with transfer("upload", path.name, blob.size, progress) as sent:
+            store.put_file(path, sent, blob=blob)
         if fingerprint(path) != hashed_as:
             store.discard(blob.sha256)
             raise changed
-        progress(Event("upload", path.name, blob.size, blob.size, finished=True))

@@ -1,7 +1,7 @@
 """Pulled files, shared by the processes of a machine.
 
     engines/<sha256>/file/<name>    the checked bytes
-    engines/<sha256>/seal-<id>      how that file looked when it was checked; its time is the last use
+    engines/<sha256>/seal-<id>      the file's fingerprint when it was checked; its mtime is the last use
     engines/<sha256>/partial        a download under way, or broken off
 
 A sealed file is served with no lock. Files are changed only under the digest's lock.
@@ -11,7 +11,6 @@ import errno
 import json
 import os
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,9 +25,9 @@ from farm.records import Blob, Entry
 from farm.store.delta import Transfer
 from farm.store.store import Store
 from farm.util.deadline import TICK, Deadline
-from farm.util.files import cache_root, write_atomic
+from farm.util.files import cache_root, sync_file, write_atomic
 from farm.util.hashing import canonical, fingerprint, hash_file, hash_value
-from farm.util.progress import Event, Progress
+from farm.util.progress import Event, Progress, transfer
 from farm.util.text import format_size
 
 if TYPE_CHECKING:
@@ -37,12 +36,12 @@ if TYPE_CHECKING:
 ENGINES = "engines"
 LOCKS = "pull-locks"
 PARTIAL = "partial"
-# So many cached engines are sampled for chunks, if their size is within this factor of the new one.
+# At most this many cached engines are sampled for chunks, of a size within this factor of the new one.
 _SEEDS, _SIZE_FACTOR = 24, 4
 
 
 class NoRoom(FarmError):
-    """The error of a disk that is too full for a release."""
+    """The disk is too full for a release."""
 
     def __init__(self, folder: Path, size: int, way_out: str) -> None:
         free = format_size(shutil.disk_usage(folder).free)
@@ -86,7 +85,7 @@ class CachedFile:
         self.path = self._folder / "file" / name.rpartition("/")[2]
         self._seal = self._folder / f"seal-{hash_value(self.path.name)[:16]}"
         # A download is checked by its parts, so its seal only counts for a manifest with the same parts.
-        self._proof = hash_value([(part.size, part.sha256) for part in parts_of(blob)])
+        self._parts_hash = hash_value([(part.size, part.sha256) for part in parts_of(blob)])
 
     def is_intact(self, recheck: bool = False) -> bool:
         """Whether the right bytes are there. They are hashed only if the file may have changed."""
@@ -102,8 +101,7 @@ class CachedFile:
         except OSError:
             return False
         with suppress(OSError):  # a cache may be read-only
-            with self.path.open("r+b") as file:
-                os.fsync(file.fileno())
+            sync_file(self.path)
             self._write_seal(now, boot=None)
         return True
 
@@ -184,39 +182,33 @@ class CachedFile:
         return False
 
     def _download(self, store: Store, title: str, progress: Progress, deadline: Deadline | None) -> Transfer:
-        partial, counting, done = self._folder / PARTIAL, threading.Lock(), 0
-
-        def advanced(size: int) -> None:
-            nonlocal done
-            with counting:
-                done += size
-                progress(Event("download", title, done, self.blob.size))
-
+        partial = self._folder / PARTIAL
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._require_room(partial)
         try:
-            fetched = download(store, self.blob, partial, advanced, self._seeds(), deadline)
+            with transfer("download", title, self.blob.size, progress) as advanced:
+                fetched = download(store, self.blob, partial, advanced, self._seeds(), deadline)
         except (IntegrityError, OSError):
             partial.unlink(missing_ok=True)
             raise
         if _boot() is None:
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
-        # With its time set back, even a write in this same tick of the clock changes the file's time.
+            sync_file(partial)
+        # Set the mtime back, so that even a write in this same clock tick changes the fingerprint.
         os.utime(partial, (time.time(), time.time() - 5))
         os.replace(partial, self.path)
         self._write_seal(fingerprint(self.path), _boot())
-        progress(Event("download", title, self.blob.size, self.blob.size, finished=True))
         return fetched
 
     def _is_sealed(self, now: list[int]) -> bool:
         with suppress(OSError, ValueError):
-            return json.loads(self._seal.read_bytes()) in ([now, self._proof, b] for b in (None, _boot()))
+            return json.loads(self._seal.read_bytes()) in (
+                [now, self._parts_hash, b] for b in (None, _boot())
+            )
         return False
 
     def _write_seal(self, seen: list[int], boot: str | None) -> None:
         """A seal with a `boot` lasts until the next one: a power cut may spoil a file that was not synced."""
-        write_atomic(self._seal, canonical([seen, self._proof, boot]))
+        write_atomic(self._seal, canonical([seen, self._parts_hash, boot]))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

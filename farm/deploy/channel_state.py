@@ -21,97 +21,81 @@ class ChannelState:
     def __init__(self, url: str, channel: str, keys: Keys) -> None:
         self._channel, self._keys = channel, keys
         self._name = hash_value([url, channel])
-        self._steps = cache_root() / CHANNELS / f"{self._name}.steps.json"
-        self._floor = cache_root() / CHANNELS / f"{self._name}.trusted"
-        self._known: list[object] = []
-        self._least = 0
+        self._steps_file = cache_root() / CHANNELS / f"{self._name}.steps.json"
+        self._trusted_file = cache_root() / CHANNELS / f"{self._name}.trusted"
+        self._steps_at_start: list[Step] = []
+        self._trusted_at_start = 0
 
-    def mark(self) -> None:
+    def start_pull(self) -> None:
         """Note what this machine has seen, before the store is asked.
 
         Another pull may see a later step meanwhile, and that must not make this one's look like a replay.
         """
-        self._known = self._documents()
-        self._least = self._newest_trusted() if self._keys.trusted else 0
+        self._steps_at_start = self.steps()
+        self._trusted_at_start = self._newest_trusted() if self._keys.trusted else 0
 
     def steps(self) -> list[Step]:
         """The steps that were pulled from, the latest first."""
-        with suppress(ValueError, FarmError):
-            return [decode(Step, canonical(step), str(self._steps)) for step in self._documents()]
+        with suppress(OSError, ValueError, TypeError, FarmError):
+            documents = json.loads(self._steps_file.read_bytes())
+            return [decode(Step, canonical(document), str(self._steps_file)) for document in documents]
         return []
 
     def last_sequence(self) -> int:
-        """The step that was last pulled from, as of `mark`."""
-        last = self._known[0] if self._known else None
-        sequence = last.get("sequence") if isinstance(last, dict) else None
-        return sequence if isinstance(sequence, int) else 0
+        """The step that was last pulled from, as of `start_pull`."""
+        return self._steps_at_start[0].sequence if self._steps_at_start else 0
 
     def require_signed(self, step: Step) -> None:
         require_trusted(step, self._channel, self._keys)
 
-    def require_trusted(self, step: Step) -> None:
+    def require_trusted(self, step: Step, *, cached: bool = False) -> None:
+        """Refuse a step that is not signed, or is older than a signed one that this machine has seen."""
         self.require_signed(step)
-        if step.sequence < self._least:
-            raise IntegrityError(
-                f"{self._too_old(step)} A real rollback is a new step:  farm rollback\n"
-                f"If the channel was started afresh on purpose, delete {self._floor}"
-            )
-
-    def require_servable(self, step: Step) -> None:
-        """`require_trusted` for a step from the cache, with advice that suits an outage."""
-        self.require_signed(step)
-        if step.sequence < self._least:
-            raise IntegrityError(
-                f"{self._too_old(step)} The cache holds no newer pull of these models.\n"
-                f"Pull while the store can be reached, or ask for the old one:  --manifest {step.manifest}"
-            )
-
-    def _too_old(self, step: Step) -> str:
-        return (
-            f'Step {step.sequence} of channel "{self._channel}" is older than step {self._least}, which this '
-            "machine has already seen."
+        if step.sequence >= self._trusted_at_start:
+            return
+        advice = (
+            "The cache holds no newer pull of these models.\n"
+            f"Pull while the store can be reached, or ask for the old one:  --manifest {step.manifest}"
+            if cached
+            else "A real rollback is a new step:  farm rollback\n"
+            f"If the channel was started afresh on purpose, delete {self._trusted_file}"
+        )
+        raise IntegrityError(
+            f'Step {step.sequence} of channel "{self._channel}" is older than step {self._trusted_at_start}, '
+            f"which this machine has already seen. {advice}"
         )
 
     def remember(self, step: Step) -> None:
-        # Only the fields that were written are signed, so only those are kept.
-        document = step.model_dump(mode="json", exclude_unset=True)
-        if self._documents()[:1] == [document] and not self._raises_floor(step):
+        if self.steps()[:1] == [step] and not self._is_newly_trusted(step):
             return
         try:
             with lock(self._name):
-                if self._raises_floor(step):
-                    write_atomic(self._floor, str(step.sequence).encode(), durable=True)
-                others = [other for other in self._documents() if other != document]
-                ahead = [other for other in others if self._overtook(other, step)]
-                ordered = [*ahead, document, *(other for other in others if other not in ahead)]
-                write_atomic(self._steps, canonical(ordered[:_KEPT_STEPS]), durable=True)
+                if self._is_newly_trusted(step):
+                    write_atomic(self._trusted_file, str(step.sequence).encode(), durable=True)
+                others = [other for other in self.steps() if other != step]
+                # Another pull may have finished with a later step while this one was under way.
+                ahead = [s for s in others if s.sequence > step.sequence and s not in self._steps_at_start]
+                ordered = [*ahead, step, *(other for other in others if other not in ahead)]
+                # Only the fields that were written are signed, so only those are kept.
+                documents = [s.model_dump(mode="json", exclude_unset=True) for s in ordered[:_KEPT_STEPS]]
+                write_atomic(self._steps_file, canonical(documents), durable=True)
         except OSError as error:
-            if self._raises_floor(step):
+            if self._is_newly_trusted(step):
                 raise BadInput(
-                    f"--trust has to note the newest step in {self._floor}: {error.strerror}.\n"
+                    f"--trust has to note the newest step in {self._trusted_file}: {error.strerror}.\n"
                     "Set FARM_CACHE to a folder that you can write to."
                 ) from error
 
-    def _overtook(self, document: object, step: Step) -> bool:
-        """Whether another pull finished with a later step while this one was under way."""
-        sequence = document.get("sequence") if isinstance(document, dict) else None
-        return isinstance(sequence, int) and sequence > step.sequence and document not in self._known
-
-    def _documents(self) -> list[object]:
-        with suppress(OSError, ValueError):
-            if isinstance(documents := json.loads(self._steps.read_bytes()), list):
-                return documents
-        return []
-
-    def _raises_floor(self, step: Step) -> bool:
+    def _is_newly_trusted(self, step: Step) -> bool:
         return bool(self._keys.trusted) and step.sequence > self._newest_trusted()
 
     def _newest_trusted(self) -> int:
         try:
-            return int(self._floor.read_bytes())
+            return int(self._trusted_file.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return 0
         except ValueError:
             raise IntegrityError(
-                f"{self._floor} is damaged, so an old step could pass for the newest. Delete it to go on."
+                f"{self._trusted_file} is damaged, so an old step could pass for the newest. "
+                "Delete it to go on."
             ) from None

@@ -181,7 +181,8 @@ class Puller:
             found = [next(filter(None, map(self._cached, choice.ranked)), None) for choice in made]
             approve(snapshot, [p.engine if p else c.ranked[0] for p, c in zip(found, made, strict=True)])
             if all(found):
-                self.source.require_servable(snapshot)
+                if snapshot.step:
+                    self.source.history.require_trusted(snapshot.step, cached=True)
                 return _Served(snapshot, made, tuple(filter(None, found)), True)
         names = ", ".join(f'"{pattern}"' for pattern in patterns)
         raise StoreUnavailable(

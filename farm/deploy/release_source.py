@@ -51,11 +51,8 @@ class _DeadlineBackend(ReadOnlyBackend):
     def __init__(self, inner: Backend, deadline: Deadline) -> None:
         self.inner, self.url, self._deadline = inner, inner.url, deadline
 
-    def read(self, key: str) -> StoredObject | None:
-        return self._deadline.call(lambda: self.inner.read(key))
-
-    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
-        return self._deadline.call(lambda: self.inner.read_again(key, known))
+    def read(self, key: str, known: StoredObject | None = None) -> StoredObject | None:
+        return self._deadline.call(lambda: self.inner.read(key, known))
 
     def serves_ranges(self, key: str) -> bool:
         return self._deadline.call(lambda: self.inner.serves_ranges(key))
@@ -78,7 +75,7 @@ class ReleaseSource:
         self.url = _address(store.url if isinstance(store, Store) else store_url(store))
         self.channel, self._key = channel, layout.channel_key(channel)
         self.pinned = None if manifest is None else _clean_digest(manifest)
-        self._history = ChannelState(self.url, channel, keys)
+        self.history = ChannelState(self.url, channel, keys)
         self._last_read: StoredObject | None = None
         self.deadline: Deadline | None = None
 
@@ -90,48 +87,43 @@ class ReleaseSource:
         return Store(_DeadlineBackend(self._store.backend, self.deadline)) if self.deadline else self._store
 
     def was_pulled_from(self) -> bool:
-        return bool(_cached(self.pinned) if self.pinned else self._history.steps())
+        return bool(_cached_manifest(self.pinned) if self.pinned else self.history.steps())
 
     def newest(self, progress: Progress = silent) -> Snapshot:
         if self.pinned:
-            return self._snapshot(self.pinned, _cached(self.pinned) or self._fetch_pinned(self.pinned))
-        self._history.mark()
+            return self._snapshot(
+                self.pinned, _cached_manifest(self.pinned) or self._fetch_pinned(self.pinned)
+            )
+        self.history.start_pull()
         with absent_or_refused(f'there is no channel "{self.channel}"'):
-            backend, known = self.store().backend, self._last_read
-            stored = backend.read_again(self._key, known) if known else backend.read(self._key)
+            stored = self.store().backend.read(self._key, self._last_read)
         if stored is None:
             raise self._no_release()
         step = decode(Step, stored.data, f"{self.url}/{self._key}")
-        self._history.require_trusted(step)
+        self.history.require_trusted(step)
         self._last_read = stored
-        if step.sequence < (last := self._history.last_sequence()):
+        if step.sequence < (last := self.history.last_sequence()):
             message = (
                 f'Channel "{self.channel}" has gone back from step {last} to step {step.sequence}, which no '
                 "rollback does: a cache or a backup may be serving an old copy. --trust refuses that."
             )
             progress(Event("warning", message))
         with absent_or_refused("the manifest is missing"):
-            data = _cached(step.manifest) or _keep(stream_bytes(self.store(), step.manifest))
+            data = _cached_manifest(step.manifest) or _cache_manifest(
+                stream_bytes(self.store(), step.manifest)
+            )
         return self._snapshot(step.manifest, data, step)
 
     def remembered(self) -> Iterator[Snapshot]:
         """The releases that were pulled from, the latest first, without asking the store."""
         if self.pinned:
-            if data := _cached(self.pinned):
+            if data := _cached_manifest(self.pinned):
                 yield self._snapshot(self.pinned, data)
             return
-        self._history.mark()
-        for step in self._history.steps():
-            if data := _cached(step.manifest):
+        self.history.start_pull()
+        for step in self.history.steps():
+            if data := _cached_manifest(step.manifest):
                 yield replace(self._snapshot(step.manifest, data, step), remembered=True)
-
-    def require_servable(self, snapshot: Snapshot) -> None:
-        """A remembered release must pass this before it is served."""
-        if snapshot.step:
-            self._history.require_servable(snapshot.step)
-
-    def require_signed(self, step: Step) -> None:
-        self._history.require_signed(step)
 
     @contextmanager
     def pulling(self, snapshot: Snapshot) -> Iterator[None]:
@@ -140,10 +132,10 @@ class ReleaseSource:
             yield
         except FarmError as error:
             if snapshot.step and not isinstance(error, StoreUnavailable | NoRoom):
-                self._history.remember(snapshot.step)
+                self.history.remember(snapshot.step)
             raise
         if snapshot.step:
-            self._history.remember(snapshot.step)
+            self.history.remember(snapshot.step)
 
     def _snapshot(self, digest: str, data: bytes, step: Step | None = None) -> Snapshot:
         title = f'Channel "{self.channel}" of {self.url}' if step else f"Manifest {digest}"
@@ -160,11 +152,11 @@ class ReleaseSource:
             raise BadInput(f"{digest} names a file, not a manifest. For the digests, run:  farm history")
         if hash_bytes(stored.data) != digest:
             raise IntegrityError(f"Manifest {digest} in {self.url} does not match its hash. Run:  farm fsck")
-        return _keep(stored.data)
+        return _cache_manifest(stored.data)
 
     def _no_release(self) -> FarmError:
         gone = "://" not in self.url and not os.path.isdir(os.path.join(self.url, layout.CHANNELS))
-        if gone and self._history.steps():
+        if gone and self.history.steps():
             return StoreUnavailable(f"The store {self.url} is gone, or is not mounted.")
         return NothingFits(
             f'Channel "{self.channel}" has no release. {absent_channel(self.store(), self.channel)}'
@@ -202,7 +194,7 @@ def _manifest_path(digest: str) -> Path:
     return cache_root() / MANIFESTS / digest
 
 
-def _cached(digest: str) -> bytes | None:
+def _cached_manifest(digest: str) -> bytes | None:
     path = _manifest_path(digest)
     with suppress(OSError):
         if hash_bytes(data := path.read_bytes()) == digest:
@@ -212,7 +204,7 @@ def _cached(digest: str) -> bytes | None:
     return None
 
 
-def _keep(manifest: bytes) -> bytes:
+def _cache_manifest(manifest: bytes) -> bytes:
     with suppress(OSError):
         write_atomic(_manifest_path(hash_bytes(manifest)), manifest)
     return manifest

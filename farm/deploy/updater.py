@@ -165,7 +165,7 @@ class Updater:
         """Its step must be signed, but may be older than the newest seen: staying on it is no replay."""
         steps = [_step(served) for served in good]
         for each in filter(None, steps):
-            self.puller.source.require_signed(each)
+            self.puller.source.history.require_signed(each)
         sequence = steps[0].sequence if steps[0] else None
         return PullResult(good[0].manifest, sequence, offline=True, pulled=(), rejected=())
 

@@ -6,12 +6,10 @@ from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 
-from filelock import FileLock
-
 from farm.errors import FarmError, Transient
 from farm.graph.info import REWRITE_VERSION, Rewrites
 from farm.util.extras import require
-from farm.util.files import TEMPORARY_PREFIX, cache_root
+from farm.util.files import TEMPORARY_PREFIX, cache_root, locked_draft
 from farm.util.hashing import fingerprint, hash_file, hash_value
 
 _GRAPH_FILE = "model.onnx"
@@ -62,20 +60,12 @@ def _make_once(
     data = [path.parent / name for name in read_summary(path, str(path)).info.data_files]
     before += _fingerprints(data)
     folder = result.parent
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with locked_draft(folder.with_suffix(".lock"), folder.with_name(TEMPORARY_PREFIX + folder.name)) as draft:
         if result.is_file():
             return
-        # The draft has a fixed name, so that the next holder of the lock removes what a killed one left.
-        draft = folder.with_name(TEMPORARY_PREFIX + folder.name)
-        for leftover in (draft, folder):
-            shutil.rmtree(leftover, ignore_errors=True)
-        draft.mkdir()
-        try:
-            rewrite(path, rewrites, kept_fp32, ranges, draft / _GRAPH_FILE)
-            # Else the new weights would be cached under the old hash, and go into every later build of it.
-            if _fingerprints([path, *data]) != before:
-                raise Transient(f"{path} changed while it was being rewritten.")
-            os.replace(draft, folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        rewrite(path, rewrites, kept_fp32, ranges, draft / _GRAPH_FILE)
+        # New weights must not be cached under the old hash: they would go into every later build of it.
+        if _fingerprints([path, *data]) != before:
+            raise Transient(f"{path} changed while it was being rewritten.")
+        shutil.rmtree(folder, ignore_errors=True)
+        os.replace(draft, folder)

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and the folder for caches."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,24 @@ def replacing(path: Path) -> Iterator[Path]:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked_draft(lock: Path, draft: Path) -> Iterator[Path]:
+    """Hold `lock` against threads and processes, and yield `draft` as an empty folder that goes afterwards.
+
+    The draft's name is fixed, so that the next holder of the lock removes what a killed one left.
+    """
+    from filelock import FileLock
+
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_atomic(path: Path, data: bytes, *, durable: bool = False) -> None:

@@ -1,6 +1,8 @@
 """Progress as plain values, so that the library never prints."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,3 +35,25 @@ def silent(event: Event) -> None:
         import logging
 
         logging.getLogger("farm").warning("%s", event.name)
+
+
+@contextmanager
+def transfer(
+    activity: Activity, name: str, total: int | None, progress: Progress
+) -> Iterator[Callable[[int], None]]:
+    """Report a download or an upload. Any thread may call the yielded function with further bytes."""
+    done, counting = 0, threading.Lock()
+
+    def moved(count: int) -> None:
+        nonlocal done
+        with counting:
+            done += count
+            progress(Event(activity, name, done, total))
+
+    moved(0)
+    try:
+        yield moved
+    except BaseException:
+        progress(Event(activity, name, done, total, finished=True, detail="failed"))
+        raise
+    progress(Event(activity, name, done, total, finished=True))

@@ -44,9 +44,9 @@ def test_every_byte_shows_on_a_link_that_was_fast(kind, monkeypatch):
 
 def test_a_fast_link_gives_large_chunks(monkeypatch):
     monkeypatch.setattr(base, "time", SimpleNamespace(monotonic=lambda: 0))
-    assert [len(chunk) for chunk in base.arrivals(io.BytesIO(OLD).read1)] == [CHUNK, CHUNK]
+    assert [len(chunk) for chunk in base.read_chunks(io.BytesIO(OLD).read1)] == [CHUNK, CHUNK]
     records = io.BytesIO(OLD)  # TLS gives 16 KiB at a time
-    chunks = list(base.arrivals(lambda most: records.read(min(most, 16 << 10)), CHUNK + 5))
+    chunks = list(base.read_chunks(lambda most: records.read(min(most, 16 << 10)), CHUNK + 5))
     assert b"".join(chunks) == OLD[: CHUNK + 5] and len(chunks) == 5
 
 
@@ -57,7 +57,7 @@ def test_what_has_arrived_is_taken_in_one_read():
             read=near.recv, read1=lambda most: near.recv(1), fileno=near.fileno, isclosed=bool
         )
         far.sendall(bytes(80_000))
-        assert [len(base.ready_reader(response, "https://store")(CHUNK)) for _ in range(2)] == [40_000, 1]
+        assert [len(base.buffered_read1(response, "https://store")(CHUNK)) for _ in range(2)] == [40_000, 1]
 
 
 def test_a_body_that_ends_early_is_an_outage_on_s3(tmp_path, monkeypatch):
@@ -84,9 +84,9 @@ def test_the_index_never_keeps_a_device_from_updating(store, index, monkeypatch)
         clock.step = 6 if index == "hangs" and entry.chunks.sha256 in path else 0
         return "hang" if clock.step else None
 
-    def read_whole(self, key):
+    def read_whole(self, key, known=None):
         assert entry.chunks.sha256 not in key, "one read of the whole index shows no progress"
-        return read(self, key)
+        return read(self, key, known)
 
     def restarted(self):
         """The clock runs only until the hung request is given up."""

@@ -325,7 +325,7 @@ def test_a_server_without_conditional_writes_needs_a_single_writer(proxy, s3_url
     assert "--single-writer" in farm_cli("promote", "latest", "prod", "--store", s3_url, code=2).err
     assert snapshot(store) == before
     farm_cli("promote", "latest", "prod", "--store", s3_url, "--single-writer")
-    farm.rm("m", store=store, single_writer=True)
+    farm.rm("m", store=store, channel="latest", single_writer=True)
     assert farm.gc(store=store, yes=True, single_writer=True).deleted
     assert [len(farm.ls(store=store, channel=name).engines) for name in ("latest", "prod")] == [0, 1]
 

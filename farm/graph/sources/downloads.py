@@ -1,24 +1,52 @@
-"""This machine's copies of sources, below the cache folder.
+"""Downloading graphs from the hub or S3, and this machine's copies of them in the cache folder.
 
 sources/<source hash>/      a graph and its external data, as real files
 sources/loose/<file hash>   downloaded for planning, and moved into its source at the first build
-sources/locks/, partial/    one download of a thing at a time, and its bytes so far
+sources/locks/, partial/    the lock and the unfinished bytes of each download
 """
 
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from filelock import FileLock
-
-from farm.errors import FarmError
+from farm.errors import BadInput, FarmError
 from farm.graph.info import Source, SourceFile
-from farm.graph.sources.remote import Remote, RemoteFile
-from farm.util.files import cache_root
+from farm.util.files import cache_root, locked_draft
 from farm.util.hashing import hash_value, remembered_hash
-from farm.util.progress import Activity, Event, Progress
+from farm.util.progress import Progress, transfer
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """What a server says of a file. The same `identity` means the same bytes."""
+
+    identity: tuple[str, ...]
+    sha256: str | None = None
+    size: int | None = None
+
+
+class Remote(Protocol):
+    """The folder of a graph. `graph` is that file's name, and all names are relative to the folder."""
+
+    graph: str
+
+    def url(self, name: str) -> str: ...
+
+    def stat(self, name: str) -> RemoteFile:
+        """Raises `NoSuchFile` if the file is not there."""
+
+    def fetch(self, name: str, path: Path, moved: Callable[[int], None], expected: str | None) -> str:
+        """Write a file to `path` and return its SHA-256. A local copy must match `expected`, if given."""
+
+    def mismatch(self, name: str) -> FarmError:
+        """The error for a download with other bytes than were expected."""
+
+
+class NoSuchFile(BadInput):
+    """The repository or bucket is there, but the file is not."""
 
 
 def _root() -> Path:
@@ -34,46 +62,16 @@ def holds(path: Path, file: SourceFile) -> bool:
 
 @contextmanager
 def exclusively(key: object) -> Iterator[Path]:
-    """Lock `key` against threads and processes, and yield an empty folder that belongs to the lock.
-
-    Its name is fixed, so that the next download clears away what a killed one left.
-    """
+    """Lock the download that `key` names, and yield an empty folder for it."""
     name = hash_value(key)
-    partial = _root() / "partial" / name
-
     try:
-        (_root() / "locks").mkdir(parents=True, exist_ok=True)
-        with FileLock(_root() / "locks" / name):
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            try:
-                yield partial
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+        with locked_draft(_root() / "locks" / name, _root() / "partial" / name) as partial:
+            yield partial
     except OSError as error:
         raise FarmError(
             f"{_root()} cannot take a download: {error.strerror or error}.\n"
             "Make room there, or set FARM_CACHE to another folder."
         ) from error
-
-
-@contextmanager
-def transfer(
-    activity: Activity, name: str, total: int | None, progress: Progress
-) -> Iterator[Callable[[int], None]]:
-    """Yield a function that reports so many more bytes."""
-    done = 0
-
-    def moved(count: int) -> None:
-        nonlocal done
-        done += count
-        progress(Event(activity, name, done, total))
-
-    moved(0)
-    try:
-        yield moved
-    finally:
-        progress(Event(activity, name, done, total, finished=True))
 
 
 def download(

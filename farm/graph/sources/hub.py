@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from farm.errors import BadInput, FarmError, IntegrityError, Transient
-from farm.graph.sources.remote import NoSuchFile, RemoteFile
+from farm.graph.sources.downloads import NoSuchFile, RemoteFile
 from farm.util.extras import require
 from farm.util.hashing import hash_file
 
@@ -109,7 +109,7 @@ class HubFolder:
             self.revision, self._cache_only = cached.parents[self._path.count("/")].name, True
         return self._cache_only
 
-    def look(self, name: str) -> RemoteFile:
+    def stat(self, name: str) -> RemoteFile:
         if self._cache_only and (cached := self._cached(name)):
             return RemoteFile((self._endpoint, self.url(name), self.revision), size=cached.stat().st_size)
         metadata = self._metadata(name)
@@ -214,7 +214,7 @@ class HubFolder:
 
 
 def _silent_bar(moved: Callable[[int], None]) -> Any:
-    """A tqdm class that prints nothing and tells `moved`. Of a download's bars, the furthest counts."""
+    """A tqdm class that calls `moved` and prints nothing. Of a download's bars, the furthest counts."""
     from tqdm import tqdm
 
     told = 0

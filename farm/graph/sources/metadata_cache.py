@@ -1,4 +1,4 @@
-"""What earlier runs found out about sources. A memo that is lost or damaged only costs time."""
+"""A cache of what earlier runs found out about graphs. A lost or damaged item only costs time."""
 
 from contextlib import suppress
 from functools import cache

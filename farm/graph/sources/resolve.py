@@ -11,15 +11,23 @@ from typing import TYPE_CHECKING
 from farm.errors import BadInput, FarmError, Transient
 from farm.graph.files import check_data_files, check_length, missing_data, reading_graph
 from farm.graph.info import GraphSummary, Source, SourceFile
-from farm.graph.sources.downloads import assemble, download, exclusively, holds, keep_loose, transfer
+from farm.graph.sources.downloads import (
+    NoSuchFile,
+    Remote,
+    RemoteFile,
+    assemble,
+    download,
+    exclusively,
+    holds,
+    keep_loose,
+)
 from farm.graph.sources.hub import HubFolder, HubOffline
 from farm.graph.sources.metadata_cache import recall, remember
-from farm.graph.sources.remote import NoSuchFile, Remote, RemoteFile
 from farm.graph.sources.s3 import BucketFolder
 from farm.records import Blob
 from farm.util.extras import require
 from farm.util.hashing import fingerprint, hash_value, remembered_hash
-from farm.util.progress import Event, Progress, silent
+from farm.util.progress import Event, Progress, silent, transfer
 
 if TYPE_CHECKING:
     from farm.store.store import Store
@@ -149,13 +157,13 @@ def _resolve_hub(address: str, token: str | None, progress: Progress) -> Source:
 
 
 def _resolve_remote(remote: Remote, address: str, revision: str | None, progress: Progress) -> Source:
-    listing = remote.look(remote.graph)
+    listing = remote.stat(remote.graph)
     with exclusively(listing.identity) as partial:
-        graph = _known(remote.graph, listing)
+        graph = _known_file(remote.graph, listing)
         summary = recall(GraphSummary, graph.sha256) if graph else None
         if graph is None or summary is None:
             arriving = partial / "graph"
-            graph = _learn(remote, remote.graph, listing, arriving, progress)
+            graph = _download_and_hash(remote, remote.graph, listing, arriving, progress)
             summary = remember(_inspect(arriving, address), graph.sha256)
             keep_loose(arriving, graph)
     files = [graph]
@@ -169,15 +177,15 @@ def _resolve_remote(remote: Remote, address: str, revision: str | None, progress
 
 
 def _pin_data(remote: Remote, name: str, progress: Progress) -> SourceFile:
-    listing = remote.look(name)
+    listing = remote.stat(name)
     with exclusively(listing.identity) as partial:
-        if (file := _known(name, listing)) is None:
-            file = _learn(remote, name, listing, partial / "data", progress)
+        if (file := _known_file(name, listing)) is None:
+            file = _download_and_hash(remote, name, listing, partial / "data", progress)
             keep_loose(partial / "data", file)
     return file
 
 
-def _known(name: str, listing: RemoteFile) -> SourceFile | None:
+def _known_file(name: str, listing: RemoteFile) -> SourceFile | None:
     """A file's hash and size, if they can be had without its bytes."""
     if listing.sha256 and listing.size is not None:
         return SourceFile(name, listing.sha256, listing.size)
@@ -185,12 +193,14 @@ def _known(name: str, listing: RemoteFile) -> SourceFile | None:
     return replace(file, name=name) if file else None
 
 
-def _learn(remote: Remote, name: str, listing: RemoteFile, path: Path, progress: Progress) -> SourceFile:
+def _download_and_hash(
+    remote: Remote, name: str, listing: RemoteFile, path: Path, progress: Progress
+) -> SourceFile:
     """Download a file to `path`, and remember its hash."""
     file = download(remote, name, listing, path, progress)
     if listing.sha256 and listing.sha256 != file.sha256:
         raise remote.mismatch(name)
-    if not listing.sha256 and (listing.size not in (None, file.size) or remote.look(name) != listing):
+    if not listing.sha256 and (listing.size not in (None, file.size) or remote.stat(name) != listing):
         raise Transient(f"{remote.url(name)} changed, or was cut short, during its download.\nTry again.")
     return remember(file, listing.identity)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from farm.errors import BadInput, FarmError
-from farm.graph.sources.remote import NoSuchFile, RemoteFile
+from farm.graph.sources.downloads import NoSuchFile, RemoteFile
 from farm.store.backends.retry import RetryingBackend
 
 
@@ -26,12 +26,11 @@ class BucketFolder:
     def url(self, name: str) -> str:
         return f"{self._backend.url}/{self._prefix}{name}"
 
-    def look(self, name: str) -> RemoteFile:
-        tag = self._backend.tag(self._prefix + name)
-        stat = self._backend.stat(self._prefix + name) if tag else None
-        if tag is None or stat is None:
+    def stat(self, name: str) -> RemoteFile:
+        if (head := self._backend.head(self._prefix + name)) is None:
             raise self._absent(name)
-        return RemoteFile((self._backend.client.meta.endpoint_url, self.url(name), tag), size=stat.size)
+        identity = (self._backend.client.meta.endpoint_url, self.url(name), head["ETag"])
+        return RemoteFile(identity, size=head["ContentLength"])
 
     def fetch(self, name: str, path: Path, moved: Callable[[int], None], expected: str | None) -> str:
         digest = hashlib.sha256()

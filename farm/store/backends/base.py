@@ -14,7 +14,7 @@ from farm.errors import BadInput, StoreUnavailable
 from farm.util.hashing import CHUNK
 
 Sent = Callable[[int], None]
-# What arrives from a connection is passed on at this size, or after so many seconds.
+# Received bytes are passed on when there are this many, or after this many seconds.
 _ENOUGH_BYTES, _ENOUGH_TIME = CHUNK // 4, 0.05
 _WORTH_A_FULL_READ = 32 << 10
 
@@ -52,8 +52,8 @@ class _Response(Protocol):
     def isclosed(self) -> bool: ...
 
 
-def ready_reader(response: _Response, url: str) -> Callable[[int], bytes]:
-    """A `read1` that takes much at once if much has arrived. Over TLS, the plain one gives only 16 KiB."""
+def buffered_read1(response: _Response, url: str) -> Callable[[int], bytes]:
+    """A `read1` that takes more of what the socket has buffered. Over TLS, the plain one gives 16 KiB."""
 
     def read1(most: int) -> bytes:
         # Half leaves room for the framing of TLS and HTTP, so that this read does not wait.
@@ -72,7 +72,7 @@ def _unread_bytes(socket: int) -> int:
     return int.from_bytes(fcntl.ioctl(socket, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
-def arrivals(read1: Callable[[int], bytes], size: int | None = None) -> Iterator[bytes]:
+def read_chunks(read1: Callable[[int], bytes], size: int | None = None) -> Iterator[bytes]:
     """Up to `size` bytes of a connection: in large chunks while it is fast, else as they come.
 
     `read1` must wait only for the first byte, since a read that waits for them all hides their progress.
@@ -121,15 +121,14 @@ class Backend(ABC):
     url: str
 
     @abstractmethod
-    def read(self, key: str) -> StoredObject | None:
-        """A small object, cut just past the size limit of records; None if it is not there."""
+    def read(self, key: str, known: StoredObject | None = None) -> StoredObject | None:
+        """A small object, cut just past the size limit of records; None if it is not there.
 
-    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
-        """`read`, by a conditional request where there is one: `known` comes back if it still holds."""
-        return self.read(key)
+        With `known`, the request may be conditional, and gives `known` back if that is still current.
+        """
 
     def serves_ranges(self, key: str) -> bool:
-        """Whether a range costs only its own bytes."""
+        """Whether the server answers a range request with that range alone."""
         return True
 
     @abstractmethod
@@ -148,7 +147,7 @@ class Backend(ABC):
 
     @abstractmethod
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
-        """Write only if the object still has `tag`, or for None is absent. False: someone else won."""
+        """Write only if the object still has `tag`, or for None is absent. False if it has changed."""
 
     @abstractmethod
     def upload(self, key: str, path: Path, sent: Sent | None = None) -> None:
@@ -172,7 +171,7 @@ class Backend(ABC):
         self.delete(key)
 
     def honours_conditions(self) -> bool:
-        """Whether `swap` really refuses a writer that lost."""
+        """Whether the server enforces the conditions of `swap`. Some S3 servers ignore them."""
         return True
 
     def keeps_versions(self) -> bool:
@@ -180,7 +179,7 @@ class Backend(ABC):
         return False
 
     def sweep(self, before: float) -> int:
-        """Remove what killed writers left half-written before that time, and say how many."""
+        """Remove the unfinished writes that are older than `before`, and return their number."""
         return 0
 
 

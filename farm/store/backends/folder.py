@@ -12,7 +12,7 @@ from farm.errors import BadInput, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, Sent, StoredObject
-from farm.util.files import TEMPORARY_PREFIX, replacing, write_atomic
+from farm.util.files import TEMPORARY_PREFIX, replacing, sync_file, write_atomic
 from farm.util.hashing import CHUNK, hash_bytes
 
 _LOCK = ".lock"
@@ -36,7 +36,7 @@ class FolderBackend(Backend):
         except OSError as error:
             raise StoreUnavailable(f"The store {self.url} failed: {error.strerror or error}.") from error
 
-    def read(self, key: str) -> StoredObject | None:
+    def read(self, key: str, known: StoredObject | None = None) -> StoredObject | None:
         with suppress(FileNotFoundError), self._explained(), (self.root / key).open("rb") as file:
             data = file.read(min(os.fstat(file.fileno()).st_size, MAX_RECORD_BYTES) + 1)
             return StoredObject(data, hash_bytes(data))
@@ -76,7 +76,7 @@ class FolderBackend(Backend):
     def write(self, key: str, data: bytes) -> None:
         with self._explained():
             write_atomic(self._place(key), data, durable=True)
-        self._settle(key)
+        self._sync_folder(key)
 
     def _place(self, key: str) -> Path:
         """Where to write. A folder of private blobs is closed to other users, such as a web server."""
@@ -89,7 +89,7 @@ class FolderBackend(Backend):
                         folder.chmod(mode & ~stat.S_IRWXO)
         return self.root / key
 
-    def _settle(self, key: str) -> None:
+    def _sync_folder(self, key: str) -> None:
         """Sync a rename, so that a power cut cannot keep a channel's move and lose its blobs."""
         with suppress(OSError):  # Windows and some network file systems cannot sync a folder
             folder = os.open((self.root / key).parent, os.O_RDONLY)
@@ -109,19 +109,14 @@ class FolderBackend(Backend):
                 return True
 
     def upload(self, key: str, path: Path, sent: Sent | None = None) -> None:
-        with (
-            self._explained(),
-            replacing(self._place(key)) as temporary,
-            path.open("rb") as source,
-            temporary.open("wb") as copy,
-        ):
-            while chunk := source.read(CHUNK):
-                copy.write(chunk)
-                if sent:
-                    sent(len(chunk))
-            copy.flush()
-            os.fsync(copy.fileno())
-        self._settle(key)
+        with self._explained(), replacing(self._place(key)) as temporary:
+            with path.open("rb") as source, temporary.open("wb") as copy:
+                while chunk := source.read(CHUNK):
+                    copy.write(chunk)
+                    if sent:
+                        sent(len(chunk))
+            sync_file(temporary)
+        self._sync_folder(key)
 
     def move(self, key: str, destination: str) -> None:
         with self._explained():
@@ -146,9 +141,8 @@ class FolderBackend(Backend):
                 raise PermissionError("a link would not get the rights that this folder gives new files")
             temporary.unlink()
             os.link(path, temporary)
-            with temporary.open("rb+") as file:
-                os.fsync(file.fileno())
-        self._settle(key)
+            sync_file(temporary)
+        self._sync_folder(key)
 
     def delete(self, key: str) -> None:
         with self._explained():

@@ -22,10 +22,10 @@ from farm.store.backends.base import (
     ObjectInfo,
     ReadOnlyBackend,
     StoredObject,
-    arrivals,
+    buffered_read1,
     clock_advice,
     is_web_page,
-    ready_reader,
+    read_chunks,
     web_page_error,
 )
 from farm.util.backoff import Backoff
@@ -127,20 +127,17 @@ class HttpBackend(ReadOnlyBackend):
             )
         return StoreUnavailable(f"{self.url} cannot be reached: {error}")
 
-    def read(self, key: str) -> StoredObject | None:
-        return self.read_again(key, StoredObject(b"", ""))
-
-    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
-        condition = (
-            {"If-None-Match" if '"' in known.tag else "If-Modified-Since": known.tag} if known.tag else {}
-        )
+    def read(self, key: str, known: StoredObject | None = None) -> StoredObject | None:
+        tag = known.tag if known else ""
+        condition = {"If-None-Match" if '"' in tag else "If-Modified-Since": tag} if tag else {}
 
         def read() -> StoredObject:
             with self._open(key, condition, also=_NOT_MODIFIED if condition else None) as response:
                 data = b"".join(_chunks(response, 0, MAX_RECORD_BYTES + 1))
             if is_web_page(data, response.headers.get("Content-Type", "").lower()):
                 raise web_page_error(f"{self.url}/{key}")
-            return known if response.status == _NOT_MODIFIED else StoredObject(data, _validator(response))
+            unchanged = known if response.status == _NOT_MODIFIED else None
+            return unchanged or StoredObject(data, _validator(response))
 
         return _unless_absent(read)
 
@@ -206,7 +203,7 @@ def _validator(response: HTTPResponse) -> str:
 
 def _chunks(response: HTTPResponse, skip: int, size: int | None) -> Iterator[bytes]:
     """Up to `size` bytes of the body, from `skip` on."""
-    read1 = ready_reader(response, response.url or "")
-    for _ in arrivals(read1, skip):
+    read1 = buffered_read1(response, response.url or "")
+    for _ in read_chunks(read1, skip):
         yield b""  # so that a deadline sees progress
-    yield from arrivals(read1, size)
+    yield from read_chunks(read1, size)

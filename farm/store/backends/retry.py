@@ -23,7 +23,7 @@ _BRIEF_SECONDS = 10.0
 
 
 def briefly(call: Callable[[], T], url: str) -> T:
-    """One call to a store, which is left behind if it takes more than a few seconds."""
+    """One call to a store, which is abandoned if it takes more than a few seconds."""
     return Deadline(_BRIEF_SECONDS, f"{url} gave no answer within {_BRIEF_SECONDS:g} s.").call(call)
 
 
@@ -57,7 +57,7 @@ class _Patience(Backoff):
         return super().call(request)
 
     def sent(self) -> None:
-        """A long upload that breaks has met an outage since its last byte, and not since its start."""
+        """Note an upload's progress. If it breaks, the outage counts from here and not from its start."""
         self._last_sent = time.monotonic()
 
     def _answered(self) -> None:
@@ -90,7 +90,7 @@ class RetryingBackend(Backend):
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Let Ctrl-C end the waiting of all threads. Python tells only the main one."""
+        """Let Ctrl-C end the retries of all threads. Python raises it only in the main one."""
         in_main = threading.current_thread() is threading.main_thread()
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         raising = [
@@ -112,10 +112,10 @@ class RetryingBackend(Backend):
             for number in raising:
                 signal.signal(number, handlers[number])
 
-    def read(self, key: str) -> StoredObject | None:
+    def read(self, key: str, known: StoredObject | None = None) -> StoredObject | None:
         if key.startswith(layout.HINTS):
-            return briefly(lambda: self.inner.read(key), self.url)
-        return self._retried(lambda: self.inner.read(key))
+            return briefly(lambda: self.inner.read(key, known), self.url)
+        return self._retried(lambda: self.inner.read(key, known))
 
     def stream(self, key: str, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
         return resumed_stream(self.inner, self._patience, key, offset, size)
@@ -146,7 +146,7 @@ class RetryingBackend(Backend):
         self._send(self.inner.adopt, key, path, sent)
 
     def _send(self, send: Callable[[str, Path, Sent], None], key: str, path: Path, sent: Sent | None) -> None:
-        """A further try first takes back the bytes that the last one reported."""
+        """Each retry first subtracts the bytes that the failed try reported as progress."""
         counts: list[int] = []
 
         def count(size: int) -> None:

@@ -18,8 +18,8 @@ from farm.store.backends.base import (
     ObjectInfo,
     Sent,
     StoredObject,
-    arrivals,
-    ready_reader,
+    buffered_read1,
+    read_chunks,
     web_page_error,
 )
 from farm.store.backends.s3_client import make_client
@@ -76,13 +76,10 @@ class S3Backend(Backend):
     def _at(self, key: str) -> dict[str, str]:
         return {"Bucket": self.bucket, "Key": self.prefix + key}
 
-    def read(self, key: str) -> StoredObject | None:
-        return self.read_again(key, StoredObject(b"", ""))
-
-    def read_again(self, key: str, known: StoredObject) -> StoredObject | None:
+    def read(self, key: str, known: StoredObject | None = None) -> StoredObject | None:
         with suppress(FileNotFoundError), self._explained(key):
             try:
-                condition = {"IfNoneMatch": known.tag} if known.tag else {}
+                condition = {"IfNoneMatch": known.tag} if known else {}
                 answer = self.client.get_object(**self._at(key), **condition)
             except exceptions.ClientError as error:
                 if error.response["ResponseMetadata"].get("HTTPStatusCode") == _NOT_MODIFIED:
@@ -110,29 +107,25 @@ class S3Backend(Backend):
                     return
                 raise
             with answer["Body"] as response:  # urllib3's, since botocore's wrapper has no `read1`
-                yield from arrivals(ready_reader(response, self.client.meta.endpoint_url))
+                yield from read_chunks(buffered_read1(response, self.client.meta.endpoint_url))
                 if response.length_remaining:
                     raise StoreUnavailable(f"The connection to {self.url} broke before the end of {key}.")
 
-    def _head(self, key: str) -> Any:
+    def head(self, key: str) -> Any:
+        """The answer to a HEAD request; None if the object is not there."""
         with suppress(FileNotFoundError), self._explained(key):
             try:
                 return self.client.head_object(**self._at(key))
             except exceptions.ClientError as error:
                 if error_code(error) in ("400", "403"):
-                    # The answer to a HEAD has no body, and so no cause. That to a GET tells it.
+                    # A refused HEAD has no body to name the cause, and a refused GET has.
                     self.client.get_object(**self._at(key))["Body"].close()
                 raise
         return None
 
     def stat(self, key: str) -> ObjectInfo | None:
-        head = self._head(key)
+        head = self.head(key)
         return ObjectInfo(key, head["ContentLength"], head["LastModified"].timestamp()) if head else None
-
-    def tag(self, key: str) -> str | None:
-        """What changes when an object of any size is replaced."""
-        head = self._head(key)
-        return str(head["ETag"]) if head else None
 
     def list(self, prefix: str) -> Iterator[ObjectInfo]:
         with self._explained(prefix):
@@ -166,16 +159,10 @@ class S3Backend(Backend):
                         return False
                     if error_code(error) not in _CONFLICT:
                         raise
-        raise StoreUnavailable(f"{self.url}/{key} kept meeting other writes. Try again.")
+        raise StoreUnavailable(f"{self.url}/{key} kept conflicting with other writes. Try again.")
 
     def upload(self, key: str, path: Path, sent: Sent | None = None) -> None:
-        from boto3.s3.transfer import TransferConfig, create_transfer_manager
-        from s3transfer.subscribers import BaseSubscriber
-
-        class Listener(BaseSubscriber):  # type: ignore[misc]
-            def on_progress(self, bytes_transferred: int, **kwargs: Any) -> None:
-                if sent:
-                    sent(bytes_transferred)
+        from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_transfer_manager
 
         config = TransferConfig(
             multipart_threshold=_UPLOAD_PART,
@@ -185,7 +172,8 @@ class S3Backend(Backend):
         )
         with self._explained(key), create_transfer_manager(self.client, config) as manager:
             extra = {"CacheControl": _cache_control(key)}
-            manager.upload(str(path), self.bucket, self.prefix + key, extra, [Listener()]).result()
+            listeners = [ProgressCallbackInvoker(sent)] if sent else []
+            manager.upload(str(path), self.bucket, self.prefix + key, extra, listeners).result()
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self._explained(key):
@@ -199,7 +187,7 @@ class S3Backend(Backend):
 
     @cached_property
     def _probe(self) -> bool:
-        """Two conditional writes must fail and one succeed: some servers take all, and some none."""
+        """Two conditional writes must fail and one succeed: some servers accept all, and some none."""
         key = f"{layout.PROBES}{uuid.uuid4().hex}"
         with self._explained(key):
             tag = self._put(key, b"first")

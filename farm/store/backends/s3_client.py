@@ -65,6 +65,6 @@ def own_settings() -> dict[str, str]:
 
 
 def adopt_settings(settings: Mapping[str, str]) -> None:
-    """Take another machine's `own_settings`, but for those that this one has itself."""
+    """Set another machine's `own_settings` here. This machine's own settings win."""
     own = own_settings()
     os.environ.update({name: value for name, value in settings.items() if name not in own})

@@ -1,4 +1,4 @@
-"""What botocore raises, in this product's errors."""
+"""Turning botocore's exceptions into errors that name the cause and the way out."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -60,7 +60,7 @@ def explained(url: str, key: str = "", *, temporary: Callable[[], bool] = bool) 
 
 
 def _expired(url: str, error: Exception) -> CredentialsExpired:
-    # A provider that cannot be reached, or whose fresh credentials look old, may mend by itself.
+    # An unreachable provider or a wrong clock may recover with no new login.
     if isinstance(error, RuntimeError):
         return CredentialsExpired(f"The AWS credentials for {url} have expired: {error}\n{clock_advice()}")
     kind = CredentialsExpired if isinstance(error, exceptions.CredentialRetrievalError) else LoginExpired

@@ -13,6 +13,7 @@ from huggingface_hub.utils import _http
 
 from farm.errors import BadInput, FarmError, IntegrityError, Transient
 from farm.graph.sources.resolve import materialise, resolve, share, token_for
+from farm.store import layout
 from farm.store.backends.s3 import S3Backend
 from farm.util.files import cache_root
 from farm.util.hashing import hash_file
@@ -133,6 +134,16 @@ def test_a_shared_source_reaches_a_worker_that_cannot_see_it(any_store):
     shutil.rmtree("repo")
     share(source, any_store)  # as a detached job does, on the head node
     assert_whole(materialise(source, store=any_store), source)
+
+
+def test_a_transfer_that_fails_is_not_shown_as_done(store):
+    source, events = resolve(str(model())), []
+    share(source, store)
+    shutil.rmtree("repo")
+    store.backend.write(layout.blob_key(source.files[0].sha256, private=True), bytes(source.files[0].size))
+    with pytest.raises(IntegrityError):
+        materialise(source, store=store, progress=events.append)
+    assert [event.detail for event in events if event.finished] == ["failed"]
 
 
 def test_a_file_that_changes_during_its_upload_leaves_no_blob(store):

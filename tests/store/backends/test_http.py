@@ -90,7 +90,7 @@ def test_requests_of_every_kind_share_one_connection(web):
     answers = {"/moved": (308, {"Location": "/key"}, b"moved"), "/absent": (404, {}, b"not here")}
     web.rule = lambda path, offset: answers.get(path)
     known = backend.read("moved")
-    assert backend.read_again("key", known) is known and backend.read("absent") is None
+    assert backend.read("key", known) is known and backend.read("absent") is None
     assert backend.serves_ranges("key") and backend.stat("key").size == len(DATA)
     assert b"".join(backend.stream("key", 10, 5)) + b"".join(backend.stream("key")) == DATA[10:15] + DATA
     assert (len(web.requests), len(web.clients)) == (8, 1)

@@ -88,7 +88,7 @@ def test_the_documented_rights_are_enough_and_give_no_more(become, in_parts):
         publish(store, make_entry(store, content, verify=Verification(private_inputs=samples)))
         farm.promote("latest", "prod", store=store)
     farm.rollback(store=store, channel="prod")
-    farm.rm("built", store=store)
+    farm.rm("built", store=store, channel="latest")
     farm.pin("prod", store=store)
     farm.pin("prod", store=store, remove=True)
     farm.mirror(store, "copy", channel="prod")
