@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Annotated, Any, get_args
 
 import typer
@@ -34,17 +34,19 @@ def runs(
     without: Collection[str] = (),
     document: Callable[[Any], object] = lambda result: result.to_json(),
     exit_code: Callable[..., int] = lambda result: int(not getattr(result, "ok", True)),
+    own_signals: bool = False,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Make a command of `function`, with its options but those `without`.
 
     The decorated function shows the result to a person, and its docstring is the command's help. It and
-    `exit_code` get the result, and any option that they name as a further parameter.
+    `exit_code` get the result, and any option that they name as a further parameter. With `own_signals`,
+    SIGTERM is left to `function`.
     """
 
     def decorate(show: Callable[..., None]) -> Callable[..., None]:
         def command(**options: Any) -> None:
             with _reporting_errors(options["as_json"], options["debug"]), redirect_stdout(sys.stderr):
-                with interruptible(), showing_progress() as progress:
+                with nullcontext() if own_signals else interruptible(), showing_progress() as progress:
                     result = _call(function, **options, progress=progress)
                 code = _call(exit_code, result, **options)
             if options["as_json"]:

@@ -40,7 +40,7 @@ def _pull(options: _Options) -> PullResult:
     return result
 
 
-@runs(_pull)
+@runs(_pull, own_signals=True)  # SIGTERM must not cut a swap short
 def pull_command(result: PullResult) -> None:
     """Fetch the best engine that fits a device, checked."""
     rows = [
