@@ -266,6 +266,7 @@ class EngineArtifact(Blob):
     """An engine and all that is true of it under any name.
 
     `chunks` is its chunk index, which makes updates smaller. Nothing fails for the lack of it.
+    `computes_in` is fp32 for a 16-bit engine whose every node stayed in fp32.
     """
 
     command: tuple[str, ...] | None = None
@@ -275,6 +276,13 @@ class EngineArtifact(Blob):
     built_for: BuiltFor
     analysis: Analysis | None = None
     chunks: Blob | None = None
+    computes_in: str | None = None
+
+    @property
+    def stayed_in_fp32(self) -> bool:
+        """Before 0.3, only the note of the analysis said so."""
+        noted = self.analysis is not None and "Every node stays in fp32" in self.analysis.note
+        return self.computes_in == "fp32" or noted
 
 
 class Entry(EngineArtifact):
@@ -288,6 +296,7 @@ class Entry(EngineArtifact):
     `batch_axis` says that the graph leads all its inputs and outputs with one dimension.
     `narrowed_from` is where the engine was built to load, if a failed check took some of that away.
     `labels` are those of the submits or the import that published it, and are no part of its key.
+    `converted` says that the farm chose types that the graph does not have; entries before 0.3 do not tell.
     An import has no `inputs` and `outputs`; with --onnx it has `graph_inputs` and `graph_outputs`.
     """
 
@@ -309,6 +318,7 @@ class Entry(EngineArtifact):
     weights: str | None = None
     metadata: dict[str, Any] = {}
     labels: dict[str, str] = {}
+    converted: bool | None = None
     imported: bool = False
     graph_inputs: tuple[DeclaredTensor, ...] = ()
     graph_outputs: tuple[DeclaredTensor, ...] = ()
@@ -415,6 +425,7 @@ class Step(Signed):
     allowed: tuple[str, ...] = ()
     policy: Policy | None = None
     rolled_back: dict[str, int] = {}
+    rolled_back_weights: dict[str, int] = {}
     former_weights: dict[str, int] = {}
 
     @model_serializer(mode="wrap")

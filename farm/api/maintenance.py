@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Annotated
 
+from farm.checks.faults import faulty_entries
 from farm.errors import BadInput
-from farm.records import Value
+from farm.records import Manifest, Value
 from farm.store import layout
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.leases import collecting, writing
@@ -28,7 +29,7 @@ from farm.store.signing import Keys, load_keys
 from farm.store.store import Store, StoreLike, open_store
 from farm.util.options import Argument, Option, takes
 from farm.util.progress import Event, Progress, silent
-from farm.util.text import parse_duration
+from farm.util.text import parse_duration, require_unit
 
 DEFAULT_KEEP = 10
 DEFAULT_GRACE = "24h"
@@ -95,10 +96,14 @@ class FsckOptions(Writing):
 def fsck(options: FsckOptions) -> FsckResult:
     """Check every record and blob. `repair` sets the damaged aside, for the next submit to rebuild."""
     opened, keys, progress = _existing(options.opened), options.keys, options.progress
+
+    def is_sound(manifest: Manifest) -> bool:
+        return not faulty_entries(opened, manifest.engines, keys)
+
     if options.repair:
         with collecting(opened, progress) as lock:
             found = scan(opened, keys, progress)
-            problems = repair_problems(lock, found.problems, keys)
+            problems = repair_problems(lock, found.problems, keys, is_sound)
     else:
         found = scan(opened, keys, progress)
         problems = found.problems
@@ -115,19 +120,27 @@ def fsck(options: FsckOptions) -> FsckResult:
 def gc(
     *,
     store: StoreOption = None,
-    keep: Annotated[int, Option("Keep this many steps of every channel.")] = DEFAULT_KEEP,
-    grace: Annotated[str | float, Option("Keep all that is newer, and what it names.")] = DEFAULT_GRACE,
+    keep: Annotated[
+        int, Option("Keep this many steps of every channel, and releases of each model in it.")
+    ] = DEFAULT_KEEP,
+    grace: Annotated[
+        str | float, Option("Keep all that is newer, and what it names. Like 7d.")
+    ] = DEFAULT_GRACE,
     yes: Annotated[bool, Option("Delete. Without it, only show.")] = False,
     single_writer: SingleWriter = False,
     progress: Progress = silent,
 ) -> GcResult:
-    """Find, and with `yes` delete, what no channel's last `keep` steps, pin or recent object reaches."""
+    """Find, and with `yes` delete, what no pin, recent object or recent release reaches.
+
+    Each channel keeps its last `keep` steps, and the last `keep` releases of each of its models.
+    `grace` is like "24h" or "7d".
+    """
     _require_count(keep)
-    seconds, opened, swept = (
-        parse_duration(grace),
-        _existing(open_store(store, single_writer=single_writer)),
-        0,
-    )
+    # A number that is less than an hour in seconds was more likely meant as hours or days.
+    if isinstance(grace, str) or grace < 3600:
+        require_unit("--grace", str(grace), f"h or {grace}d")
+    seconds, swept = parse_duration(grace), 0
+    opened = _existing(open_store(store, single_writer=single_writer))
     if yes:
         with collecting(opened, progress) as lock:
             garbage = find_garbage(opened, keep, seconds)

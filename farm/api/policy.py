@@ -48,10 +48,10 @@ class PolicyOptions(RequiringCheck, Writing):
     require_samples: Annotated[bool | None, Option("Accept only engines compared on your own samples.")] = (
         None
     )
-    same_interface: Annotated[bool | None, Option("Refuse other inputs or outputs, and fewer shapes.")] = None
-    no_rolled_back: Annotated[
-        bool | None, Option("Refuse engines that a rollback took out of the channel.")
+    same_interface: Annotated[
+        bool | None, Option("In latest too, refuse other inputs, outputs or shapes.")
     ] = None
+    no_rolled_back: Annotated[bool | None, Option("In latest too, refuse what a rollback took out.")] = None
     max_slowdown: Annotated[
         str | None, Option("Refuse engines that are slower by more, like 10%.", metavar="PERCENT")
     ] = None

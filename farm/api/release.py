@@ -11,7 +11,7 @@ from farm.deploy.choose import select_models
 from farm.errors import BadInput
 from farm.records import Manifest, Step, Value
 from farm.releases.diff import Change, changes_between
-from farm.releases.gates import Gates
+from farm.releases.gates import GateRefusal, Gates
 from farm.releases.rollback import RollbackSearch, named_channel, still_holding
 from farm.store import layout
 from farm.store.channels import (
@@ -48,7 +48,7 @@ from farm.util.text import split_list
 class MoveResult(Value):
     """Where a channel stands now. `moved` is false if it held this already, and no step was made.
 
-    `checks` covers all that the channel holds. `allowed` names the gates that a promotion was let past,
+    `checks` covers all that the channel holds. `allowed` names the gates that the move was let past,
     and `still_held_by` the other channels that have what a rollback undid.
     """
 
@@ -107,14 +107,16 @@ def _patterns(models: str | Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def _moved(channel: str, old: Release | None, new: Release, restores: int | None = None) -> MoveResult:
+    moved = old is None or old.digest != new.digest
     return MoveResult(
         channel=channel,
         manifest=new.step.manifest,
         sequence=new.step.sequence,
-        moved=old is None or old.digest != new.digest,
+        moved=moved,
         restores=restores,
         changes=changes_between(old.manifest if old else Manifest(), new.manifest),
         checks=summarize(new.manifest.engines),
+        allowed=new.step.allowed if moved else (),
     )
 
 
@@ -185,7 +187,7 @@ def promote(options: PromoteOptions) -> MoveResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RollbackOptions(Noting, Writing):
+class RollbackOptions(Waiving, Noting, Writing):
     channel: ChannelToMove = None
     to: Annotated[int | None, Option("The step to restore.", metavar="SEQUENCE")] = None
     models: Models = None
@@ -193,12 +195,12 @@ class RollbackOptions(Noting, Writing):
 
 @takes(RollbackOptions)
 def rollback(options: RollbackOptions) -> MoveResult:
-    """Undo a channel's last release, or go back to step `to`, as a new step. No gate stands in its way.
+    """Undo a channel's last release, or go back to step `to`, as a new step.
 
-    `channel` may be left out only if the store has none but `latest`.
+    No gate stands in its way but `failed`. `channel` may be left out only if the store has none but `latest`.
     """
     opened, keys = options.opened, options.keys
-    patterns, note = _patterns(options.models), options.note
+    patterns, note, waivers = _patterns(options.models), options.note, options.allowed
     channel = named_channel(opened, options.channel, "rollback")
     if read_step(opened, channel) is None:
         raise no_such_channel(opened, channel)
@@ -222,8 +224,17 @@ def rollback(options: RollbackOptions) -> MoveResult:
         details["restores"] = restores
         if found.models is not None:
             details["models"] = sorted(found.models)
-        incoming = (e for e in found.manifest.engines if found.models is None or e.model in found.models)
-        require_whole(opened, incoming, f"Step {restores} cannot be restored. Name another with --to.")
+        if faults := rewinder.faults(found):
+            if "failed" not in waivers:
+                listed = "".join(f"  {line}\n" for line in faults)
+                raise GateRefusal(
+                    f"Step {restores} would bring back engines that were found wrong:\n{listed}"
+                    "Roll back only some --models, or --to another step.\n"
+                    "If this is meant, add:  --allow failed"
+                )
+            details["allowed"] = ("failed",)
+        way_out = f"Step {restores} cannot be restored. Roll back only some --models, or --to another step."
+        require_whole(opened, found.entries, way_out)
         return grafted(current.manifest, found.manifest, found.models)
 
     move = Move(channel, "rollback", change, details=details.copy, note=note, over_damage=patterns is None)

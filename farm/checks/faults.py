@@ -8,6 +8,11 @@ from farm.checks.narrowing import claims, narrowed
 from farm.checks.verdicts import Verdicts
 from farm.planner.plan import Build
 from farm.records import AnalysisRecord, CheckRecord, Entry, Manifest
+from farm.store import layout
+from farm.store.signing import Keys
+from farm.store.store import Store
+from farm.store.task_cache import TaskCache
+from farm.util.hashing import hash_value
 
 
 @dataclass(frozen=True)
@@ -66,11 +71,43 @@ class Faults:
 
         return manifest.with_engines(filter(None, map(left, manifest.engines))) if self else manifest
 
+    def note_refused(self, cache: TaskCache, entries: Iterable[Entry]) -> None:
+        """An entry does not name the analysis that refuses it, so store a copy for `faulty_entries`."""
+        for entry in entries:
+            for refusal in self._refusing(entry)[:1]:
+                key = _refusal_key(entry)
+                record = refusal.record.model_copy(update={"key": key, "signatures": ()})
+                cache.put(layout.analysis_key(key), record, replace=True)
+
     def _found(self, records: Iterable[CheckRecord]) -> list[CheckRecord]:
         return [record for record in records if (record.engine, record.check.key) in self._failed]
 
     def _refusing(self, entry: Entry) -> list[Refusal]:
         return [refusal for refusal in self._refusals if refusal.bears_on(entry)]
+
+
+def _refusal_key(entry: Entry) -> str:
+    """An engine that passes a later analysis, as with mended samples, is no longer refused."""
+    return hash_value(["refused", entry.sha256, entry.analysis and entry.analysis.key])
+
+
+def faulty_entries(store: Store, entries: Iterable[Entry], keys: Keys) -> list[tuple[Entry, str]]:
+    """The entries that an analysis refused, or that are offered where a failure stands, and which it is.
+
+    A fault counts whoever found it, as a run with no key may have. Only a trusted pass clears one.
+    """
+    entries, cache = list(entries), TaskCache(store, Keys())
+    verdicts = Verdicts(cache, ())
+    for records in verdicts.fetch({entry.sha256 for entry in entries}).values():
+        verdicts.learn(record for record in records if record.failure or keys.is_trusted(record))
+    places = [layout.analysis_key(_refusal_key(entry)) for entry in entries]
+    refused, found = store.sizes(layout.ANALYSES, places), []
+    for entry, place in zip(entries, places, strict=True):
+        if any(claims(entry, record.check) for record in verdicts.failures(entry)):
+            found.append((entry, "has failed a check on a GPU"))
+        elif place in refused:
+            found.append((entry, "was refused by the analysis"))
+    return found
 
 
 def _is_proof(failure: CheckRecord, entry: Entry) -> bool:

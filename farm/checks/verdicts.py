@@ -11,11 +11,9 @@ from farm.checks.keys import (
     has_unproved_flag,
     is_by_earlier_rule,
 )
-from farm.checks.narrowing import claims, with_checks
+from farm.checks.narrowing import with_checks
 from farm.records import Check, CheckRecord, Entry
 from farm.store import layout
-from farm.store.signing import Keys
-from farm.store.store import Store
 from farm.store.task_cache import TaskCache
 
 _OUTDATED = "Not compared: the samples or tolerances have changed since this check."
@@ -30,13 +28,6 @@ def stands(failure: Check, entry: Entry, passes: Iterable[Check]) -> bool:
         and WITHOUT_GRAPH != distance(each, entry) < distance(failure, entry)
         for each in passes
     )
-
-
-def failed_entries(store: Store, entries: Iterable[Entry], keys: Keys) -> list[Entry]:
-    """The entries that are offered to devices on which a failure stands."""
-    entries, verdicts = list(entries), Verdicts(TaskCache(store, keys), ())
-    verdicts.load({entry.sha256 for entry in entries})
-    return [each for each in entries if any(claims(each, r.check) for r in verdicts.failures(each))]
 
 
 class Verdicts:

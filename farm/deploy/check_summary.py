@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from farm.records import Analysis, Check, Entry, InputKind, Value
+from farm.util.text import precision_title
 
 _INPUTS = {"samples": "real inputs", "synthetic": "synthetic inputs"}
 
@@ -53,6 +54,11 @@ def summarize(entries: Iterable[Entry]) -> CheckSummary:
 def _best(entry: Entry) -> str:
     kinds = {inputs_of(check, entry) for check in entry.checks if check.level == "compared"}
     return min(kinds, default="loaded" if entry.checks else "never_run")
+
+
+def describe_precision(entry: Entry) -> str:
+    title = precision_title(entry.precision, entry.weights)
+    return f"{title} (computes in fp32)" if entry.stayed_in_fp32 else title
 
 
 def describe_checks(entry: Entry) -> str:

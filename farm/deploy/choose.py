@@ -92,15 +92,23 @@ def choose(entries: Iterable[Entry], model: str, query: EngineQuery) -> Choice:
     judged = [(entry, _objection(entry, query)) for entry in own]
     fitting = [entry for entry, reason in judged if reason is None]
     order = query.precisions or _precision_order(fitting)
-    fitting.sort(key=lambda e: (query.variants.index(e.variant), order.index(e.precision), _merit(e, query)))
-    if query.fastest:
-        timed = {
-            variant: latencies([e for e in fitting if e.variant == variant], query.device, query.batch_size)
-            for variant in query.variants
-        }
-        fitting.sort(
-            key=lambda e: (query.variants.index(e.variant), timed[e.variant].get(e.sha256, math.inf))
+    timed = {
+        variant: latencies((e for e in fitting if e.variant == variant), query.device, query.batch_size)
+        for variant in (query.variants if query.fastest else ())
+    }
+
+    def preference(entry: Entry) -> tuple[object, ...]:
+        """Older weights give other answers, which no variant, time or precision makes up for."""
+        time = timed.get(entry.variant, {}).get(entry.sha256, math.inf)
+        return (
+            entry.stale,
+            query.variants.index(entry.variant),
+            time,
+            order.index(entry.precision),
+            _merit(entry, query),
         )
+
+    fitting.sort(key=preference)
     if query.device is None and fitting:
         _require_one_kind(fitting, query)
     return Choice(model, tuple(fitting), tuple(Rejection(entry, why) for entry, why in judged if why))
@@ -113,7 +121,7 @@ def latencies(
 
     That is the device's own model, else the one of its compute capability that timed the most engines.
     The shapes are those at which most were timed, and of such, one with `batch_size`, else an opt.
-    An engine that was left behind on older weights is in no race.
+    Stale engines are left out.
     """
     races: dict[tuple[str, TimedShapes], dict[str, float]] = {}
     merits: dict[TimedShapes, tuple[bool, bool]] = {}
@@ -230,7 +238,9 @@ def _check_incompatibility(entry: Entry, level: Level, device: Device | None) ->
 
 
 def _precision_order(entries: Sequence[Entry]) -> tuple[str, ...]:
-    ranked = sorted((e.rank, _USUAL_ORDER.get(e.precision, len(_USUAL_ORDER)), e.precision) for e in entries)
+    ranked = sorted(
+        (e.stale, e.rank, _USUAL_ORDER.get(e.precision, len(_USUAL_ORDER)), e.precision) for e in entries
+    )
     return tuple(dict.fromkeys(precision for *_, precision in ranked))
 
 
@@ -239,7 +249,6 @@ def _merit(entry: Entry, query: EngineQuery) -> tuple[object, ...]:
     built, device = entry.built_for, query.device
     present = version_in(device.runtimes if device else query.runtimes, built.runtime) or built.version
     return (
-        entry.stale,
         2 if built.ampere_plus else 1 if built.same_cc_compatible or built.runtime == RTX else 0,
         not starts_with(built.version, present),
         built.runtime == RTX,

@@ -12,12 +12,15 @@ def request_of(recipe: Recipe) -> dict[str, str]:
 
 def entries_for(build: Build, engine: EngineArtifact, recipe: Recipe) -> tuple[Entry, ...]:
     """One for each target. `recipe` gave the engine, and may cover more GPUs than the build asks for."""
-    model, source = build.model, build.model.source
+    model, source, rewrites = build.model, build.model.source, recipe.rewrites
+    by_flag = recipe.options.precision_flag not in (None, source.info.precision)
+    converted = bool(rewrites.precision or rewrites.quantised or rewrites.io_types or by_flag)
+    known = {"command": recipe.command(), "computes_in": "fp32" if engine.stayed_in_fp32 else None}
 
     def entry(target: str, written: str) -> Entry:
         ccs = tuple(each.cc for each in build.targets if each.cc and each.config.name == target)
         return Entry(
-            **{**dict(engine), "command": recipe.command()},
+            **dict(engine) | known,
             model=model.name,
             precision=model.precision,
             variant=model.variant,
@@ -34,6 +37,7 @@ def entries_for(build: Build, engine: EngineArtifact, recipe: Recipe) -> tuple[E
             unchecked=ccs,
             weights=source.info.weights,
             metadata=model.metadata,
+            converted=converted,
         )
 
     slots = dict.fromkeys((each.config.name, each.written) for each in build.targets)

@@ -45,6 +45,7 @@ def publish(run: Run, made: Sequence[BuildOutcome]) -> SubmitResult:
     def admit(memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
         gates.admit(memory, sound(old), new)
 
+    _faults(run, made).note_refused(run.cache, run.published.entries)
     try:
         gated = move(change, admit, gates.step_fields, options.note)
         after = move_channel(run.lease, gated, run.keys, run.progress)

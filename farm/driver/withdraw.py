@@ -38,6 +38,7 @@ def _withdraw(run: Run, channel: str, release: Release, faults: Faults) -> Itera
     def change(current: Release | None) -> Manifest:
         return faults.taken_from(current.manifest if current else Manifest(), only_proved=True)
 
+    faults.note_refused(run.cache, release.manifest.engines)
     if change(release) != release.manifest:
         note = StepNote(message="Withdrew what gives wrong results for its own samples.")
         try:

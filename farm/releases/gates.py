@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from farm.checks.verdicts import failed_entries
+from farm.checks.faults import faulty_entries
 from farm.errors import BadInput
 from farm.records import Entry, Level, Manifest, Policy
 from farm.releases import objections
-from farm.releases.imported import present_graphs
 from farm.releases.interface import Predecessors
 from farm.releases.objections import Objection, entry_name
 from farm.store.channel_memory import ChannelMemory, release_id
+from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.signing import Keys
 from farm.store.step_notes import CAUSES, Cause
 from farm.store.store import Store
@@ -21,6 +21,7 @@ from farm.util.progress import Event, Progress
 _REMEDIES: dict[Cause, str] = {
     "stale": "Build the stale engines from the model's present weights.",
     "failed": "Mend the model or its tolerances, and submit again.",
+    "unmeasured": "Submit it with its analysis on, or check it where such a GPU is:  farm verify",
     "lost-target": "Submit what is missing, or move only some --models.",
     "unchecked": "Check them where such a GPU is:  farm verify",
     "synthetic": "Give the model samples under verify: in its job file, and check it on a GPU.",
@@ -32,17 +33,6 @@ _REMEDIES: dict[Cause, str] = {
 
 class GateRefusal(BadInput):
     """A move that a gate of the channel stopped."""
-
-
-def _other_weights(entry: Entry, manifest: Manifest) -> Iterator[Objection]:
-    """An import from a graph that is new to the channel may be ahead of the other engines, or behind."""
-    graphs = present_graphs(entry, (other for other in manifest.engines if other is not entry))
-    if entry.source and not entry.stale and graphs and entry.source.sha256 not in graphs:
-        yield Objection(
-            None,
-            f"{entry_name(entry)} comes from another graph ({entry.source.sha256[:12]}) than the model's "
-            "other engines, so devices may differ in their results. Check --onnx, or build the others again",
-        )
 
 
 def rollback_command(channel: str, models: Sequence[str], store: str | None) -> str:
@@ -69,8 +59,16 @@ class Gates:
     passed: list[Objection] = field(default_factory=list)
 
     def admit(self, memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
+        if unknown := [
+            name for name, value in ((memory.policy and memory.policy.model_extra) or {}).items() if value
+        ]:
+            raise GateRefusal(
+                f'The policy of "{self.channel}" has gates that this farm is too old to apply '
+                f"({', '.join(unknown)}), so the channel did not move. Upgrade farm."
+            )
         found = list(dict.fromkeys(self._objections(memory, old, new)))
-        if blocking := [each for each in found if each.blocks and each.cause not in self.allow]:
+        standing = self._standing(memory.policy) - self.allow
+        if blocking := [each for each in found if each.cause in standing]:
             raise GateRefusal(self._refusal(blocking, memory.policy))
         self.passed = found
 
@@ -94,29 +92,41 @@ class Gates:
         for warning in self.warnings(but=but):
             progress(Event("warning", warning))
 
+    def _standing(self, policy: Policy | None) -> set[str]:
+        """The gates that stop this move. The others only warn. A policy adds gates, and takes none away."""
+        if self.action == "promote":
+            return set(CAUSES)
+        # Nothing meets these three unless a policy asks for them.
+        standing = {"unchecked", "synthetic", "slower"}
+        if self.channel != DEFAULT_CHANNEL:
+            # Not "stale": the machines that build one release submit one after the other.
+            standing |= {"failed", "lost-target", "unmeasured", "interface", "rolled-back"}
+        if policy:
+            standing |= {"stale", "failed", "lost-target"}
+            standing |= {"interface"} if policy.same_interface else set()
+            standing |= {"rolled-back"} if policy.no_rolled_back else set()
+        return standing
+
     def _objections(self, memory: ChannelMemory, old: Manifest, new: Manifest) -> Iterator[Objection]:
-        policy, governed = memory.policy or Policy(), memory.policy is not None
-        strict = governed or self.action == "promote"
+        policy = memory.policy or Policy()
         held = {(entry.slot, release_id(entry)): entry for entry in old.engines}
         pairs = [(held.get((entry.slot, release_id(entry))), entry) for entry in new.engines]
         arriving = [entry for before, entry in pairs if before is None]
 
         turned = [entry for before, entry in pairs if not (before and before.stale)]
         for entry in (entry for entry in (*self.incoming, *turned) if entry.stale):
-            # A promotion has to waive other weights each time, but a mere suspicion only once.
-            blocks = governed and entry in turned if objections.weights_unknown(entry) else strict
-            yield Objection("stale", objections.stale(entry), blocks)
+            # An import with no graph may well have the new weights, so it is waived only once.
+            waived = objections.weights_unknown(entry) and entry not in turned
+            yield Objection(None if waived else "stale", objections.stale(entry))
+        engines = set(map(objections.offer, old.engines))
+        # Also an engine that the channel holds, if it would get back the devices on which it failed.
+        offered = [entry for entry in new.engines if objections.offer(entry) not in engines]
         if self.action != "submit":  # which has judged its engines already
-            engines = set(map(objections.offer, old.engines))
-            # Also an engine that the channel holds, if it would get back the devices on which it failed.
-            offered = (entry for entry in new.engines if objections.offer(entry) not in engines)
-            for entry in failed_entries(self.store, offered, self.keys):
-                yield Objection("failed", f"{entry_name(entry)} has failed a check on a GPU", strict)
-        for line in objections.lost_targets(old, new):
-            yield Objection("lost-target", line, strict)
-        for line in objections.lost_forward_compatibility(old, new):
-            yield Objection("lost-target", line, governed)
-
+            for entry, fault in faulty_entries(self.store, offered, self.keys):
+                yield Objection("failed", f"{entry_name(entry)} {fault}")
+        yield from objections.lost_targets(old, new)
+        if self.action == "promote" or self.channel != DEFAULT_CHANNEL:
+            yield from (each for entry in offered for each in objections.unmeasured(entry))
         if self.level:
             yield from (each for entry in self.incoming for each in objections.unchecked(entry, self.level))
         for before, entry in pairs:
@@ -130,12 +140,7 @@ class Gates:
         yield from objections.returning(memory, [*arriving, *revived])
         if self.action == "import":
             changed = (entry for before, entry in pairs if not before or before.source != entry.source)
-            yield from (each for entry in changed for each in _other_weights(entry, new))
-        if policy.model_extra:
-            unknown = ", ".join(sorted(policy.model_extra))
-            yield Objection(
-                None, f"This farm is too old to apply a part of the policy ({unknown}). Upgrade it"
-            )
+            yield from (each for entry in changed for each in objections.other_graph(entry, new))
 
     def _refusal(self, blocking: list[Objection], policy: Policy | None) -> str:
         causes = [cause for cause in CAUSES if any(each.cause == cause for each in blocking)]

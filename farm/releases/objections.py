@@ -8,18 +8,21 @@ from farm.compat.versions import numbers
 from farm.deploy.check_summary import inputs_of
 from farm.records import Entry, Level, Manifest, Policy
 from farm.releases.diff import latencies
+from farm.releases.imported import present_graphs
 from farm.releases.interface import Predecessors, has_interface, interface_changes, narrowed_inputs
 from farm.store.channel_memory import ChannelMemory
 from farm.store.step_notes import Cause
+from farm.util.hashing import hash_value
+
+_NO_REWRITES = hash_value(None)[:12]
 
 
 @dataclass(frozen=True)
 class Objection:
-    """One thing amiss with a move. It only warns unless it `blocks`. `cause` names its gate, if any."""
+    """One thing amiss with a move. `cause` names its gate. With none, it only warns."""
 
     cause: Cause | None
     text: str
-    blocks: bool = False
 
 
 def entry_name(entry: Entry) -> str:
@@ -32,7 +35,7 @@ def offer(entry: Entry) -> tuple[object, ...]:
 
 
 def weights_unknown(entry: Entry) -> bool:
-    """Whether it is an import with no graph, which can only be suspected of being stale."""
+    """Whether it is an import with no graph, whose weights the farm cannot tell."""
     return entry.imported and entry.source is None
 
 
@@ -44,11 +47,36 @@ def stale(entry: Entry) -> str:
     return f"{entry_name(entry)} is stale: it was built from other weights than the model's other engines"
 
 
+def unmeasured(entry: Entry) -> Iterator[Objection]:
+    """An engine in types that the farm chose, whose outputs nothing has held against the graph's."""
+    analysed = entry.analysis and entry.analysis.ran and entry.analysis.errors
+    if analysed or any(check.level == "compared" for check in entry.checks):
+        return
+    text = "neither the analysis nor a check has compared its outputs with the graph's"
+    if entry.converted:
+        yield Objection("unmeasured", f"{entry_name(entry)} was converted, and {text}")
+    elif entry.converted is None and entry.precision != "fp32":
+        by_flag = f"--{entry.precision}" in (entry.command or ())
+        if by_flag or entry.request.get("rewrites", _NO_REWRITES) != _NO_REWRITES:
+            yield Objection(None, f"{entry_name(entry)} is from before trt-farm 0.3, and {text}")
+
+
+def other_graph(entry: Entry, manifest: Manifest) -> Iterator[Objection]:
+    """An import from a graph that is new to the channel may be ahead of the other engines, or behind."""
+    graphs = present_graphs(entry, (other for other in manifest.engines if other is not entry))
+    if entry.source and not entry.stale and graphs and entry.source.sha256 not in graphs:
+        yield Objection(
+            None,
+            f"{entry_name(entry)} comes from another graph ({entry.source.sha256[:12]}) than the model's "
+            "other engines, so devices may differ in their results. Check --onnx, or build the others again",
+        )
+
+
 def unchecked(entry: Entry, level: Level, checked_on: str = "all") -> Iterator[Objection]:
     wanted = {*entry.built_for.cc, *entry.unchecked, *(check.cc for check in entry.checks)}
     short = sorted((cc for cc in wanted if not entry.reaches(level, cc)), key=numbers)
     if short and (checked_on != "any" or len(short) == len(wanted)):
-        yield Objection("unchecked", f"{entry_name(entry)}: not {level} on CC {', '.join(short)}", True)
+        yield Objection("unchecked", f"{entry_name(entry)}: not {level} on CC {', '.join(short)}")
 
 
 def short_of(policy: Policy, entry: Entry) -> Iterator[Objection]:
@@ -61,7 +89,7 @@ def short_of(policy: Policy, entry: Entry) -> Iterator[Objection]:
         synthetic = sorted({check.cc for check in compared} - real, key=numbers)
         if not real or (synthetic and policy.checked_on != "any"):
             where = f" on CC {', '.join(synthetic)}" if synthetic else ""
-            yield Objection("synthetic", f"{entry_name(entry)}: not compared on your samples{where}", True)
+            yield Objection("synthetic", f"{entry_name(entry)}: not compared on your samples{where}")
 
 
 def against_predecessor(policy: Policy, entry: Entry, predecessors: Predecessors) -> Iterator[Objection]:
@@ -70,7 +98,7 @@ def against_predecessor(policy: Policy, entry: Entry, predecessors: Predecessors
         return
     name = f"{entry.model} {entry.variant}".strip()
     for line in (*interface_changes(before, entry), *narrowed_inputs(before, entry)):
-        yield Objection("interface", f"{name}: {line}", policy.same_interface)
+        yield Objection("interface", f"{name}: {line}")
     if before.sha256 == entry.sha256:
         return
     if policy.same_interface and not (has_interface(before) and has_interface(entry)):
@@ -91,7 +119,7 @@ def _slower(before: Entry, after: Entry, limit: str) -> Iterator[Objection]:
     for gpu in sorted(old.keys() & new.keys()):
         if round(new[gpu] - old[gpu] * (1 + float(limit.removesuffix("%")) / 100), 9) > 0:
             text = f"{name} is more than {limit} slower on {gpu}: {old[gpu]:.3g} -> {new[gpu]:.3g} ms"
-            yield Objection("slower", text + ("" if shapes[0] == shapes[1] else ", at another shape"), True)
+            yield Objection("slower", text + ("" if shapes[0] == shapes[1] else ", at another shape"))
     if not old or old.keys() - new.keys():
         where = ", ".join(sorted(old.keys() - new.keys())) or "any GPU"
         yield Objection(
@@ -101,12 +129,11 @@ def _slower(before: Entry, after: Entry, limit: str) -> Iterator[Objection]:
 
 
 def returning(memory: ChannelMemory, arriving: Sequence[Entry]) -> Iterator[Objection]:
-    """Engines that were rolled back, and weights that the channel has moved on from."""
-    blocks = bool(memory.policy and memory.policy.no_rolled_back)
+    """Engines and weights that were rolled back, and weights that the channel has moved on from."""
     undone = [(entry, step) for entry in arriving if (step := memory.rolled_back_at(entry))]
     for entry, step in undone:
         yield Objection(
-            "rolled-back", f"{entry_name(entry)} was rolled back at step {step}, and would return", blocks
+            "rolled-back", f"{entry_name(entry)} was rolled back at step {step}, and would return"
         )
     told = {entry.model for entry, _ in undone}
     for entry in arriving:
@@ -119,21 +146,8 @@ def returning(memory: ChannelMemory, arriving: Sequence[Entry]) -> Iterator[Obje
             )
 
 
-def lost_forward_compatibility(old: Manifest, new: Manifest) -> Iterator[str]:
-    """A line for each engine whose devices could have a later TensorRT, and no longer can."""
-    offered: dict[tuple[str, str], list[Entry]] = defaultdict(list)
-    for entry in new.engines:
-        offered[entry.model, entry.variant].append(entry)
-    for entry in (entry for entry in old.engines if entry.built_for.forward_compatible):
-        others = offered[entry.model, entry.variant]
-        forward = [other for other in others if other.built_for.forward_compatible]
-        if any(_covered(entry, cc, others) and not _covered(entry, cc, forward) for cc in entry.built_for.cc):
-            name = f"{entry.model} {entry.variant}".strip()
-            yield f"{name} would have no engine for {entry.target} that later versions of TensorRT load"
-
-
-def lost_targets(old: Manifest, new: Manifest) -> Iterator[str]:
-    """A line for each target on which a model would leave devices with no engine."""
+def lost_targets(old: Manifest, new: Manifest) -> Iterator[Objection]:
+    """Each target on which a model would leave devices with no engine."""
     served: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
     offered: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     for entry in old.engines:
@@ -141,19 +155,28 @@ def lost_targets(old: Manifest, new: Manifest) -> Iterator[str]:
     for entry in new.engines:
         offered[entry.model, entry.variant].append(entry)
     for (model, variant, target), before in served.items():
-        name, others = f"{model} {variant}".strip(), offered[model, variant]
-        # A target that was only renamed is still served.
-        if all(any(other.built_for == entry.built_for for other in others) for entry in before):
-            continue
-        versions = {entry.target_version for entry in others if entry.target == target}
-        had = {entry.target_version for entry in before}
-        lost = {cc for entry in before for cc in entry.built_for.cc if not _covered(entry, cc, others)}
-        if not versions:
-            yield f"{name} would have no engine for {target}"
-        elif lost:
-            yield f"{name} would have no engine for CC {', '.join(sorted(lost, key=numbers))} of {target}"
-        elif len(versions) < len(had):
-            yield f"{name} would have no engine for version {', '.join(sorted(had - versions))} of {target}"
+        if lost := _lost(target, before, offered[model, variant]):
+            yield Objection("lost-target", f"{f'{model} {variant}'.strip()} would have no engine for {lost}")
+
+
+def _lost(target: str, before: Sequence[Entry], others: Sequence[Entry]) -> str | None:
+    # A target that was only renamed is still served.
+    if all(any(other.built_for == entry.built_for for other in others) for entry in before):
+        return None
+    versions = {entry.target_version for entry in others if entry.target == target}
+    had = {entry.target_version for entry in before}
+    if not versions:
+        return target
+    if ccs := _unserved(before, others):
+        return f"CC {', '.join(sorted(ccs, key=numbers))} of {target}"
+    if len(versions) < len(had):
+        return f"version {', '.join(sorted(had - versions))} of {target}"
+    forward = ([entry for entry in side if entry.built_for.forward_compatible] for side in (before, others))
+    return f"{target} that later versions of TensorRT load" if _unserved(*forward) else None
+
+
+def _unserved(before: Sequence[Entry], others: Sequence[Entry]) -> set[str]:
+    return {cc for entry in before for cc in entry.built_for.cc if not _covered(entry, cc, others)}
 
 
 def _covered(entry: Entry, cc: str, others: Sequence[Entry]) -> bool:

@@ -9,12 +9,12 @@ from importlib.resources import files
 
 from farm.checks.narrowing import what_is_left
 from farm.compat.versions import runtime_title
-from farm.deploy.check_summary import describe_analysis, inputs_of, summarize
+from farm.deploy.check_summary import describe_analysis, describe_precision, inputs_of, summarize
 from farm.deploy.tuning_summary import describe_shapes, describe_trial, describe_tuning
 from farm.records import Check, Entry, Policy, Step, Value
 from farm.store.logs import BuildLog
 from farm.store.step_notes import StepNote, describe_labels
-from farm.util.text import format_size, precision_title
+from farm.util.text import format_size
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -183,7 +183,7 @@ def _engine(entry: Entry) -> _Html:
     status, place = _status(entry), entry.built_for
     title = _tag(
         "div.title",
-        _tag("strong", f"{precision_title(entry.precision, entry.weights)} {entry.variant}".strip()),
+        _tag("strong", f"{describe_precision(entry)} {entry.variant}".strip()),
         _tag(f"span.status.{status}", status),
         _tag("span.size", format_size(entry.size)),
     )

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import compress
 
+from farm.checks.faults import faulty_entries
 from farm.checks.narrowing import as_built
-from farm.checks.verdicts import failed_entries
 from farm.deploy.choose import matching_models, select_models
 from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Entry, Manifest, Step
 from farm.releases.objections import entry_name, offer
-from farm.store.channel_memory import release_id
+from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import (
     DEFAULT_CHANNEL,
     Release,
@@ -35,6 +35,10 @@ class Restore:
     manifest: Manifest
     models: set[str] | None
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entry in self.manifest.engines if self.models is None or entry.model in self.models]
+
 
 def named_channel(store: Store, channel: str | None, command: str) -> str:
     """A command that takes a release away goes to `latest` only where no other channel could be meant."""
@@ -51,8 +55,8 @@ def named_channel(store: Store, channel: str | None, command: str) -> str:
 def still_holding(
     store: Store, channel: str, old: Release, new: Release, progress: Progress
 ) -> tuple[str, ...]:
-    """The other channels with an engine that a rollback took out. The rollback stands even if this fails."""
-    undone = set(map(release_id, old.manifest.engines)) - set(map(release_id, new.manifest.engines))
+    """The other channels with what a rollback took out. The rollback stands even if this fails."""
+    undone = ChannelMemory().after(old.manifest, new.manifest, new.step.sequence, "rollback")
 
     def holds(name: str) -> bool:
         try:
@@ -60,10 +64,10 @@ def still_holding(
         except FarmError as error:
             progress(Event("warning", f'Channel "{name}" may still hold what was undone: {error}'))
             return False
-        return release is not None and not undone.isdisjoint(map(release_id, release.manifest.engines))
+        return release is not None and any(map(undone.rolled_back_at, release.manifest.engines))
 
     try:
-        others = [name for name in channel_names(store) if name != channel] if undone else []
+        others = [name for name in channel_names(store) if name != channel] if undone.rolled_back else []
     except FarmError as error:
         progress(Event("warning", f"Other channels may still hold what was undone: {error}"))
         return ()
@@ -72,9 +76,16 @@ def still_holding(
 
 
 def _released(entries: Iterable[Entry]) -> list[Entry]:
-    return [
-        as_built(entry).model_copy(update={"checks": (), "unchecked": (), "labels": {}}) for entry in entries
-    ]
+    """The entries without what a later submit or check may add to the same engine."""
+    added: dict[str, object] = {
+        "checks": (),
+        "unchecked": (),
+        "labels": {},
+        "analysis": None,
+        "converted": None,
+        "computes_in": None,
+    }
+    return [as_built(entry).model_copy(update=added) for entry in entries]
 
 
 @dataclass(frozen=True)
@@ -122,11 +133,10 @@ class RollbackSearch:
             models = {name for each in patterns for name in matching_models(each, seen.values())} - undone
             before = [entry for entry in manifest.engines if entry.model in models]
             after = [entry for entry in now.engines if entry.model in models]
-            held, offered = {entry.sha256 for entry in after}, set(map(offer, after))
-            failed = failed_entries(self.store, (e for e in before if offer(e) not in offered), self.keys)
+            held = {entry.sha256 for entry in after}
+            failed = [entry for entry, _ in self._faulty(before)]
             if _released(e for e in before if e.sha256 in held or e not in failed) != _released(after):
                 whole = self._chosen([*seen.values()]) is None and not undone
-                self._refuse_failed(step, failed)
                 return Restore(step, manifest, None if whole else models)
         chosen = self._chosen([*seen.values()])
         what = "release" if chosen is None else f"release of {', '.join(sorted(chosen))}"
@@ -136,13 +146,15 @@ class RollbackSearch:
             f'Channel "{self.channel}" has no earlier {what} to go back to.{lost}\n{self._history()}'
         )
 
-    def _refuse_failed(self, step: Step, failed: Sequence[Entry]) -> None:
-        if failed:
-            listed = "".join(f"  {entry_name(entry)}\n" for entry in failed)
-            raise BadInput(
-                f"Step {step.sequence} would bring back engines that have failed a check on a GPU:\n{listed}"
-                f"Roll back only some --models or, if this is meant, add:  --to {step.sequence}"
-            )
+    def faults(self, restore: Restore) -> list[str]:
+        """A line for each engine that would come back though it was found wrong."""
+        return [f"{entry_name(entry)} {fault}" for entry, fault in self._faulty(restore.entries)]
+
+    def _faulty(self, entries: Iterable[Entry]) -> list[tuple[Entry, str]]:
+        offered = set(map(offer, self.current.manifest.engines))
+        return faulty_entries(
+            self.store, (entry for entry in entries if offer(entry) not in offered), self.keys
+        )
 
     def _chosen(self, entries: Sequence[Entry]) -> set[str] | None:
         if self.patterns is None:

@@ -14,12 +14,13 @@ _MOST_FORMER_WEIGHTS = 256
 class ChannelMemory(Value):
     """A channel's policy, and what the channel has left behind. Its fields are those of a step.
 
-    `rolled_back` has the engines that a rollback took out, and `former_weights` the graphs that a
-    model has moved on from. Both map a short hash to the step at which that happened.
+    `rolled_back` has the engines that a rollback took out, `rolled_back_weights` their graphs, and
+    `former_weights` the graphs that a model has moved on from. Each maps a short hash to that step.
     """
 
     policy: Policy | None = None
     rolled_back: dict[str, int] = {}
+    rolled_back_weights: dict[str, int] = {}
     former_weights: dict[str, int] = {}
 
     @staticmethod
@@ -31,29 +32,47 @@ class ChannelMemory(Value):
         # This is where 0.2 put a policy that a step of 0.1 had left out.
         if lost := (step.model_extra or {}).get("lost_policy"):
             fields["policy"] = lost["policy"]
+        if "rolled_back_weights" not in step.model_fields_set:
+            # 0.2 noted such weights only as those that a model moved on from, at the step of a rollback.
+            rollbacks = set(step.rolled_back.values())
+            fields["rolled_back_weights"] = {
+                key: at for key, at in step.former_weights.items() if at in rollbacks
+            }
         return ChannelMemory(**fields)
 
     def step_fields(self) -> dict[str, object]:
-        return {name: value for name, value in self.to_json().items() if value or name == "policy"}
+        """Empty fields are left out, but for those by which `of` tells a step of an earlier release."""
+        telling = ("policy", "rolled_back_weights") if self.rolled_back else ("policy",)
+        return {name: value for name, value in self.to_json().items() if value or name in telling}
 
     def rolled_back_at(self, entry: Entry) -> int | None:
-        return self.rolled_back.get(release_id(entry))
+        return self.rolled_back.get(release_id(entry)) or self.rolled_back_weights.get(_weights_id(entry))
 
     def moved_on_at(self, entry: Entry) -> int | None:
-        return self.former_weights.get(_weights_id(entry)) if entry.source else None
+        return self.former_weights.get(_weights_id(entry))
 
     def after(self, old: Manifest, new: Manifest, sequence: int, action: str) -> "ChannelMemory":
         """This memory once a step has gone from `old` to `new`."""
-        undone = map(release_id, old.engines) if action == "rollback" else ()
+
+        def noted(known: dict[str, int], more: Iterable[str], held: set[str], most: int) -> dict[str, int]:
+            pairs = (pair for pair in (dict.fromkeys(more, sequence) | known).items() if pair[0] not in held)
+            return dict(sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:most])
+
+        undone = old.engines if action == "rollback" else ()
         current = [entry for entry in new.engines if entry.source and not entry.stale]
         models = {entry.model for entry in current}
         earlier = (e for e in chain(old.engines, new.engines) if e.source and e.model in models)
-        held, weights = set(map(release_id, new.engines)), set(map(_weights_id, current))
-        rolled_back = _noted(self.rolled_back, undone, held, sequence, _MOST_ROLLED_BACK)
-        former = _noted(
-            self.former_weights, map(_weights_id, earlier), weights, sequence, _MOST_FORMER_WEIGHTS
+        engines, weights = set(map(release_id, new.engines)), set(map(_weights_id, current))
+        undone_weights = {_weights_id(entry) for entry in undone if entry.source and not entry.stale}
+        undone_weights -= set(map(_weights_id, new.engines))
+        return ChannelMemory(
+            policy=self.policy,
+            rolled_back=noted(self.rolled_back, map(release_id, undone), engines, _MOST_ROLLED_BACK),
+            rolled_back_weights=noted(self.rolled_back_weights, undone_weights, weights, _MOST_ROLLED_BACK),
+            former_weights=noted(
+                self.former_weights, map(_weights_id, earlier), weights, _MOST_FORMER_WEIGHTS
+            ),
         )
-        return self.model_copy(update={"rolled_back": rolled_back, "former_weights": former})
 
 
 def release_id(entry: Entry) -> str:
@@ -63,11 +82,3 @@ def release_id(entry: Entry) -> str:
 
 def _weights_id(entry: Entry) -> str:
     return hash_value([entry.model, entry.source and entry.source.sha256])[:12]
-
-
-def _noted(
-    known: dict[str, int], more: Iterable[str], held: set[str], sequence: int, most: int
-) -> dict[str, int]:
-    """The newest of `known` and `more`, without what the channel holds."""
-    noted = (pair for pair in (dict.fromkeys(more, sequence) | known).items() if pair[0] not in held)
-    return dict(sorted(noted, key=lambda pair: (-pair[1], pair[0]))[:most])

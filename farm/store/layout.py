@@ -15,17 +15,18 @@ HINTS = "hints/"
 LEASES = "leases/"
 LOGS = "logs/"
 PINS = "pins/"
-# Blobs that devices may not read: samples, the outputs computed from them, and logs.
+# Blobs that devices may not read: samples, the outputs computed from them, graphs and logs.
 PRIVATE = "private/sha256/"
 PROBES = "probes/"
 REFERENCES = "references/"
 TIMINGS = "timings/"
+PRUNED = "gc/pruned.json"
 GC_LOCK = "locks/gc.json"
 # Whatever else shares the folder or the prefix is not the store's, and is never touched.
 FOLDERS = (
     *(BLOBS, PRIVATE, CHANNELS, PINS, DAMAGED),
     *(ANALYSES, BUILDS, CHECKS, REFERENCES, TIMINGS, LOGS, HINTS),
-    *(LEASES, PROBES, "locks/"),
+    *(LEASES, PROBES, "locks/", "gc/"),
 )
 
 
@@ -35,6 +36,10 @@ def blob_key(digest: str, *, private: bool = False) -> str:
 
 def is_private(key: str) -> bool:
     return key.removeprefix(DAMAGED).startswith(PRIVATE)
+
+
+def analysis_key(key: str) -> str:
+    return f"{ANALYSES}{key}.json"
 
 
 def build_key(recipe: str, toolchain: str) -> str:

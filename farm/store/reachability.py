@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from farm.errors import IntegrityError
 from farm.records import (
@@ -30,6 +31,19 @@ CACHES: dict[str, type[Record]] = {
     layout.LOGS: LogRecord,
 }
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class Pruned(Record):
+    """The blobs that gc took from older steps, of which it kept only some models. They are not lost."""
+
+    keys: tuple[str, ...] = ()
+
+
+def read_pruned(store: Store) -> set[str]:
+    """If the record is damaged, fsck reports those blobs as missing, and its repair notes them as lost."""
+    with suppress(IntegrityError):
+        return set((store.get_record(Pruned, layout.PRUNED) or Pruned()).keys)
+    return set()
 
 
 def digest_of(key: str) -> str:

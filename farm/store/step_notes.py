@@ -9,7 +9,15 @@ from farm.records import Step, Value
 from farm.util.text import split_list, suggest
 
 Cause = Literal[
-    "stale", "failed", "lost-target", "unchecked", "synthetic", "interface", "rolled-back", "slower"
+    "stale",
+    "failed",
+    "lost-target",
+    "unmeasured",
+    "unchecked",
+    "synthetic",
+    "interface",
+    "rolled-back",
+    "slower",
 ]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 Labels = Mapping[str, str | int | float] | Sequence[str] | str | None

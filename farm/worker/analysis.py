@@ -26,7 +26,7 @@ class AnalysisTask(Task[AnalysisRecord]):
 
     @property
     def place(self) -> str:
-        return f"{layout.ANALYSES}{self.key}.json"
+        return layout.analysis_key(self.key)
 
     def describe(self, result: Completed[AnalysisRecord]) -> str:
         return describe_analysis(result.record.analysis) if result.record.analysis else "failed"

@@ -109,8 +109,17 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
         outputs=_tensors(network["outputs"], outputs),
         profiles=recipe.all_profiles,
         analysis=task.analysis,
+        computes_in="fp32" if _stayed_in_fp32(graph, recipe) else None,
         built_for=built_for(recipe, context.toolchain, context.gpu),
     )
+
+
+def _stayed_in_fp32(graph: Path, recipe: Recipe) -> bool:
+    if not recipe.rewrites.precision or recipe.rewrites.quantised:
+        return False
+    from farm.graph.passes.mixed_precision import computes_in_16_bits
+
+    return not computes_in_16_bits(graph)
 
 
 def _convert(

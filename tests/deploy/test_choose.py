@@ -85,7 +85,7 @@ def test_rules(built, device, reason):
     assert found is None if reason is None else reason in found
 
 
-def test_precision_then_freshness_then_hardware_then_version():
+def test_weights_then_precision_then_hardware_then_version():
     best_first = [
         classic("exact"),
         classic("exact-forward", **FORWARD, host_code=True),
@@ -93,12 +93,21 @@ def test_precision_then_freshness_then_hardware_then_version():
         classic("far", **FORWARD, version="10.9.0.34"),
         classic("same-cc", **SAME_CC),
         classic("ampere", **AMPERE),
-        classic("stale", fields={"stale": True}),
         classic("fp32", fields={"precision": "fp32", "rank": 1}),
+        classic("stale", fields={"stale": True}),
     ]
     assert order(reversed(best_first), on(allow_host_code=True)) == [entry.target for entry in best_first]
     assert order(best_first, on(precisions=("fp32", "fp16")))[:2] == ["fp32", "exact"]
     assert order(best_first, on(precisions=("bf16",))) == []
+
+
+@pytest.mark.parametrize(
+    "asked", [{}, {"precisions": ("fp16", "fp32")}, {"fastest": True}, {"variants": ("v", "")}]
+)
+def test_no_preference_outranks_the_current_weights(asked):
+    stale = classic("stale", fields={"stale": True, "variant": asked.get("variants", ("",))[0]})
+    current = classic("current", fields={"precision": "fp32", "rank": 1})
+    assert order([stale, current], on(**asked)) == ["current", "stale"]
 
 
 def test_native_code_needs_consent():
@@ -193,7 +202,7 @@ def test_the_choice_follows_the_rules_in_any_order(entries, gpu, version, random
     def standing(entry):
         built = entry.built_for
         age = [-number for number in numbers(built.version)]
-        return (entry.rank, entry.stale, built.ampere_plus, built.same_cc_compatible, age)
+        return (entry.stale, entry.rank, built.ampere_plus, built.same_cc_compatible, age)
 
     assert [standing(e) for e in choice.ranked] == sorted(standing(e) for e in entries if loads(e.built_for))
     assert len(choice.ranked) + len(choice.rejected) == len(entries)

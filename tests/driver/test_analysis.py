@@ -122,6 +122,36 @@ def test_a_fault_withdraws_the_published_engines_that_share_it_and_no_others():
     assert left(precision="fp16") == []
 
 
+@pytest.mark.parametrize(
+    ("graph", "keys", "computes_in"),
+    [
+        (overflowing_output, {}, "fp32"),
+        (graphs.matmul, {"analyze": False, "keep_fp32": ["*"]}, "fp32"),
+        (graphs.matmul, {"precision": "bf16", "keep_fp32": ["*"]}, "fp32"),
+        (graphs.matmul, {}, None),
+    ],
+)
+def test_an_engine_with_no_node_in_16_bits_keeps_its_slot_and_says_so(graph, keys, computes_in):
+    keys = {"precision": "fp16"} | keys
+    write_jobs({"m": model(graph(Path("m.onnx")), **keys)})
+    for _ in ("built", "cached"):
+        farm.build()
+        assert [(e.precision, e.computes_in, e.converted) for e in entries()] == [
+            (keys["precision"], computes_in, True)
+        ]
+    for shown in (farm_cli("ls").out, Path(farm.report().path).read_text()):
+        assert ("(computes in fp32)" in shown) == bool(computes_in)
+
+
+def test_only_a_converted_engine_that_nothing_compared_is_kept_from_prod():
+    graph = graphs.matmul(Path("m.onnx"))
+    precisions = {"plain": ("fp32", False), "analysed": ("fp16", True), "raw": ("fp16", False)}
+    write_jobs({name: model(graph, precision=each, analyze=on) for name, (each, on) in precisions.items()})
+    farm.build()
+    assert "raw fp16 for desktop was converted" in farm_cli("promote", "latest", "prod", code=2).err
+    assert farm.promote("latest", "prod", models="plain,analysed").warnings == ()
+
+
 def test_analyze_and_a_submit_tell_what_is_unmeasured_or_gains_nothing():
     write_jobs({"m": model(overflowing_output(Path("m.onnx")), precision="fp16")})
     for _ in ("built", "cached"):

@@ -82,9 +82,12 @@ def test_a_graph_that_the_analysis_refuses_is_treated_alike(keys):
     np.savez("samples.npz", x=np.ones((2, 4), np.float32))
     write_jobs({"m": model(graph, analyze=False, **keys)})
     farm.build()
-    farm.promote("latest", "prod")
+    farm.promote("latest", "prod", allow="unmeasured")
     write_jobs({"m": model(graph, **keys)})
     result = farm.build()
     assert not result.ok and entries() == []
     assert [(each.channel, each.withdrawn) for each in result.faulty] == [("prod", bool(keys))]
     assert (entries(channel="prod") == []) == bool(keys)
+    for command in (["promote", "latest@1", "other"], ["rollback", "--channel", "latest", "--to", "1"]):
+        assert "was refused by the analysis" in farm_cli(*command, code=2).err
+    assert "no earlier release" in farm_cli("rollback", "--channel", "latest", code=2).err

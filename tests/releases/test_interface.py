@@ -41,6 +41,6 @@ def test_diff_promote_and_rollback_say_it_once(store):
     release(b"old", Y)
     farm.promote("latest", "prod")
     release(b"new", tensor("logits", 8))
-    for command in ("diff prod latest", "promote latest prod", "rollback --channel prod"):
+    for command in ("diff prod latest", "promote latest prod --allow interface", "rollback --channel prod"):
         ran = farm_cli(*command.split())
         assert (ran.out + ran.err).count('"logits" float32 [-1, 8]') == 1

@@ -91,6 +91,27 @@ def test_a_submits_labels_change_no_key_and_are_no_release():
     assert "was rolled back at step 4" in warnings(farm.build)
 
 
+def test_a_submit_or_an_import_to_another_channel_than_latest_meets_the_gates(store):
+    for seed in (0, 1):
+        train(seed)
+        farm.build()
+        farm.build(channel="prod", allow="unmeasured")
+    bad = entries()[0]
+    for channel in ("latest", "prod"):
+        farm.rollback(channel=channel)
+    Path("m.engine").write_bytes(store.get_bytes(bad.sha256))
+    device = RTX_4090 | {"runtimes": {"tensorrt-rtx": rtx_version()}}
+    with pytest.raises(BadInput, match="--allow rolled-back"):
+        farm.import_engine("m.engine", model="m", precision="fp16", device=device, channel="prod")
+    for batch, gates in ((64, "--allow rolled-back"), (2, "--allow interface --allow rolled-back")):
+        write_jobs(
+            {"m": model(Path("m.onnx"), precision="fp16", analyze=False, dims={"n": [1, 1, batch]})}, TARGETS
+        )
+        assert f"add:  --allow unmeasured {gates}\n" in farm_cli("build", "--channel", "prod", code=2).err
+        assert farm.build().moved
+    assert farm.ls(channel="prod").sequence == 3
+
+
 def test_a_refused_submit_still_takes_away_what_failed_its_check():
     graph = model(graphs.relu(Path("m.onnx")), analyze=False)
     write_jobs({"m": graph})
@@ -115,7 +136,7 @@ def test_older_weights_and_imports_with_no_graph_are_noticed(store):
 
     train(1)
     assert "for edge is stale: it was imported with no --onnx" in warnings(farm.build)
-    assert "no --onnx" in farm.promote("latest", "prod").warnings[0]
+    assert "no --onnx" in farm.promote("latest", "prod", allow="stale").warnings[0]
     train(0)
     late = warnings(farm.build, targets="a")
     assert "goes back to older weights" in late and "at step 3" in late and "for b is stale" in late

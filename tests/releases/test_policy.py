@@ -4,15 +4,18 @@ import pytest
 
 import farm
 from farm.errors import BadInput
-from farm.records import Check, Latency, Manifest, Range, SideFile, Tensor
+from farm.records import Analysis, Check, Deviation, Latency, Manifest, Range, SideFile, SourceRef, Tensor
 from farm.store import layout
 from farm.store.signing import load_keys
+from farm.store.step_notes import CAUSES
+from farm.util.hashing import hash_bytes
 from tests.support.cli import farm_cli
 from tests.support.faults import interrupted
 from tests.support.releases import make_entry, publish, write_as_older_farm
 
 pytestmark = pytest.mark.usefixtures("default_store")
 TWO_CCS = {"built_for": {"cc": ("8.6", "8.9")}}
+MEASURED = Analysis(key="a", inputs="synthetic", errors={"y": Deviation(max_abs=0.01, max_rel=0.001)})
 
 
 def ran(cc="8.9", level="compared", inputs="samples", ms=1.0, gpu="L4"):
@@ -30,6 +33,10 @@ def gives(name):
 
 def takes(most):
     return {"profiles": ({"x": Range(min=(1,), opt=(1,), max=(most,))},)}
+
+
+def run(number):
+    return {"source": SourceRef(address="m.onnx", sha256=hash_bytes(b"%d" % number))}
 
 
 def policy_of(channel="prod"):
@@ -86,18 +93,8 @@ def test_bad_input_makes_no_step(store, command, cause):
         ("--require-check compared --checked-on any", {}, TWO_CCS, "unchecked", "on CC 8.6, 8.9"),
         ("--require-samples", {}, checked(ran(inputs="synthetic")), "synthetic", "samples on CC 8.9"),
         ("--require-samples", {}, {}, "synthetic", "not compared on your samples"),
-        ("--same-interface", gives("y"), gives("z"), "interface", '"y" float32 [-1] is now "z"'),
-        ("--same-interface", takes(8), takes(4), "interface", "now takes [1] to [4]"),
         ("--max-slowdown 10%", checked(ran()), checked(ran(ms=1.11)), "slower", "on L4: 1 -> 1.11 ms"),
         ("--max-slowdown 0%", checked(ran()), checked(ran(ms=2), precision="fp32"), "slower", "1 -> 2 ms"),
-        (
-            "--no-rolled-back",
-            {"built_for": {"forward_compatible": True}},
-            {},
-            "lost-target",
-            "later versions",
-        ),
-        ("--no-rolled-back", {}, {"stale": True, "imported": True}, "stale", "imported with no --onnx"),
     ],
 )
 def test_a_gate_refuses_until_it_alone_is_waived(store, options, before, after, cause, said):
@@ -105,9 +102,7 @@ def test_a_gate_refuses_until_it_alone_is_waived(store, options, before, after, 
     farm.promote("prod", "free")
     assert farm.promote("latest", "free").moved
     farm_cli("policy", "prod", *options.split())
-    others = ",".join(
-        {"stale", "failed", "lost-target", "unchecked", "synthetic", "interface", "slower"} - {cause}
-    )
+    others = ",".join(set(CAUSES) - {cause})
     refusal = farm_cli("promote", "latest", "prod", "--allow", others, code=2).err
     assert said in refusal and f"add:  --allow {cause}" in refusal
     assert farm.promote("latest", "prod", allow=[cause, "rolled-back"]).allowed == (cause,)
@@ -127,8 +122,11 @@ def test_a_gate_refuses_until_it_alone_is_waived(store, options, before, after, 
         ("--max-slowdown 10%", {}, {}, "not both timed on any GPU"),
         ("--same-interface", gives("y") | takes(4), gives("y") | takes(8), None),
         ("--same-interface", gives("y"), {"imported": True}, "none were compared"),
-        ("--clear", gives("y"), gives("z"), "is now"),
-        ("--clear", {"built_for": {"forward_compatible": True}}, {}, "later versions of TensorRT"),
+        ("--clear", {}, {"converted": True, "analysis": MEASURED}, None),
+        ("--clear", {}, checked(ran(), converted=True), None),
+        ("--clear", {}, {"converted": False}, None),
+        ("--clear", {}, {"request": {"rewrites": "0" * 12}}, "from before trt-farm 0.3"),
+        ("--clear", {}, {"command": ("polygraphy", "--fp16")}, "from before trt-farm 0.3"),
     ],
 )
 def test_what_passes_and_what_only_warns(store, options, before, after, warning):
@@ -136,6 +134,72 @@ def test_what_passes_and_what_only_warns(store, options, before, after, warning)
     farm_cli("policy", "prod", *options.split())
     warnings = farm.promote("latest", "prod").warnings
     assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("policy", ["--clear", "--max-slowdown 10%"])
+@pytest.mark.parametrize(
+    ("before", "after", "cause", "said"),
+    [
+        (gives("y"), gives("z"), "interface", '"y" float32 [-1] is now "z"'),
+        (takes(8), takes(4), "interface", "now takes [1] to [4]"),
+        ({"built_for": {"forward_compatible": True}}, {}, "lost-target", "later versions"),
+        ({}, {"stale": True, "imported": True}, "stale", "imported with no --onnx"),
+        ({}, {"converted": True}, "unmeasured", "neither the analysis nor a check"),
+        ({}, checked(ran(level="loaded"), converted=True), "unmeasured", "was converted"),
+        (
+            {},
+            {"converted": True, "analysis": Analysis(key="a", inputs="samples")},
+            "unmeasured",
+            "was converted",
+        ),
+    ],
+)
+def test_gates_that_need_no_policy_and_that_no_policy_lifts(store, policy, before, after, cause, said):
+    stage(store, before, after)
+    farm_cli("policy", "prod", *policy.split())
+    refusal = farm_cli("promote", "latest", "prod", "--allow", ",".join(set(CAUSES) - {cause}), code=2).err
+    assert said in refusal and f"add:  --allow {cause}" in refusal
+    assert farm.promote("latest", "prod", allow=cause).allowed == (cause,)
+
+
+def test_a_gate_of_a_later_release_is_not_passed_over(store):
+    stage(store, {}, {})
+    held = farm.ls(channel="prod").engines
+    write_as_older_farm(store, "prod", Manifest(engines=held), policy={"require_evaluated": True})
+    assert "require_evaluated" in farm_cli("promote", "latest", "prod", code=2).err
+    write_as_older_farm(store, "prod", Manifest(engines=held), policy={"require_evaluated": False})
+    assert farm.promote("latest", "prod").moved
+
+
+@pytest.mark.parametrize("rebuilt", [takes(64), {"precision": "fp32"}, {"target": "u"}, {"variant": "v"}])
+def test_weights_that_were_rolled_back_stay_out_however_they_are_built(store, rebuilt):
+    stage(store, run(41), run(42))
+    farm.promote("latest", "prod")
+    farm.rollback(channel="prod")
+    publish(store, *farm.ls(channel="prod").engines, channel="next")
+    publish(store, make_entry(store, b"other bytes", **run(42), **rebuilt), channel="next")
+    assert "was rolled back at step 3" in farm_cli("promote", "next", "prod", code=2).err
+    publish(store, make_entry(store, b"mended", **run(43), **rebuilt), channel="next")
+    assert farm.promote("next", "prod").moved
+
+
+def test_weights_that_a_rollback_left_in_are_not_barred(store):
+    stage(store, run(41), run(41))
+    publish(store, make_entry(store, model="n", **run(7)), channel="prod")
+    farm.promote("latest", "prod", models="m")
+    assert farm.rollback(channel="prod").still_held_by == ("latest",)
+    publish(store, make_entry(store, b"third", **run(41)), make_entry(store, b"n2", model="n", **run(7)))
+    assert farm.promote("latest", "prod").warnings == ()
+
+
+def test_a_stale_engine_that_is_let_in_does_not_clear_its_weights(store):
+    stage(store, run(41), run(42))
+    farm.promote("latest", "prod")
+    farm.rollback(channel="prod")
+    publish(store, make_entry(store, b"43", **run(43)), make_entry(store, target="u", stale=True, **run(42)))
+    farm.promote("latest", "prod", allow="stale,rolled-back")
+    publish(store, make_entry(store, b"42 again", **run(42)), make_entry(store, target="u", **run(42)))
+    assert "m fp16 for t was rolled back" in farm_cli("promote", "latest", "prod", code=2).err
 
 
 def test_a_policy_judges_what_arrives_and_not_what_the_channel_has(store):
@@ -149,16 +213,13 @@ def test_a_policy_judges_what_arrives_and_not_what_the_channel_has(store):
         farm.promote("latest", "prod")
 
 
-def test_a_rolled_back_release_warns_and_under_a_policy_stays_out(store):
+def test_a_rolled_back_release_stays_out(store):
     stage(store, {}, {})
     farm.promote("latest", "prod")
     farm.rollback(channel="prod")
-    assert "was rolled back at step 3" in farm_cli("promote", "latest", "prod").err
-    farm.rollback(channel="prod")
-    farm.policy("prod", no_rolled_back=True)
     farm.gc(keep=1, grace=0, yes=True)
     publish(store, make_entry(store, b"new", checks=(ran(),)), make_entry(store, model="other"))
-    assert "was rolled back at step 5" in farm_cli("promote", "latest", "prod", code=2).err
+    assert "was rolled back at step 3" in farm_cli("promote", "latest", "prod", code=2).err
     farm.promote("latest", "prod", models="other")
     farm.promote("latest", "prod", allow="rolled-back")
     publish(store, make_entry(store, b"2", model="other"))
@@ -171,7 +232,6 @@ def test_an_engine_with_mended_side_files_is_another_release(store):
         publish(store, make_entry(store, files=(file,)))
         return farm.promote("latest", "prod")
 
-    farm.policy("prod", no_rolled_back=True)
     with_labels(b"good"), with_labels(b"bad"), farm.rollback(channel="prod")
     with pytest.raises(BadInput, match="was rolled back"):
         with_labels(b"bad")
@@ -250,22 +310,8 @@ def test_an_older_farms_rollback_is_remembered(store):
 
 
 @pytest.mark.parametrize(("fields", "refused"), [({}, True), ({"imported": True}, False)])
-def test_other_weights_are_waived_at_each_promotion_and_a_suspicion_once(store, fields, refused):
-    farm.policy("prod", no_rolled_back=True)
+def test_other_weights_are_waived_at_each_promotion_and_unknown_ones_once(store, fields, refused):
     publish(store, make_entry(store, stale=True, **fields))
     farm.promote("latest", "prod", allow="stale")
     publish(store, make_entry(store, model="n"))
     assert "is stale" in farm_cli("promote", "latest", "prod", code=2 if refused else 0).err
-
-
-def test_a_mirror_warns_when_it_takes_a_policy_away(store):
-    def mirror():
-        return farm_cli("mirror", store.url, "copy", "--channel", "prod").err
-
-    farm.policy("prod", same_interface=True), mirror()
-    farm.policy("prod", no_rolled_back=True)
-    assert "had the policy" not in mirror()
-    for data in (b"1", b"2", b"3"):
-        write_as_older_farm(store, "prod", Manifest(engines=(make_entry(store, data),)))
-    farm.gc(keep=1, grace=0, yes=True)
-    assert "had the policy --same-interface --no-rolled-back, and now has none" in mirror()

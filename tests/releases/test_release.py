@@ -5,6 +5,7 @@ import os
 import pytest
 
 import farm
+from farm.checks.keys import check_basis, check_key
 from farm.checks.narrowing import narrowed
 from farm.errors import BadInput, IntegrityError
 from farm.records import Check, CheckRecord, Latency
@@ -204,13 +205,29 @@ def test_an_engine_that_failed_its_check_comes_back_only_on_demand(store):
     wrong = release(store, a="wrong", b="b1").manifest.engines[0]
     release(store, b="b2")
     withdraw(store, wrong)
-    assert "a fp16 for t\n" in farm_cli("rollback", code=2).err
+    assert "a fp16 for t has failed" in farm_cli("rollback", code=2).err
     assert "a fp16 for t has failed a check" in farm_cli("promote", "latest@1", "prod", code=2).err
     farm.rollback(models="b")
     assert held(store) == "b1"
-    farm.rollback(to=1)
+    assert "--allow failed" in farm_cli("rollback", "--to", "1", code=2).err
+    assert farm.rollback(to=1, allow="failed").allowed == farm.history().steps[0].allowed == ("failed",)
     farm.promote("latest", "prod", allow="failed")
     assert held(store, "prod") == "wrong b1"
+
+
+def test_a_failure_that_was_found_with_no_key_stops_a_signer_too(store):
+    key = farm.keygen("key").private_key
+    wrong = release(store, m="wrong")
+    withdraw(store, wrong.manifest.engines[0])
+    assert "has failed" in farm_cli("promote", wrong.step.manifest, "prod", "--sign-key", key, code=2).err
+
+
+def test_a_repair_does_not_go_back_to_an_engine_that_failed(store):
+    release(store, m="good")
+    withdraw(store, release(store, m="wrong").manifest.engines[0])
+    store.backend.delete(layout.blob_key(farm.ls().manifest))
+    assert farm.fsck(repair=True).ok
+    assert held(store) == "good"
 
 
 def test_a_narrowed_engine_does_not_get_back_the_gpus_on_which_it_failed(store):
@@ -304,7 +321,8 @@ def test_diff_against_a_channel_that_is_not_there_yet_shows_all_as_added(store):
 
 
 def test_a_failure_under_other_tolerances_does_not_hold_an_engine_back(store):
-    passed = make_entry(store, checks=(check().model_copy(update={"key": "looser"}),))
+    key = check_key(check_basis(make_entry(store)), "L4", check().version)
+    passed = make_entry(store, checks=(check().model_copy(update={"key": key}),))
     publish(store, passed)
     withdraw(store, passed)
     assert farm.promote("latest@1", "prod").moved
@@ -336,7 +354,7 @@ def test_a_rollback_gets_away_from_a_damaged_manifest(store):
     assert held(store) == "1"
 
 
-def test_require_check_looks_at_every_compute_capability_and_ignores_force(store):
+def test_require_check_looks_at_every_compute_capability(store):
     checks = (check("compared", "8.9"), check("loaded", "8.6"))
     publish(
         store,
@@ -376,7 +394,7 @@ OLD, NEW = ({"target_version": v, "built_for": {"version": f"{v}.0.1"}} for v in
         ([{}], [{"target": "renamed"}], None),
     ],
 )
-def test_stale_slots_and_abandoned_targets_need_force(store, before, after, cause):
+def test_stale_slots_and_abandoned_targets_have_to_be_allowed(store, before, after, cause):
     publish(store, *(make_entry(store, b"old", **fields) for fields in before), channel="prod")
     wanted = publish(store, *(make_entry(store, b"new", **fields) for fields in after)).step.manifest
     if cause:

@@ -9,14 +9,14 @@ from farm.checks.narrowing import what_is_left
 from farm.cli.command import runs
 from farm.cli.display import print_table, say, warn
 from farm.compat.versions import runtime_title
-from farm.deploy.check_summary import describe_checks
+from farm.deploy.check_summary import describe_checks, describe_precision
 from farm.records import Entry
 from farm.releases.objections import weights_unknown
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.references import absent_channel
 from farm.store.step_notes import StepNote, describe_labels
 from farm.store.store import open_store
-from farm.util.text import format_size, precision_title
+from farm.util.text import format_size
 
 
 @runs(ls)
@@ -55,7 +55,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
     notes[describe_labels(entry.labels)] = bool(entry.labels)
     return (
         entry.model,
-        precision_title(entry.precision, entry.weights),
+        describe_precision(entry),
         entry.target,
         f"{runtime_title(place.runtime)} {place.version}",
         " ".join(place.cc),

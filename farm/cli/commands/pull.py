@@ -10,13 +10,14 @@ from typing import Annotated, NoReturn
 from farm.api.pull import pull, watch
 from farm.cli.command import runs
 from farm.cli.display import plain, print_table, say
+from farm.deploy.check_summary import describe_precision
 from farm.deploy.explain import describe_model
 from farm.deploy.options import DEFAULT_INTERVAL, PullOptions
 from farm.deploy.results import PullResult
 from farm.errors import BadInput
 from farm.util.options import Option, takes, values_of
 from farm.util.progress import Event, Progress
-from farm.util.text import format_size, precision_title
+from farm.util.text import format_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,7 @@ def pull_command(result: PullResult) -> None:
     rows = [
         (
             describe_model(pulled.engine),
-            precision_title(pulled.engine.precision, pulled.engine.weights),
+            describe_precision(pulled.engine),
             pulled.engine.target,
             format_size(pulled.downloaded_bytes) if pulled.downloaded_bytes else "cached",
             format_size(pulled.reused_bytes) if pulled.reused_bytes else "",

@@ -41,7 +41,7 @@ def fsck_command(result: FsckResult, repair: bool) -> None:
 
 @runs(gc)
 def gc_command(result: GcResult) -> None:
-    """Show, and with --yes delete, what no recent step, pin or new object reaches."""
+    """Show, and with --yes delete, what no recent release, pin or new object reaches."""
     kept = f"{format_size(result.kept_bytes)} of blobs stay"
     if result.swept:
         say(f"Removed {result.swept} abandoned uploads.")

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from farm.errors import BadInput, FarmError
-from farm.graph.lazy_weights import Weights
+from farm.graph import walk
+from farm.graph.lazy_weights import Weights, load
 from farm.graph.passes.edit import Editor, constant, freeze_weights, operator, tensor_dtype
 from farm.graph.passes.mixed_precision_patterns import matches, unmatched_message
 from farm.graph.passes.mixed_precision_policy import MOVES, PRODUCTS, PrecisionChoice, choose
@@ -77,6 +79,18 @@ def half_nodes(
         )
         nodes.append(HalfNode(name, tensors, operator(node) in PRODUCTS))
     return nodes
+
+
+def computes_in_16_bits(graph: Path) -> bool:
+    """Whether any node of a rewritten graph reads 16 bits. Casts of its inputs and outputs do not count."""
+    model, halves = load(graph)[0], set(_TYPES.values())
+    narrow = {value.name for value in model.graph.input if value.type.tensor_type.elem_type in halves}
+    narrow |= {
+        each.name for body in walk.all_graphs(model) for each in body.initializer if each.data_type in halves
+    }
+    casts = (node for node in walk.all_nodes(model) if node.op_type == "Cast")
+    narrow |= {node.output[0] for node in casts if onnx.helper.get_node_attr_value(node, "to") in halves}
+    return any(node.op_type != "Cast" and not narrow.isdisjoint(node.input) for node in walk.all_nodes(model))
 
 
 def named_nodes(proto: onnx.ModelProto, keep_fp32: tuple[str, ...] = ()) -> onnx.ModelProto:

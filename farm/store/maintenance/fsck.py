@@ -13,7 +13,7 @@ from farm.store import layout
 from farm.store.backends.base import ObjectInfo
 from farm.store.channels import channel_names, is_trusted, read_step, steps_from
 from farm.store.pins import Pin
-from farm.store.reachability import CACHES, digest_of, named_blobs, needed_blobs, stored_blobs
+from farm.store.reachability import CACHES, digest_of, named_blobs, needed_blobs, read_pruned, stored_blobs
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.util.progress import Event, Progress
@@ -175,10 +175,11 @@ class _Scanner:
         corrupt = {key for key, size in self._sizes.items() if self._hashes[key][0, size] != digest_of(key)}
         for key in sorted(corrupt):
             self._problem(key, "corrupt", "does not match its hash", self._uses.get(key))
-        aside = stored_blobs(self.store, layout.DAMAGED)
+        aside, pruned = stored_blobs(self.store, layout.DAMAGED), read_pruned(self.store)
         for key, uses in sorted(self._uses.items()):
             if key not in self._sizes:
-                self._absent(key, uses, set_aside=key in aside)
+                if key not in pruned or any(use.current for use in uses):
+                    self._absent(key, uses, set_aside=key in aside)
             elif key not in corrupt:
                 wrong = [use for use in uses if use.current and use.blob and not self._fits(key, use.blob)]
                 if wrong:

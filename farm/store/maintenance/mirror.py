@@ -10,7 +10,7 @@ from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
 from farm.records import Entry, Manifest, Step, Value, decode
 from farm.store import layout
 from farm.store.backends.folder import FolderBackend
-from farm.store.channels import Head, read_policy, read_step, require_trusted, steps_from
+from farm.store.channels import Head, read_step, require_trusted, steps_from
 from farm.store.delta import Delta, Transfer
 from farm.store.leases import writing
 from farm.store.reachability import digest_of, named_blobs, needed_blobs
@@ -66,7 +66,7 @@ def mirror_channel(
         for step, digest in islice(new, 1, keep):
             if not copier.copy_if_whole(step.manifest):
                 progress(
-                    Event("warning", f"Step {step.sequence} has lost files, so the copy's history ends.")
+                    Event("note", f"Step {step.sequence} is no longer whole, so the copy's history ends.")
                 )
                 break
             whole.append(digest)
@@ -83,8 +83,6 @@ def mirror_channel(
                 _steps_ahead(source, destination, channel, head, there)
         else:
             raise StoreUnavailable(f'Other writers kept moving "{channel}" in {destination.url}. Try again.')
-    if there and there.digest != head.digest:
-        _warn_of_lost_gates(destination, channel, there, head, progress)
     return MirrorResult(
         channel=channel,
         manifest=head.step.manifest,
@@ -95,19 +93,6 @@ def mirror_channel(
         downloaded_bytes=copier.transfer.downloaded,
         reused_bytes=copier.transfer.reused,
     )
-
-
-def _warn_of_lost_gates(destination: Store, channel: str, old: Head, new: Head, progress: Progress) -> None:
-    """A mirror copies steps as they are, so it cannot carry the destination's policy forward."""
-    had, has = (read_policy(destination, head) for head in (old, new))
-    gates = had.model_dump(exclude_defaults=True) if had else {}
-    if had and any(getattr(has, name, None) != value for name, value in gates.items()):
-        warning = (
-            f'Channel "{channel}" in {destination.url} had the policy {had.options()}, and now has '
-            f"{has.options() if has else 'none'}, like its source.\n"
-            f"To keep it, set it in the source and mirror again:  farm policy {channel} {had.options()}"
-        )
-        progress(Event("warning", warning))
 
 
 def _steps_ahead(source: Store, destination: Store, channel: str, head: Head, there: Head) -> _History:

@@ -1,5 +1,6 @@
 """Setting damage aside, so that every channel reads again and the next submit rebuilds the rest."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
 
@@ -25,8 +26,13 @@ from farm.store.store import Store
 from farm.util.progress import silent
 
 
-def repair(lock: Lease, problems: list[Problem], keys: Keys) -> list[Problem]:
-    """The problems with what was done about each, and any that only came to light meanwhile."""
+def repair(
+    lock: Lease, problems: list[Problem], keys: Keys, is_sound: Callable[[Manifest], bool]
+) -> list[Problem]:
+    """The problems with what was done about each, and any that only came to light meanwhile.
+
+    A channel goes back only to a manifest that `is_sound`.
+    """
     store = lock.store
     done = [_repair_one(lock, problem, keys) for problem in problems]
     if any(problem.kind == "channel" or problem.key.startswith(layout.PINS) for problem in problems):
@@ -39,7 +45,7 @@ def repair(lock: Lease, problems: list[Problem], keys: Keys) -> list[Problem]:
             if _is_lost(store, head.digest) and (stored := store.backend.read(layout.channel_key(channel))):
                 store.put_bytes(stored.data)
             if _is_lost(store, head.step.manifest):
-                done.append(_replace_manifest(lock, channel, head, keys))
+                done.append(_replace_manifest(lock, channel, head, keys, is_sound))
     for pin in read_pins(store):
         if _is_lost(store, pin.manifest):
             key = layout.pin_key(pin.manifest)
@@ -94,16 +100,20 @@ def _repair_one(lock: Lease, problem: Problem, keys: Keys) -> Problem:
     return problem
 
 
-def _replace_manifest(lock: Lease, channel: str, head: Head, keys: Keys) -> Problem:
-    """Roll a channel whose manifest is lost back to the last one that is there, or else empty it."""
+def _replace_manifest(
+    lock: Lease, channel: str, head: Head, keys: Keys, is_sound: Callable[[Manifest], bool]
+) -> Problem:
+    """Roll a channel whose manifest is lost back to the last sound one that is there, or else empty it."""
     problem = Problem(key=layout.channel_key(channel), kind="channel", cause="names a lost manifest")
-    manifest, details, how = Manifest(), dict[str, object](), "emptied, as no earlier manifest is left"
+    manifest, details, how = Manifest(), dict[str, object](), "emptied, as no sound earlier manifest is left"
     try:
         for step, undone in earlier_steps(lock.store, head):
             if not is_trusted(step, channel, keys):
                 break
-            if not undone and not _is_lost(lock.store, step.manifest):
-                manifest, details = lock.store.get_manifest(step.manifest), {"restores": step.sequence}
+            if undone or _is_lost(lock.store, step.manifest):
+                continue
+            if is_sound(earlier := lock.store.get_manifest(step.manifest)):
+                manifest, details = earlier, {"restores": step.sequence}
                 how = f"rolled back to step {step.sequence}"
                 break
         move = Move(channel, "repair", lambda _: manifest, details=details.copy, over_damage=True)

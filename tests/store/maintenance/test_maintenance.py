@@ -12,12 +12,13 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import farm
-from farm.errors import StoreUnavailable
+from farm.errors import BadInput, StoreUnavailable
 from farm.records import (
     BuildRecord,
     Check,
     CheckRecord,
     EngineArtifact,
+    Manifest,
     Part,
     SideFile,
     Verification,
@@ -31,7 +32,7 @@ from farm.store.store import open_store
 from farm.util.hashing import hash_bytes
 from tests.support.cli import farm_cli
 from tests.support.faults import Killed, dying, expire_claims, interrupted, snapshot
-from tests.support.releases import make_entry, publish
+from tests.support.releases import make_entry, publish, write_as_older_farm
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,14 @@ def build(store, name, *, failure=None, **fields):
     key = hash_bytes(f"request {name}".encode())
     entry = make_entry(store, name.encode(), key=key, **fields)
     cache = store.put_bytes(f"kernels {name}".encode())
-    check = Check(key="c", cc="8.9", gpu="L4", version="1.7.1.116", level="loaded", kernel_cache=cache)
+    check = Check(
+        key="c",
+        cc="8.9",
+        gpu="L4",
+        version="1.7.1.116",
+        level="loaded",
+        kernel_cache=None if failure else cache,
+    )
     engine = EngineArtifact(sha256=entry.sha256, size=entry.size, built_for=entry.built_for)
     for place, record in {
         layout.build_key(name, "rtx"): BuildRecord(key=key, engine=engine),
@@ -97,6 +105,58 @@ def test_gc_shows_first_and_deletes_with_yes(any_store):
     assert farm.fsck(store=any_store).ok
 
 
+def test_gc_keeps_the_last_releases_of_each_model_however_often_others_move(store):
+    for name in ("m1", "m2", "m3"):
+        publish(store, build(store, name), build(store, f"n with {name}", model="n"))
+    for number in range(6):
+        publish(store, build(store, f"n{number}", model="n"))
+    farm.gc(keep=2, grace=0, yes=True)
+    assert [len(left_of(store, name)) for name in ("m1", "m2", "m3")] == [0, 6, 6]
+    assert [len(left_of(store, name)) for name in ("n with m2", "n3", "n4", "n5")] == [0, 0, 6, 6]
+    assert farm.gc(keep=2, grace=0, yes=True).garbage == farm.gc(grace=0).garbage == ()
+    assert (farm.fsck().problems, farm.fsck().notes) == ((), ())
+    farm.mirror(store, "copy")
+    assert farm.fsck(store="copy").ok
+    assert farm.rollback(models="m").restores == 2
+    assert [store.get_bytes(entry.sha256) for entry in farm.ls().engines] == [b"m2", b"n5"]
+
+
+def test_fsck_tells_a_lost_earlier_release_from_what_gc_took(store):
+    publish(store, build(store, "m1"), build(store, "n1", model="n"))
+    for name in ("m2", "n2", "n3", "n4"):
+        publish(store, build(store, name, model=name[0]))
+    farm.gc(keep=2, grace=0, yes=True)
+    store.backend.delete(key_of("m1"))
+    assert [problem.key for problem in farm.fsck().problems if problem.kind == "missing"] == [key_of("m1")]
+
+
+def test_releases_that_were_rolled_back_do_not_push_out_the_one_before(store):
+    for name in "12":
+        publish(store, build(store, name))
+    for name in "abc":
+        publish(store, build(store, name)), farm.rollback()
+    farm.gc(keep=2, grace=0, yes=True)
+    assert (farm.rollback().restores, left_of(store, "a")) == (1, set())
+
+
+@pytest.mark.parametrize(("action", "left"), [("rm", 0), ("verify", 6)])
+def test_gc_lets_a_removed_model_go_but_not_one_that_was_withdrawn(store, action, left):
+    for name in ("good", "last"):
+        publish(store, build(store, name))
+    write_as_older_farm(store, "latest", Manifest(), action)
+    for name in "123":
+        publish(store, build(store, name, model="n"))
+    farm.gc(keep=2, grace=0, yes=True)
+    assert len(left_of(store, "good")) == left
+
+
+def test_a_small_number_is_no_grace_in_python_either(store):
+    build(store, "unpublished")
+    with pytest.raises(BadInput, match="has no unit"):
+        farm.gc(grace=7, yes=True)
+    assert farm.gc(grace=86400, yes=True).garbage == ()
+
+
 def test_gc_keeps_other_channels_pins_side_files_and_hints(store):
     labels = SideFile(**store.put_bytes(b"labels").to_json(), name="labels.txt")
     later = {"calibration": {"blob": store.put_bytes(b"of a later release").sha256}}
@@ -138,9 +198,9 @@ def test_what_is_newer_than_the_grace_keeps_old_blobs(store):
 
 
 def test_gc_keeps_the_old_graph_that_a_waiting_detached_submit_reuses(store):
-    graph, _ = store.put_bytes(b"graph"), store.put_bytes(b"forgotten")
+    graph, _ = store.put_bytes(b"graph", private=True), store.put_bytes(b"forgotten")
     age(store)
-    store.put_bytes(b'{"jobs":[{"source":{"files":[%s]}}]}' % graph.model_dump_json().encode())
+    store.put_bytes(b'{"jobs":[{"source":{"files":[%s]}}]}' % graph.model_dump_json().encode(), private=True)
     assert [item.key for item in farm.gc(yes=True).garbage] == [key_of("forgotten")]
 
 
@@ -174,11 +234,11 @@ def test_gc_killed_at_any_call_leaves_a_sound_store_and_every_failure_verdict(st
             break
         except Killed:
             assert farm.fsck(store=copy).problems == ()
-            assert "verdict" in left_of(copy, "wrong") or "engine" not in left_of(copy, "wrong")
+            assert "verdict" in left_of(copy, "wrong")
             expire_claims(copy)
             farm.gc(store=copy, keep=3, grace=0, yes=True)
     assert calls > 30
-    assert (left_of(copy, "wrong"), sequences(copy)) == (set(), [3])
+    assert (left_of(copy, "wrong"), sequences(copy)) == ({"verdict"}, [3])
 
 
 @pytest.mark.parametrize("root", ["channel", "step", "manifest", "no manifest", "pin", "record"])
@@ -228,6 +288,8 @@ def test_gc_sweeps_what_killed_writers_left(store):
     [
         (["gc", "--keep", "0"], "1 or more"),
         (["gc", "--grace", "soon"], "not a duration"),
+        (["gc", "--grace", "7"], "Write it like 7h or 7d"),
+        (["gc", "--grace", "86400"], "has no unit"),
         (["gc", "--yes"], "no store at"),
         (["fsck"], "no store at"),
         (["pin", "--remove"], "No manifest was named"),
@@ -376,7 +438,7 @@ def test_mirror_ends_the_history_where_it_is_asked_to_or_where_files_are_lost(st
         publish(store, build(store, name))
     farm_cli("mirror", store.url, "short", "--keep", "2")
     store.backend.delete(key_of("1"))
-    assert "Step 1 has lost files" in farm_cli("mirror", store.url, "long").err
+    assert "Step 1 is no longer whole" in farm_cli("mirror", store.url, "long").err
     assert (sequences("short"), sequences("long")) == ([4, 3], [4, 3, 2])
     assert farm.fsck(store="long").ok
 
