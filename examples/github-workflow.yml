@@ -85,10 +85,9 @@ jobs:
         env:
           KEY: ${{ secrets.FARM_SIGN_KEY }}
           STEP: ${{ needs.build.outputs.step }}
-        # The policy makes a step only when it changes. With GPUs in the build, add:  --require-check compared
+        # With GPUs in the build, add to the promotion:  --require-check compared
         run: |
           (umask 077 && echo "$KEY" > "$RUNNER_TEMP/key")
-          farm policy prod --same-interface --no-rolled-back --sign-key "$RUNNER_TEMP/key"
           farm promote "latest@$STEP" prod --label "ci=$GITHUB_RUN_ID" --sign-key "$RUNNER_TEMP/key"
       - name: Pull as a device would
         run: farm pull '*' --channel prod --target desktop

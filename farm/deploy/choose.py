@@ -238,9 +238,7 @@ def _check_incompatibility(entry: Entry, level: Level, device: Device | None) ->
 
 
 def _precision_order(entries: Sequence[Entry]) -> tuple[str, ...]:
-    ranked = sorted(
-        (e.stale, e.rank, _USUAL_ORDER.get(e.precision, len(_USUAL_ORDER)), e.precision) for e in entries
-    )
+    ranked = sorted((e.rank, _USUAL_ORDER.get(e.precision, len(_USUAL_ORDER)), e.precision) for e in entries)
     return tuple(dict.fromkeys(precision for *_, precision in ranked))
 
 

@@ -44,7 +44,11 @@ def test_a_device_that_trusts_its_key_can_pull():
 
 def test_it_can_be_written_to_and_collected():
     before, signed = pull(*TRUST), ("--sign-key", farm.keygen("new").private_key, *TRUST)
-    assert farm_cli("promote", "latest", "prod", "--json", *signed).json["sequence"] == 4
+    assert "rolled back at step 3" in farm_cli("promote", "latest", "prod", *signed, code=2).err
+    assert (
+        farm_cli("promote", "latest", "prod", "--allow", "rolled-back", "--json", *signed).json["sequence"]
+        == 4
+    )
     assert farm_cli("rollback", "--channel", "prod", "--json", *signed).json["restores"] == 3
     assert farm.gc(keep=1, grace="0s", yes=True).garbage
     assert farm.fsck(trust=["release.pub", "new.pub"]).problems == ()
