@@ -118,9 +118,7 @@ def measure(folder: Path) -> list[tuple[float, float]]:
     if kernels := entry.checks[0].kernel_cache:
         store.get_file(kernels.sha256, folder / "kernels")
         request["kernel_cache"] = str(folder / "kernels")
-    results = Builder(folder, gpu, {}, {}).call(toolchain, request, folder, timeout=600, keep_warm=False)[
-        "engines"
-    ]
+    results = Builder(folder, gpu, {}, {}).call(toolchain, request, folder, keep_warm=False)["engines"]
     for error in filter(None, (result.get("error") for result in results)):
         raise RuntimeError(error)
     tuned, baseline = (summarize(result["rounds"]) for result in results)

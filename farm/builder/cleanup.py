@@ -19,7 +19,7 @@ class CleanupProcess:
             theirs, self._pipe = os.pipe()
             script = 'exec 3<&0; (read -r word <&3 || { sleep 1; exec "$@"; }) &'
             subprocess.run(
-                ["sh", "-c", script, "farm-janitor", *command],
+                ["sh", "-c", script, "farm-cleanup", *command],
                 stdin=theirs,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from farm.builder.toolchain import CHILD, RUNTIMES, Toolchain, ask
+from farm.builder.toolchain import CHILD, RUNTIMES, Toolchain, ask, failure_of, run_to_end
 from farm.compat.gpus import JETSON_CCS
 from farm.errors import FarmError
 from farm.system.cuda import Gpu
@@ -38,22 +38,9 @@ def _working_engine() -> str:
 
 
 def _engine_says(*arguments: str) -> str:
-    command = [*container_engine(), *arguments]
-    try:
-        done = subprocess.run(
-            command,
-            capture_output=True,
-            text=True,
-            stdin=subprocess.DEVNULL,
-            timeout=_PULL_SECONDS,
-            check=False,
-        )
-    except OSError as error:
-        raise FarmError(f"{command[0]} cannot be run ({error.strerror})") from error
-    except subprocess.TimeoutExpired as error:
-        raise FarmError(f"{command[0]} gave no answer in an hour") from error
+    done = run_to_end([*container_engine(), *arguments], _PULL_SECONDS)
     if done.returncode:
-        raise FarmError("".join(done.stderr.strip().splitlines()[-1:]) or f"{command[0]} failed")
+        raise failure_of(done)
     return done.stdout.strip()
 
 

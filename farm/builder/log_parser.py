@@ -25,7 +25,13 @@ _NO_VC_PLUGINS = re.compile(r"Unable to open library: \S*(libnvinfer_vc_plugin\.
 _INCONSISTENT = re.compile(r"k(MIN|MAX) values (?:for profile \d+ )?are not self-consistent\.? *(.*)")
 # Where the parser was, and the look for a driver that a build with no GPU does not need.
 _NO_CAUSE = re.compile(r"---|ModelImporter\.cpp:\d+: (While parsing|ERROR: )|cudaError 35")
-_PASSING = ("No space left on device", "Disk quota exceeded", "out of memory", "OutOfMemory", "OUT_OF_MEMORY")
+_TRANSIENT = (
+    "No space left on device",
+    "Disk quota exceeded",
+    "out of memory",
+    "OutOfMemory",
+    "OUT_OF_MEMORY",
+)
 
 
 def cause_in(log: str) -> str:
@@ -95,5 +101,5 @@ def is_parse_error(log: str) -> bool:
     return "Could not parse ONNX" in log or "Failed to parse ONNX" in log
 
 
-def may_pass(cause: str) -> bool:
-    return any(words in cause for words in _PASSING)
+def is_transient(cause: str) -> bool:
+    return any(words in cause for words in _TRANSIENT)

@@ -14,7 +14,7 @@ from typing import Any
 from farm.builder import containers
 from farm.builder.allocator import allocator_settings
 from farm.builder.cleanup import CleanupProcess
-from farm.builder.log_parser import cause_in, may_pass
+from farm.builder.log_parser import cause_in, is_transient
 from farm.builder.toolchain import CHILD, Toolchain, environment_for
 from farm.errors import EngineFault, FarmError, Transient
 from farm.records import RTX
@@ -25,10 +25,6 @@ GRAPH_FILE = "model.onnx"
 ENGINE_FILE = "model.engine"
 LOG_FILE = "log.txt"
 _SENT_FROM_OUTSIDE = (1, 2, 9, 15)
-
-
-class TimedOut(FarmError):
-    """The error of a build or check that ran past its time limit."""
 
 
 class Builder:
@@ -54,7 +50,6 @@ class Builder:
         request: dict[str, Any],
         folder: Path,
         *,
-        timeout: float,
         reads: Iterable[Path] = (),
         keep_warm: bool = True,
         environment: Mapping[str, str] | None = None,
@@ -63,6 +58,7 @@ class Builder:
 
         A process that has failed once goes on to give different engines, so it is never used again.
         Without `keep_warm`, or with an `environment`, the request gets a new process that ends after it.
+        There is no time limit here: the worker has one for the whole task, and `close` ends a call.
         """
         log = folder / LOG_FILE
         keep_warm = keep_warm and toolchain.image is None and not environment
@@ -80,11 +76,11 @@ class Builder:
             process = self._process
         assert process is not None
         try:
-            answer = self._exchange(process, request, timeout, log)
+            answer = self._exchange(process, request, log)
             if "error" in answer:
-                cause, passing = self._cause(log, answer["error"])
+                cause, transient = self._cause(log, answer["error"])
                 own = answer.get("engine_fault") and "driver" not in cause.lower()
-                kind = Transient if passing else EngineFault if own else FarmError
+                kind = Transient if transient else EngineFault if own else FarmError
                 raise kind(cause or "Polygraphy failed.")
         except BaseException:
             self.stop()
@@ -93,48 +89,34 @@ class Builder:
             self.stop()
         return dict(answer["result"])
 
-    def _exchange(self, process: "subprocess.Popen[str]", request: object, timeout: float, log: Path) -> Any:
+    def _exchange(self, process: "subprocess.Popen[str]", request: object, log: Path) -> Any:
         assert process.stdin and process.stdout
-        late = threading.Event()
-
-        def expire() -> None:
-            late.set()
-            self._kill(process)
-
-        timer = threading.Timer(timeout, expire)
-        timer.daemon = True
-        timer.start()
-        try:
-            with suppress(OSError, ValueError):
-                process.stdin.write(json.dumps(request) + "\n")
-                process.stdin.flush()
-                for line in process.stdout:
-                    # An interpreter's own start-up may print before the builder takes over.
-                    if line.startswith(('{"result"', '{"error"')):
-                        return json.loads(line)
-        finally:
-            timer.cancel()
-        if late.is_set():
-            raise TimedOut(f"It was stopped at its time limit of {timeout:g} s. To allow more:  --timeout")
+        with suppress(OSError, ValueError):
+            process.stdin.write(json.dumps(request) + "\n")
+            process.stdin.flush()
+            for line in process.stdout:
+                # An interpreter's own start-up may print before the builder takes over.
+                if line.startswith(('{"result"', '{"error"')):
+                    return json.loads(line)
         raise self._death(process.wait(), log)
 
     def _cause(self, log: Path, said: str = "") -> tuple[str, bool]:
-        """Why the builder failed, and whether that may pass.
+        """Why the builder failed, and whether another try may succeed.
 
         The log is masked first, because a secret in a line that has been shortened would be missed.
         """
         text = log.read_text(errors="replace") if log.exists() else ""
-        return said or cause_in(mask(text, self._variables)), may_pass(said or cause_in(text))
+        return said or cause_in(mask(text, self._variables)), is_transient(said or cause_in(text))
 
     def _death(self, code: int, log: Path) -> FarmError:
         number = -code if code < 0 else code - 128 if self._container else 0
-        last, passing = self._cause(log)
+        last, transient = self._cause(log)
         if number in _SENT_FROM_OUTSIDE:
             return Transient("The builder was killed, perhaps for want of memory.")
         if number in set(signal.Signals):
             return FarmError(f"The builder crashed with {signal.Signals(number).name}. {last}".strip())
         what = "container" if self._container else "builder"
-        return (Transient if passing else FarmError)(f"The {what} ended with code {code}. {last}".strip())
+        return (Transient if transient else FarmError)(f"The {what} ended with code {code}. {last}".strip())
 
     def _start(
         self, toolchain: Toolchain, log: Path, reads: Iterable[Path], keep_warm: bool, own: Mapping[str, str]
@@ -189,23 +171,19 @@ class Builder:
             mounts={self._folder: True} | dict.fromkeys(reads, False),
         )
 
-    def _kill(self, process: "subprocess.Popen[str]") -> None:
-        process.kill()
-        process.wait()
-        if container := self._container:
-            subprocess.run(container[0], capture_output=True, check=False)
-
     def stop(self) -> None:
         with self._lock:
             process, self._process = self._process, None
             if process:
-                self._kill(process)
+                process.kill()
+                process.wait()
                 for pipe in filter(None, (process.stdin, process.stdout)):
                     with suppress(OSError):
                         pipe.close()
             if self._container:
-                self._container[1].dismiss()
-                self._container = None
+                (removal, cleanup), self._container = self._container, None
+                subprocess.run(removal, capture_output=True, check=False)
+                cleanup.dismiss()
 
     def close(self) -> None:
         self._closed = True

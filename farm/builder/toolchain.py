@@ -60,27 +60,38 @@ def environment_for(python: str) -> dict[str, str]:
     }
 
 
-def ask(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Any:
-    """Run a short command of the builder process and read its answer."""
+def run_to_end(
+    command: Sequence[str], seconds: int, environment: Mapping[str, str] | None = None
+) -> "subprocess.CompletedProcess[str]":
     try:
-        done = subprocess.run(
+        return subprocess.run(
             command,
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PROBE_SECONDS,
+            timeout=seconds,
             check=False,
         )
-        return json.loads(done.stdout.splitlines()[-1])
     except OSError as error:
-        raise FarmError(f"it cannot be run ({error.strerror})") from error
+        raise FarmError(f"{command[0]} cannot be run ({error.strerror})") from error
     except subprocess.TimeoutExpired as error:
-        raise FarmError(f"it gave no answer in {_PROBE_SECONDS} s") from error
+        raise FarmError(f"{command[0]} gave no answer in {seconds} s") from error
+
+
+def failure_of(done: "subprocess.CompletedProcess[str]") -> FarmError:
+    last = done.stderr.strip().rpartition("\n")[2]
+    return FarmError(last or f"{done.args[0]} ended with code {done.returncode}")
+
+
+def ask(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Any:
+    """Run a short command of the builder process and read its answer."""
+    done = run_to_end(command, _PROBE_SECONDS, environment)
+    try:
+        return json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError) as error:
-        last = done.stderr.strip().splitlines()[-1:] or [f"it ended with code {done.returncode}"]
-        raise FarmError(last[0]) from error
+        raise failure_of(done) from error
 
 
 def find_gpus(environment: Mapping[str, str] | None = None) -> tuple[Gpu, ...]:

@@ -29,7 +29,7 @@ def is_granted(ray: Any, group: Any) -> bool:
 class NodeRequests:
     """Pending placement groups, one for each worker that is `wanted`. They end with the gateway.
 
-    One that gets its place has done its work, and makes way for a real worker.
+    A group is removed once it is placed: its node has come, and a real worker needs the resources.
     """
 
     def __init__(self, ray: Any) -> None:

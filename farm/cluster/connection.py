@@ -26,12 +26,12 @@ TOKEN_ADVICE = (
 class Route:
     """The way to a cluster: through its `dashboard`, or else by joining its `head` as one of its nodes.
 
-    With `doubt`, this machine may be no node of it after all, and that is what to say then.
+    `join_error` is set if this machine may not be a node. It is the message for a join that takes too long.
     """
 
     head: str | None
     dashboard: str | None = None
-    doubt: str | None = None
+    join_error: str | None = None
 
 
 def auth_mode() -> str:
@@ -148,7 +148,7 @@ def route(address: str) -> Route:
         f"Or, on a network that you trust, start the head like this:  {START_HEAD} --dashboard-host 0.0.0.0"
     )
     if own:  # A node may know its head by another name.
-        return Route(address, doubt=f"{no_way}\nIf it is a node after all:  --address auto")
+        return Route(address, join_error=f"{no_way}\nIf it is a node after all:  --address auto")
     raise FarmError(no_way)
 
 

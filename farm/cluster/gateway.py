@@ -42,13 +42,13 @@ from farm.scheduler.pool import TICK
 from farm.worker.settings import RunSettings
 from farm.worker.worker import drain
 
-# A job whose driver has said nothing for this long takes it for killed.
+# A job ends when its driver has sent nothing for this long, since the driver may have been killed.
 _DRIVER_SILENCE = 120.0
 _CLOSE_SECONDS = 12.0
 
 
 class Gateway:
-    """A driver's hands on a Ray cluster. Its public methods, and those of its actors, are the commands."""
+    """Carries out a driver's commands, which are its public methods and those of its `ActorSet`."""
 
     def __init__(self, ray: Any, home: str | None, wake: Callable[[], None]) -> None:
         self._ray, self._wake = ray, wake
@@ -103,7 +103,7 @@ def _from_packages(job: str) -> Iterator[list[Command]]:
         while (data := take_package(f"{job}-{number}.zip")) is None:
             if time.monotonic() > deadline:
                 raise FarmError(
-                    f"The cluster stopped this run after {_DRIVER_SILENCE:g} s without a word from this "
+                    f"The cluster stopped this run after {_DRIVER_SILENCE:g} s with no message from this "
                     "machine, as when it sleeps or loses its network.\n"
                     "Finished builds are cached, and the same command goes on from them. "
                     "A submit that does not need this machine:  --detach"
@@ -123,7 +123,7 @@ class _Session:
         self._out = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
 
-    def _send(self, reports: list[Report]) -> None:
+    def send(self, reports: list[Report]) -> None:
         with suppress(OSError):
             self._out.write(to_line(next(self._numbers), reports))
             self._out.flush()
@@ -155,10 +155,10 @@ class _Session:
         except Exception as error:
             raise explain_refusal(address, error) from error
         self._joined = True
-        self._send([Joined(ray.get_runtime_context().gcs_address)])
+        self.send([Joined(ray.get_runtime_context().gcs_address)])
         return ray
 
-    def serve(self, ray: Any, home: str | None = None) -> None:
+    def serve(self, ray: Any, home: str | None) -> None:
         gateway, sent = Gateway(ray, home, lambda: self._inbox.put(None)), time.monotonic()
         try:
             while True:
@@ -167,25 +167,13 @@ class _Session:
                         raise item
                     gateway.obey(item)
                 if (reports := gateway.reports()) or time.monotonic() - sent > HEARTBEAT_SECONDS:
-                    self._send(reports)
+                    self.send(reports)
                     sent = time.monotonic()
         except EOFError:
             return
         finally:
             with suppress(Exception):
                 gateway.shut_down()
-
-    def run(self, work: Callable[[], None]) -> NoReturn:
-        ended = Ended()
-        try:
-            work()
-        except FarmError as error:
-            ended = Ended(str(error), isinstance(error, BadInput))
-        except Exception as error:
-            traceback.print_exc()
-            ended = Ended(f"Ray failed: {type(error).__name__}: {error}".strip())
-        self._send([ended])
-        self.exit()
 
     def exit(self) -> NoReturn:
         if self._folder:
@@ -194,25 +182,26 @@ class _Session:
 
 
 def main(mode: str, *arguments: str) -> NoReturn:
-    session = _Session(arguments[0] if mode == "local" else None)
-
-    def local() -> None:
-        session.listen(_from_pipe())
-        session.serve(session.join(local_head.start()), home=arguments[1])
-
-    def node() -> None:
-        session.listen(_from_pipe())
-        session.serve(session.join(arguments[0]))
-
-    def job() -> None:
-        name, version = arguments
-        if version != farm.__version__:
-            raise BadInput(
-                f"The cluster has trt-farm {farm.__version__}, and this machine has {version}.\n"
-                "Install the same release on both."
-            )
-        ray = session.join("auto")
-        session.listen(_from_packages(name))
-        session.serve(ray)
-
-    session.run({"local": local, "node": node, "job": job}[mode])
+    session, ended = _Session(arguments[0] if mode == "local" else None), Ended()
+    try:
+        if mode == "job":
+            name, version = arguments
+            if version != farm.__version__:
+                raise BadInput(
+                    f"The cluster has trt-farm {farm.__version__}, and this machine has {version}.\n"
+                    "Install the same release on both."
+                )
+            ray = session.join("auto")
+            session.listen(_from_packages(name))
+        else:
+            # Listening first, so that the end of the driver also ends a slow start.
+            session.listen(_from_pipe())
+            ray = session.join(local_head.start() if mode == "local" else arguments[0])
+        session.serve(ray, home=arguments[1] if mode == "local" else None)
+    except FarmError as error:
+        ended = Ended(str(error), isinstance(error, BadInput))
+    except Exception as error:
+        traceback.print_exc()
+        ended = Ended(f"Ray failed: {type(error).__name__}: {error}".strip())
+    session.send([ended])
+    session.exit()

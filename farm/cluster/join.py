@@ -35,7 +35,7 @@ def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> 
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(command, env=joining_environment(), stdout=output, stderr=output)
         try:
-            code = _outlast_the_node(process)
+            code = _wait_for_node(process)
         except KeyboardInterrupt:
             return f"This node was stopped, and has left the cluster at {address}."
         finally:
@@ -46,7 +46,7 @@ def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> 
     if code == 0 and not block:
         return f"This node stays in the cluster at {address} until:  ray stop"
     if "Ray runtime started" not in said:
-        raise explain_refusal(address, FarmError(_last_words(said)))
+        raise explain_refusal(address, FarmError(_end_of(said)))
     if why_silent(address):
         raise FarmError(f"This node has left the cluster, because its head at {address} no longer answers.")
     if not code:
@@ -58,14 +58,14 @@ def join(address: str, labels: Labels, *, gpus: int, cpus: int, block: bool) -> 
     )
 
 
-def _last_words(output: str) -> str:
+def _end_of(output: str) -> str:
     """The end of what Ray said, without the frames of a traceback."""
     after_frames = re.split(r"(?m)^  File .*\n(?:    .*\n)*", output)[-1]
     return "\n".join(after_frames.splitlines()[-8:])
 
 
-def _outlast_the_node(process: "subprocess.Popen[bytes]") -> int | None:
-    """The exit code of `ray start`. That goes on for ever after its raylet has ended well: then None."""
+def _wait_for_node(process: "subprocess.Popen[bytes]") -> int | None:
+    """The exit code of `ray start`, or None if its raylet ended cleanly, after which it would never exit."""
     import psutil
 
     raylet, checks_since_its_end = None, 0

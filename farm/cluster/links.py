@@ -19,6 +19,7 @@ from farm.cluster.connection import host_and_port, joining_environment, own_runt
 from farm.cluster.jobs import JobServer
 from farm.cluster.protocol import HEARTBEAT_SECONDS, Command, Ended, Joined, Report, from_line
 from farm.errors import FarmError, Transient
+from farm.util.backoff import Backoff
 from farm.worker.worker import drain
 
 _GATEWAY = python_calling("farm.cluster.gateway", "*sys.argv[1:]")
@@ -26,8 +27,9 @@ _CLOSE_SECONDS = 15.0
 # As long as Ray's own nodes wait for their head.
 _HEAD_SILENCE = 60.0
 _JOB_STARTS_WITHIN = 180.0
-# In seconds: how long a child may be silent, and how long one may try to join that is perhaps on no node.
-_CHILD_SILENCE, _DOUBTFUL_JOIN = 300, 7
+_CHILD_SILENCE = 300
+# How long to try to join from a machine that may not be a node. Ray itself would try for a minute.
+_UNSURE_JOIN = 7
 _RESUME = "Finished builds are cached, and the same command goes on from them."
 
 
@@ -46,7 +48,7 @@ class Link(ABC):
     def close(self) -> None:
         """Return when the workers have stopped, or have had their time to."""
 
-    def _tell(self, report: Report) -> None:
+    def _report(self, report: Report) -> None:
         if not self._ended.is_set():
             self.reports.put(report)
         if isinstance(report, Joined | Ended):
@@ -59,7 +61,7 @@ class Link(ABC):
             return False
         self._next = parsed[0] + 1
         for report in parsed[1]:
-            self._tell(report)
+            self._report(report)
         return True
 
     def _in_background(self, work: Callable[[], None]) -> None:
@@ -67,7 +69,7 @@ class Link(ABC):
             try:
                 work()
             except Exception as error:
-                self._tell(Ended(str(error) if isinstance(error, FarmError) else f"Ray failed: {error!r}"))
+                self._report(Ended(str(error) if isinstance(error, FarmError) else f"Ray failed: {error!r}"))
 
         threading.Thread(target=guarded, daemon=True).start()
 
@@ -76,10 +78,14 @@ class ProcessLink(Link):
     """Pipes to a gateway on this machine, which ends when they close. `title` names its Ray in errors."""
 
     def __init__(
-        self, arguments: Iterable[str], environment: Mapping[str, str], title: str, doubt: str | None = None
+        self,
+        arguments: Iterable[str],
+        environment: Mapping[str, str],
+        title: str,
+        join_error: str | None = None,
     ) -> None:
         super().__init__()
-        self._doubt = doubt
+        self._join_error = join_error
         self._title, self._log = title, tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, *_GATEWAY, *arguments],
@@ -93,14 +99,14 @@ class ProcessLink(Link):
         self._in_background(self._watch)
 
     def _watch(self) -> None:
-        """Seconds are counted, not read from a clock, so that a suspended driver blames nobody."""
+        """It counts seconds and reads no clock, so a suspended driver loses no time."""
         seen, silent = self._next, 0
         while not self._ended.wait(1):
             seen, silent = self._next, silent + 1 if seen == self._next else 0
-            doubt = None if self._joined.is_set() else self._doubt
-            if silent >= (_DOUBTFUL_JOIN if doubt else _CHILD_SILENCE):
-                self._tell(
-                    Ended(doubt or f"There has been no word from {self._title} for {silent} s.\n{_RESUME}")
+            join_error = None if self._joined.is_set() else self._join_error
+            if silent >= (_UNSURE_JOIN if join_error else _CHILD_SILENCE):
+                self._report(
+                    Ended(join_error or f"No message has come from {self._title} for {silent} s.\n{_RESUME}")
                 )
                 self._process.kill()
 
@@ -112,11 +118,11 @@ class ProcessLink(Link):
             self._log.seek(0)
             last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         if self._joined.is_set():
-            self._tell(
+            self._report(
                 Ended(f"The connection to {self._title} was lost, as when its head node ends.\n{_RESUME}")
             )
         else:
-            self._tell(Ended(f"Ray ended before it had joined {self._title}: {last}"))
+            self._report(Ended(f"Ray ended before it had joined {self._title}: {last}"))
 
     def send(self, command: Command) -> None:
         assert self._process.stdin
@@ -126,7 +132,7 @@ class ProcessLink(Link):
 
     def close(self) -> None:
         assert self._process.stdin
-        # Said as well as shown, since a process that the caller has forked holds the pipe open too.
+        # Closing the pipe is not enough, since a process that the caller has forked holds it open too.
         self.send(("close", ()))
         with suppress(OSError):
             self._process.stdin.close()
@@ -152,7 +158,7 @@ class JobLink(Link):
         self._in_background(self._listen)
         self._in_background(self._upload)
 
-    def _tell(self, report: Report) -> None:
+    def _report(self, report: Report) -> None:
         joined = isinstance(report, Joined) and report.address
         if joined and self._head and host_and_port(joined)[1] != host_and_port(self._head)[1]:
             report = Ended(
@@ -160,7 +166,7 @@ class JobLink(Link):
                 f"{self._head}.\nGive that cluster's dashboard:  --address http://HEAD:PORT",
                 bad_input=True,
             )
-        super()._tell(report)
+        super()._report(report)
 
     def _listen(self) -> None:
         command = ["python", *_GATEWAY, "job", self._name, farm.__version__]
@@ -217,15 +223,17 @@ class JobLink(Link):
         self._joined.wait()
         for number in itertools.count():
             batch = drain(self._commands, HEARTBEAT_SECONDS)
-            while not self._ended.is_set():
+            if self._ended.is_set():
+                return
+            package = f"{self._name}-{number}.zip"
+            # Until the link ends, which `_listen` sees to when the head stays silent.
+            for _ in Backoff(sys.maxsize, stop=self._ended):
                 with suppress(Transient):
-                    package = f"{self._name}-{number}.zip"
                     if any(name in ("configure", "start") for name, _ in batch):
                         self._server.let_expire(package)
                     self._server.upload(package, pickle.dumps(batch, protocol=5))
                     break
-                self._ended.wait(1)
-            if self._ended.is_set() or ("close", ()) in batch:
+            if ("close", ()) in batch:
                 return
 
     def send(self, command: Command) -> None:
@@ -246,4 +254,4 @@ def connect(address: str) -> Link:
     if way.dashboard:
         return JobLink(way.dashboard, way.head)
     environment = joining_environment() | own_runtime_env(str(way.head))
-    return ProcessLink(["node", str(way.head)], environment, f"the cluster at {address}", way.doubt)
+    return ProcessLink(["node", str(way.head)], environment, f"the cluster at {address}", way.join_error)

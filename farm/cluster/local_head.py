@@ -68,7 +68,7 @@ def prepare() -> tuple[Path, dict[str, str]]:
 
 
 def _reserved_port() -> int:
-    """Bound and not listening, a port is kept for the server that is told of it."""
+    """It stays bound without listening, so that only a server which asks for it by number gets it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import TypeAdapter, ValidationError, WithJsonSchema
 
 from farm.config import fields
+from farm.config.fields import WORD, WORDS
 from farm.errors import BadInput
 
 # By the reason against them, with the way out. Anything else is the user's own affair.
@@ -48,7 +49,7 @@ _TEXTS = TypeAdapter(fields.Texts)
 
 def _extra_args(value: object) -> tuple[str, ...]:
     """An item may hold several words, split as a shell would."""
-    items = value if isinstance(value, list | tuple) else [value]
+    items = fields.as_list(value)
     if not all(isinstance(item, str | int | float) for item in items):
         raise BadInput('expected a list of words, like [--sparse-weights, --max-aux-streams, "2"].')
     try:
@@ -93,14 +94,12 @@ def _plugins(value: object) -> tuple[str, ...] | dict[str, tuple[str, ...]]:
         raise BadInput("expected a list of libraries, or such a list for each target.") from None
 
 
-_WORD = {"type": ["string", "number"]}
-_WORDS = {"anyOf": [_WORD, {"type": "array", "items": _WORD}]}
-ExtraArgs = Annotated[tuple[str, ...], fields.cleaned(_extra_args), WithJsonSchema(_WORDS)]
+ExtraArgs = Annotated[tuple[str, ...], fields.cleaned(_extra_args), WithJsonSchema(WORDS)]
 Env = Annotated[
-    dict[str, str], fields.cleaned(_env), WithJsonSchema({"type": "object", "additionalProperties": _WORD})
+    dict[str, str], fields.cleaned(_env), WithJsonSchema({"type": "object", "additionalProperties": WORD})
 ]
 Plugins = Annotated[
     tuple[str, ...] | dict[str, tuple[str, ...]],
     fields.cleaned(_plugins),
-    WithJsonSchema({"anyOf": [_WORDS, {"type": "object", "additionalProperties": _WORDS}]}),
+    WithJsonSchema({"anyOf": [WORDS, {"type": "object", "additionalProperties": WORDS}]}),
 ]

@@ -36,11 +36,16 @@ def _text(value: object) -> str:
     return str(value).strip()
 
 
+def as_list(value: object) -> list[Any]:
+    """One value may stand for a list of it."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _each(clean: Callable[[str], Any], *, commas: bool = True) -> BeforeValidator:
     """One value or a list of them, in order and without repeats."""
 
     def clean_all(value: object) -> tuple[Any, ...]:
-        items = [_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+        items = [_text(item) for item in as_list(value)]
         return tuple(dict.fromkeys(map(clean, split_list(items) if commas else items)))
 
     return cleaned(clean_all)
@@ -104,7 +109,7 @@ def clean_dim(value: object) -> tuple[int, int, int] | str:
 
 def _named_shapes(value: object) -> dict[str, str] | None:
     """The shapes of trtexec's "x:1x3x4x4,'y:0':1x8", also from a list. None for anything else."""
-    items = value if isinstance(value, list | tuple) else [value]
+    items = as_list(value)
     if not items or not all(isinstance(item, str) and ":" in item for item in items):
         return None
     pairs = [
@@ -144,7 +149,7 @@ def _by_input(value: object) -> object:
 
 def _hot_shapes(value: object) -> list[dict[str, tuple[int, ...]]]:
     shapes = []
-    for item in value if isinstance(value, list | tuple) else [value]:
+    for item in as_list(value):
         named = _by_input(item)
         if not isinstance(named, dict) or not named:
             raise BadInput("give each hot shape by dimension or input, like {batch: 1} or {x: [1, 3, 8, 8]}.")
@@ -159,14 +164,14 @@ def _float_precision(value: object) -> str:
 
 
 def _version(value: object) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
+    items = as_list(value)
     if any(isinstance(item, float) for item in items):
         raise BadInput("write a version as text: as a number, 10.10 is 10.1.")
     return tuple(dict.fromkeys(clean_version(item) for item in split_list(map(_text, items))))
 
 
 def _ccs(value: object) -> tuple[str, ...]:
-    items = [_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    items = [_text(item) for item in as_list(value)]
     # A lone "8,9" has a decimal comma; "8.6, 8.9" is a list.
     words = [
         word for item in items for word in ([item] if re.fullmatch(r"\d+,\d", item) else split_list(item))
@@ -193,21 +198,22 @@ def _schema(*kinds: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": list(kinds)})
 
 
-_WORD = {"type": ["string", "number"]}
-_LIST = {"type": "array", "items": _WORD}
+WORD = {"type": ["string", "number"]}
+_LIST = {"type": "array", "items": WORD}
+WORDS = {"anyOf": [WORD, _LIST]}
 _RANGE = {
     "type": "object",
-    "properties": {key: {"anyOf": [_WORD, _LIST]} for key in ("min", "opt", "max")},
+    "properties": dict.fromkeys(("min", "opt", "max"), WORDS),
     "required": ["min", "opt", "max"],
     "additionalProperties": False,
 }
-_SOME = _schema(_WORD, _LIST)
-_RANGED = _schema(_WORD, {"type": "array"}, _RANGE)
+_SOME = WithJsonSchema(WORDS)
+_RANGED = _schema(WORD, {"type": "array"}, _RANGE)
 
 Span = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 Name = Annotated[str, cleaned(clean_name)]
-Text = Annotated[str, cleaned(_text), _schema(_WORD)]
+Text = Annotated[str, cleaned(_text), _schema(WORD)]
 Texts = Annotated[tuple[str, ...], _each(str, commas=False), _SOME]
 Names = Annotated[tuple[str, ...], _each(clean_name), _SOME]
 Precisions = Annotated[tuple[str, ...], _each(clean_precision), _SOME]
@@ -217,17 +223,17 @@ Ccs = Annotated[tuple[str, ...], cleaned(_ccs), _SOME]
 Runtime = Annotated[str, cleaned(lambda value: clean_runtime(_text(value)))]
 System = Annotated[str, cleaned(lambda value: clean_os(_text(value)))]
 Architecture = Annotated[str, cleaned(lambda value: clean_arch(_text(value)))]
-Bytes = Annotated[int, cleaned(_memory), _schema(_WORD)]
+Bytes = Annotated[int, cleaned(_memory), _schema(WORD)]
 FloatPrecision = Annotated[str, cleaned(_float_precision)]
-Dim = Annotated[tuple[int, int, int] | str, cleaned(clean_dim), _schema(_WORD, _LIST, _RANGE)]
+Dim = Annotated[tuple[int, int, int] | str, cleaned(clean_dim), _schema(WORD, _LIST, _RANGE)]
 Shapes = Annotated[Span, cleaned(lambda value: _three(value, _sizes)), _RANGED]
 Values = Annotated[Span, cleaned(lambda value: _three(value, _integers)), _RANGED]
-_BY_INPUT = _schema({"type": "object", "additionalProperties": _RANGED.json_schema}, _WORD, _LIST)
-_HOT = {"type": "object", "additionalProperties": _SOME.json_schema}
+_BY_INPUT = _schema({"type": "object", "additionalProperties": _RANGED.json_schema}, WORD, _LIST)
+_HOT = {"type": "object", "additionalProperties": WORDS}
 HotShapes = Annotated[
     tuple[dict[str, tuple[int, ...]], ...],
     cleaned(_hot_shapes),
-    _schema(_HOT, _WORD, {"type": "array", "items": {"anyOf": [_HOT, _WORD]}}),
+    _schema(_HOT, WORD, {"type": "array", "items": {"anyOf": [_HOT, WORD]}}),
 ]
 ShapesByInput = Annotated[dict[str, Shapes], cleaned(_by_input), _BY_INPUT]
 ValuesByInput = Annotated[dict[str, Values], cleaned(_by_input), _BY_INPUT]

@@ -49,6 +49,12 @@ class NamedConfig(Config):
     name: SkipJsonSchema[fields.Name] = ""
     place: SkipJsonSchema[str] = Field("", exclude=True, repr=False)
 
+    @property
+    def subject(self) -> str:
+        """How a message about this model or target begins."""
+        kind = "model" if isinstance(self, ModelConfig) else "target"
+        return f'{self.place}{": " if self.place else ""}{kind} "{self.name}"'
+
 
 class ProfileConfig(Config):
     """The ranges of one optimisation profile."""
@@ -150,11 +156,6 @@ class ModelConfig(NamedConfig, ProfileConfig):
     def graph(self, precision: str | None) -> str:
         return self.onnx[str(precision)] if isinstance(self.onnx, dict) else self.onnx
 
-    @property
-    def subject(self) -> str:
-        """How a message about this model begins."""
-        return f'{self.place}{": " if self.place else ""}model "{self.name}"'
-
 
 class TargetConfig(NamedConfig):
     """A kind of device in the fleet."""
@@ -177,10 +178,6 @@ class TargetConfig(NamedConfig):
     external: bool = Field(False, description="Built on the device itself, with farm build.")
     image: fields.Text | None = Field(None, description="A container image that holds the toolchain.")
     precision: fields.Precisions = Field((), description="Build only these precisions for this target.")
-
-    @property
-    def subject(self) -> str:
-        return f'{self.place}{": " if self.place else ""}target "{self.name}"'
 
 
 class JobFile(Config):

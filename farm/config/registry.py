@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from farm.compat.device import errors_at
 from farm.config.addresses import graph_address, local_path
 from farm.config.models import ModelConfig, TargetConfig
 from farm.config.yaml_jobs import explain, read_yaml_jobs
@@ -36,7 +37,8 @@ class Registry:
         if first is not None:
             raise BadInput(f"{item.subject} is already declared at {first.place}. Keep one.")
         if isinstance(item, ModelConfig):
-            self.models[item.name] = _anchored(item, folder)
+            with errors_at(item.subject):
+                self.models[item.name] = _anchored(item, folder)
         else:
             self.targets[item.name] = item
 
@@ -142,14 +144,11 @@ def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
     def paths(texts: Iterable[str]) -> tuple[str, ...]:
         return tuple(local_path(text, folder) for text in texts)
 
-    try:
-        onnx = (
-            {precision: graph_address(text, folder) for precision, text in model.onnx.items()}
-            if isinstance(model.onnx, dict)
-            else graph_address(model.onnx, folder)
-        )
-    except BadInput as error:
-        raise BadInput(f"{model.subject}: {error}") from None
+    onnx = (
+        {precision: graph_address(text, folder) for precision, text in model.onnx.items()}
+        if isinstance(model.onnx, dict)
+        else graph_address(model.onnx, folder)
+    )
     listed = model.builder.plugins
     plugins = (
         {name: paths(each) for name, each in listed.items()} if isinstance(listed, dict) else paths(listed)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from farm.compat.device import errors_at
 from farm.config.fields import clean_dim
 from farm.config.models import ModelConfig, ProfileConfig, ShapeOptions
 from farm.config.registry import describe_failure
@@ -41,10 +42,8 @@ def shape_options(
             raise BadInput(f"--set {name}={value}: the value must be a whole number.")
         numbers[name] = int(str(value))
     for name, value in _pairs("--dim", dims).items():
-        try:
+        with errors_at(f"--dim {name}"):
             ranges[name] = clean_dim(value)
-        except BadInput as error:
-            raise BadInput(f"--dim {name}: {error}") from None
     return ShapeOptions(batch_size, static_batch, static_shape, numbers, ranges)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from farm.compat.device import errors_at
 from farm.config import models
 from farm.config.fields import clean_name
 from farm.config.yaml_reader import Location, read_document
@@ -43,10 +44,9 @@ def read_yaml_jobs(path: Path) -> Iterator[models.ModelConfig | models.TargetCon
             place = f"{path}:{root.line_of((section, name))}"
             for key in item.model_fields_set & _NOT_FOR_YAML:
                 raise BadInput(f'{place}: "{name}" has the key "{key}", which only Python job files take.')
-            try:
-                yield item.model_copy(update={"name": clean_name(name), "place": place})
-            except BadInput as error:
-                raise BadInput(f"{place}: {error}") from None
+            with errors_at(place):
+                named = item.model_copy(update={"name": clean_name(name), "place": place})
+            yield named
 
 
 def explain(problem: ErrorDetails) -> str:

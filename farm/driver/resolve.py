@@ -1,14 +1,15 @@
 """Reading the job files and pinning the graphs, which gives all that a driver anywhere needs."""
 
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from farm.builder.process import LOG_FILE
+from farm.compat.device import errors_at
 from farm.config.addresses import model_path, on_disk
 from farm.config.fields import clean_name
 from farm.config.models import LOCAL, ModelConfig, ShapeOptions
@@ -33,8 +34,6 @@ from farm.util.files import misplaced
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
 from farm.worker.options import RunOptions
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -72,28 +71,29 @@ def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: boo
     shape_options, selection = options.shape_options, select(options)
     require_known_settings(selection.models, shape_options)
     targets = _resolve_targets(options, selection)
-    sources = _Sources(options, selection.models, progress)
-    _require_known_dims(shape_options, sources.sources, selection.models)
+    sources = _pin_graphs(options, selection.models, progress)
+    _require_known_dims(shape_options, sources.values(), selection.models)
     models, files = [], _Files()
     for listed in selection.models:
         config = _with_fp16_as_the_rest(listed, sources, progress)
         own = tuple(target for each in selection.targets[config.name] for target in targets[each.name])
-        side_files = _about(config, files.side_files)
-        plugins = _about(config, partial(files.plugins, own, selection.local))
-        for precision in precisions_of(config, options.precisions):
-            source = sources.of(config, precision)
+        with _about(config):
+            side_files, plugins = files.side_files(config), files.plugins(config, own, selection.local)
+        for asked in precisions_of(config, options.precisions):
+            source = sources[config.graph(asked)]
+            precision = asked or source.info.precision
             shapes = resolve_profiles(config, source.info.inputs, shape_options)
-            _about(config, partial(_require_known_patterns, source, options.api_key, progress))
+            with _about(config):
+                _require_known_patterns(config, source, options.api_key, progress)
+                verify = files.verification(config, source, shapes)
+                calibration = files.calibration(config, source, precision)
             variant = _variant(options, config, source, shapes)
-            verify = files.verification(config, source, shapes)
             ranked = config.precisions or (source.info.precision,)
-            name = precision or source.info.precision
-            rank = ranked.index(name) if name in ranked else len(ranked)
+            rank = ranked.index(precision) if precision in ranked else len(ranked)
             metadata, large = split_metadata(source.info.metadata)
             shipped = (*side_files, files.side_file(large)) if large else side_files
-            calibration = _about(config, partial(files.calibration, source, name))
-            about = (config, name, rank, variant, source, shapes, own, shipped, verify, metadata, plugins)
-            models.append(ResolvedModel(*about, calibration))
+            about = (config, precision, rank, variant, source, shapes, own, shipped, verify, metadata)
+            models.append(ResolvedModel(*about, plugins, calibration))
         if config.calibration and not {*config.precisions, *options.precisions}.intersection(CALIBRATED):
             progress(
                 Event("warning", f"{config.subject} has calibration, but neither int8 nor fp8 in precision.")
@@ -165,45 +165,36 @@ def _resolve_targets(options: SubmitOptions, selection: Selection) -> dict[str, 
     return targets
 
 
-def _about(model: ModelConfig, act: Callable[[ModelConfig], T]) -> T:
+def _about(model: ModelConfig) -> AbstractContextManager[None]:
+    """Errors begin with the model's place in its job file, if it has one."""
+    return errors_at(model.subject) if model.place else nullcontext()
+
+
+def _pin_graphs(
+    options: SubmitOptions, models: Iterable[ModelConfig], progress: Progress
+) -> dict[str, Source]:
+    """Every graph that the models need, by its address. They are fetched side by side, each once."""
+    users = {
+        model.graph(each): model for model in models for each in precisions_of(model, options.precisions)
+    }
+    places = _copies(users, Path(options.onnx_dir).expanduser()) if options.onnx_dir else {}
+
+    def pin(address: str) -> Source:
+        with _about(users[address]):
+            return resolve(places.get(address, address), token=options.api_key, progress=progress)
+
+    pool = ThreadPoolExecutor(8)
     try:
-        return act(model)
-    except BadInput as error:
-        raise BadInput(f"{model.subject}: {error}" if model.place else str(error)) from error
+        return dict(zip(users, pool.map(pin, users), strict=True))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
-class _Sources:
-    """Every graph that a selection needs, fetched side by side, each once."""
-
-    def __init__(self, options: SubmitOptions, models: Iterable[ModelConfig], progress: Progress) -> None:
-        folder, asked = options.onnx_dir, options.precisions
-        users = {
-            model.graph(precision): model for model in models for precision in precisions_of(model, asked)
-        }
-        places = _copies(users, Path(folder).expanduser()) if folder else {}
-
-        def fetch(address: str) -> Source:
-            def pinned(_: ModelConfig) -> Source:
-                return resolve(places.get(address, address), token=options.api_key, progress=progress)
-
-            return _about(users[address], pinned)
-
-        pool = ThreadPoolExecutor(8)
-        try:
-            self._sources = dict(zip(users, pool.map(fetch, users), strict=True))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        self.sources = list(self._sources.values())
-
-    def of(self, model: ModelConfig, precision: str | None) -> Source:
-        return self._sources[model.graph(precision)]
-
-
-def _with_fp16_as_the_rest(model: ModelConfig, sources: _Sources, progress: Progress) -> ModelConfig:
+def _with_fp16_as_the_rest(model: ModelConfig, sources: dict[str, Source], progress: Progress) -> ModelConfig:
     """One quantised graph cannot give an fp16 engine, so `[int8, fp16]` means int8 with fp16 around it."""
     if not isinstance(model.onnx, str) or "fp16" not in model.precision or model.float_precision == "fp32":
         return model
-    info = sources.of(model, None).info
+    info = sources[model.onnx].info
     if not info.quantised or info.precision not in model.precision:
         return model
     said = f"its graph is quantised, so it gets one {info.precision} engine with the rest in fp16"
@@ -226,7 +217,7 @@ def _copies(addresses: Iterable[str], folder: Path) -> dict[str, str]:
 
 
 def _require_known_patterns(
-    source: Source, token: str | None, progress: Progress, model: ModelConfig
+    model: ModelConfig, source: Source, token: str | None, progress: Progress
 ) -> None:
     """A misspelt `keep_fp32` pattern would leave a node in fp16 that is known to overflow."""
     if model.keep_fp32 and (source.info.precision == "fp32" or model.float_precision == "fp16"):
@@ -237,7 +228,9 @@ def _require_known_patterns(
             raise BadInput(message)
 
 
-def _require_known_dims(options: ShapeOptions, sources: list[Source], models: Iterable[ModelConfig]) -> None:
+def _require_known_dims(
+    options: ShapeOptions, sources: Iterable[Source], models: Iterable[ModelConfig]
+) -> None:
     known = {name for source in sources for name in dimension_names(source.info.inputs, options.dims)}
     known.update(name for model in models for profile in (model, *model.profiles) for name in profile.dims)
     for name in sorted(options.dims.keys() - known):
@@ -284,7 +277,7 @@ class _Files:
         return SideFile(**dict(self._blob(str(path))), name=path.name, plugin=plugin)
 
     def plugins(
-        self, targets: Iterable[ResolvedTarget], local: str | None, model: ModelConfig
+        self, model: ModelConfig, targets: Iterable[ResolvedTarget], local: str | None
     ) -> dict[str, TargetPlugins]:
         def describe(paths: tuple[str, ...]) -> tuple[SideFile, ...]:
             return self.side_files(model, paths)[: len(paths)]
@@ -309,7 +302,7 @@ class _Files:
             raise BadInput(f'the name "{LOG_FILE}" is taken in the folder of a build. Rename the plugin.')
         return files
 
-    def calibration(self, source: Source, precision: str, model: ModelConfig) -> Calibration | None:
+    def calibration(self, model: ModelConfig, source: Source, precision: str) -> Calibration | None:
         """A file that is there twice counts once, or its samples would be both used and held out."""
         if not model.calibration or not can_calibrate(source.info, precision):
             return None
@@ -342,7 +335,7 @@ class _Files:
         from farm.graph.accuracy.cases import check_samples
 
         inputs, outputs = Path(verify.inputs), Path(verify.outputs) if verify.outputs else None
-        _about(model, lambda _: check_samples(source.info, shapes.profiles, inputs, outputs))
+        check_samples(source.info, shapes.profiles, inputs, outputs)
         return Verification(
             private_inputs=self._blob(str(inputs)),
             private_outputs=self._blob(str(outputs)) if outputs else None,

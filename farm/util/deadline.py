@@ -37,7 +37,7 @@ class Deadline:
     ) -> None:
         self._seconds, self._message, self._can_fall_back, self._stop = seconds, message, can_fall_back, stop
         self._since: float | None = None
-        self._heeded: bool | None = None
+        self._enforced: bool | None = None
         self._deciding = threading.Lock()
 
     def progressed(self) -> None:
@@ -50,8 +50,8 @@ class Deadline:
         since = self._since = self._since or time.monotonic()
         if time.monotonic() - since >= self._seconds:
             with self._deciding:
-                self._heeded = self._can_fall_back() if self._heeded is None else self._heeded
-            if self._heeded:
+                self._enforced = self._can_fall_back() if self._enforced is None else self._enforced
+            if self._enforced:
                 raise Overdue(self._message)
 
     def call(self, request: Callable[[], T], grace: float = 0) -> T:

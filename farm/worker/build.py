@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.builder.log_parser import inconsistent_profile, is_parse_error
-from farm.builder.process import ENGINE_FILE, GRAPH_FILE, LOG_FILE, TimedOut
+from farm.builder.process import ENGINE_FILE, GRAPH_FILE, LOG_FILE
 from farm.builder.toolchain import Toolchain
 from farm.errors import FarmError, Transient
 from farm.graph.info import GraphTensor, Source
@@ -84,7 +84,7 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]
     try:
         network = _convert_with_timings(task, context, graph, reads if graph == original else [graph.parent])
-    except (Transient, TimedOut):
+    except Transient:
         raise
     except FarmError as error:
         # TensorRT stops at its first obstacle, and the user should learn of all of them at once.
@@ -143,7 +143,6 @@ def _convert(
         context.toolchain,
         request,
         context.folder,
-        timeout=context.settings.options.timeout_seconds,
         reads=reads,
         # A plugin cannot be unloaded, and a flag may change the state of Polygraphy.
         keep_warm=task.source.size <= _WARM_UP_TO and not (recipe.plugins or recipe.options.extra_args),
@@ -163,7 +162,7 @@ def _convert_with_timings(
             network = _convert(task, context, graph, reads, *load, *save)
         except FarmError as error:
             log = (context.folder / LOG_FILE).read_text(errors="replace")
-            if isinstance(error, Transient | TimedOut) or is_parse_error(log):
+            if isinstance(error, Transient) or is_parse_error(log):
                 raise
             context.progress(Event("note", f"{task.name}: trying again without the shared timing cache."))
             timings.file.unlink()

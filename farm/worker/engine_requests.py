@@ -52,7 +52,6 @@ def call_builder(entry: Entry, context: TaskContext, request: dict[str, Any]) ->
         context.toolchain,
         request | loading,
         context.folder,
-        timeout=context.settings.options.timeout_seconds,
         reads=[lock],
         keep_warm=False,
     )

@@ -33,10 +33,10 @@ class RunSettings:
     token: str | None = field(default=None, repr=False)
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
 
-    def open_store(self, opened: Store | None = None) -> Store:
-        """The run's store, which waits out an outage. The driver has `opened` it already."""
-        backend = opened.backend if opened else open_backend(self.store)
-        return Store(RetryingBackend(backend, self.patience), single_writer=self.options.single_writer)
+    def open_store(self) -> Store:
+        """The run's store, which waits out an outage."""
+        backend = RetryingBackend(open_backend(self.store), self.patience)
+        return Store(backend, single_writer=self.options.single_writer)
 
     @contextmanager
     def driving(self, opened: Store) -> Iterator[Store]:

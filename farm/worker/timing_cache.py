@@ -6,10 +6,9 @@ from farm.compat.gpus import gpu_model
 from farm.errors import FarmError
 from farm.planner.recipe import Recipe
 from farm.store import layout
+from farm.util.backoff import Backoff
 from farm.util.hashing import hash_value
 from farm.worker.task_context import TaskContext
-
-_TRIES = 5
 
 
 class SharedTimingCache:
@@ -36,12 +35,11 @@ class SharedTimingCache:
         context, other = self._context, self.file.with_name("other-timing.cache")
         request = {"op": "merge_timings", "into": str(self.file), "other": str(other)}
         with suppress(FarmError, FileNotFoundError):
-            for _ in range(_TRIES):
+            for _ in Backoff(5):
                 if context.store.backend.swap(self._key, self.file.read_bytes(), self._tag):
                     return
                 newer = context.store.backend.read(self._key)
                 self._tag = newer.tag if newer else None
                 if newer:
                     other.write_bytes(newer.data)
-                    timeout = context.settings.options.timeout_seconds
-                    context.builder.call(context.toolchain, request, context.folder, timeout=timeout)
+                    context.builder.call(context.toolchain, request, context.folder)

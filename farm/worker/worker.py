@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from farm.builder.cleanup import CleanupProcess
-from farm.builder.process import LOG_FILE, Builder, TimedOut
+from farm.builder.process import LOG_FILE, Builder
 from farm.builder.toolchain import Toolchain, find_gpus
 from farm.errors import FarmError, StoreUnavailable, Transient
 from farm.system.cuda import Gpu
@@ -29,6 +29,10 @@ from farm.worker.tasks import AnyTask, Completed, Failed, Result
 T = TypeVar("T")
 _EVENTS_APART = 0.1
 _LOG_LIMIT = 16 << 20
+
+
+class TimedOut(FarmError):
+    """The error of a task that ran past its time limit."""
 
 
 @dataclass(frozen=True)

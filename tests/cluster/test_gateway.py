@@ -39,12 +39,12 @@ def test_a_ray_that_has_renamed_its_internals_still_leaves_other_ways(monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("doubt", "said"), [(None, "no word from the cluster"), ("Not a node.", "Not a node.")]
+    ("join_error", "said"), [(None, "No message has come from the cluster"), ("Not a node.", "Not a node.")]
 )
-def test_a_silent_gateway_is_given_up(monkeypatch, doubt, said):
+def test_a_silent_gateway_is_given_up(monkeypatch, join_error, said):
     monkeypatch.setattr("farm.cluster.links._GATEWAY", ["-c", "import signal; signal.pause()"])
-    monkeypatch.setattr(f"farm.cluster.links.{'_DOUBTFUL_JOIN' if doubt else '_CHILD_SILENCE'}", 1)
-    link = ProcessLink([], {}, "the cluster", doubt)
+    monkeypatch.setattr(f"farm.cluster.links.{'_UNSURE_JOIN' if join_error else '_CHILD_SILENCE'}", 1)
+    link = ProcessLink([], {}, "the cluster", join_error)
     assert said in link.reports.get().error
     link.close()
 

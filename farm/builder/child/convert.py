@@ -1,4 +1,4 @@
-"""One `polygraphy convert`, in a process that stays warm."""
+"""One `polygraphy convert` in a process that stays warm, and the merging of its timing caches."""
 
 import os
 from functools import cache
@@ -65,6 +65,19 @@ def convert(request: dict[str, Any]) -> dict[str, Any]:
         os.chdir(home)
         _parsed.pop("", None)
     return described
+
+
+def merge_timings(request: dict[str, Any]) -> dict[str, Any]:
+    """Add the timings in the file `other` to the file `into`, if TensorRT takes them.
+
+    request: {runtime, into, other}
+    """
+    builder = import_runtime(request["runtime"]).Builder(get_trt_logger())
+    config, into = builder.create_builder_config(), Path(request["into"])
+    ours, theirs = (config.create_timing_cache(path.read_bytes()) for path in (into, Path(request["other"])))
+    if ours and theirs and ours.combine(theirs, False):
+        into.write_bytes(bytes(ours.serialize()))
+    return {}
 
 
 @cache

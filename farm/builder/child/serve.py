@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
@@ -66,7 +67,7 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
 
             return {"result": convert(request)}
         if request["op"] == "merge_timings":
-            from farm.builder.child.merge_timings import merge_timings
+            from farm.builder.child.convert import merge_timings
 
             return {"result": merge_timings(request)}
         if request["op"] == "time":
@@ -83,18 +84,12 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
     except (Exception, SystemExit) as error:
         # A RuntimeError is in TensorRT's or our own words; anything else wants a traceback.
         if type(error) is not RuntimeError:
-            _quietly(traceback.print_exc)
+            with suppress(OSError):
+                traceback.print_exc()
         return {"error": str(error) if type(error) is RuntimeError else f"{type(error).__name__}: {error}"}
     finally:
-        _quietly(sys.stdout.flush)
-
-
-def _quietly(write: Any) -> None:
-    """On a full disk the log cannot be written, and the answer must still get out."""
-    try:
-        write()
-    except OSError:
-        return
+        with suppress(OSError):  # on a full disk the answer must still get out
+            sys.stdout.flush()
 
 
 def _require_as_planned(request: dict[str, Any]) -> None:

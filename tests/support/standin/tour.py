@@ -36,8 +36,7 @@ EXPECTED = {"wide": [[0, 0], [0, 0], [1, 1]], "late": [1, 1]}
 
 
 def build():
-    from farm.builder.child.convert import convert
-    from farm.builder.child.merge_timings import merge_timings
+    from farm.builder.child.convert import convert, merge_timings
 
     nodes = [
         node("Cast", ["size"], ["size64"], to=INT64),
