@@ -64,13 +64,10 @@ def test_a_port_that_is_no_dashboard_is_not_waited_on(monkeypatch):
     assert "does not answer" in ran.err and "usually 8265" in ran.err
 
 
-def test_build_says_what_it_ignores_and_one_cause_is_printed_once():
-    graph, warnings = graphs.relu(Path("m.onnx")), []
+def test_build_refuses_a_cluster_and_one_cause_is_printed_once():
+    graph = graphs.relu(Path("m.onnx"))
     write_jobs({name: model(graph) for name in "ab"}, {"t": {"runtime": "tensorrt", "gpu": "B200"}})
-    farm.build(address="127.0.0.1:9", detach=True, progress=lambda event: warnings.append(event.name))
-    assert [word for word in ("address", "detach") if any(f"ignores {word}" in w for w in warnings)] == [
-        "address",
-        "detach",
-    ]
+    with pytest.raises(farm.BadInput, match=r"use farm\.submit"):
+        farm.build(address="127.0.0.1:9")
     err = farm_cli("build", code=1).err
     assert err.count("It needs") == 1 and "a fp32 for t: unschedulable\nb fp32 for t: unschedulable" in err
