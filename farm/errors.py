@@ -1,5 +1,8 @@
 """The errors that users see. A message names the place, the cause and the way out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class FarmError(Exception):
     """Some work failed."""
@@ -39,3 +42,12 @@ class Transient(FarmError):
 
 class StoreUnavailable(Transient):
     """The store could not be reached, or could not take a write."""
+
+
+@contextmanager
+def errors_at(place: str) -> Iterator[None]:
+    """Put `place` before the message of any `BadInput` from the block."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{place}: {error}") from None

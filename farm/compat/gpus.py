@@ -33,10 +33,10 @@ DROPPED_IN = {"7.0": "10.5"}
 _ANY_JETSON = ("Jetson Xavier", "Jetson Orin", "Jetson Thor")
 _BESIDE_ARM = ("GH200", "GB200", "GB300", "GB10")
 _VENDOR_WORDS = {"NVIDIA", "GEFORCE", "TESLA", "JETSON", "GPU"}
-# These name another chip than the model without them; memory sizes and the like do not.
+# Suffixes that mean another chip. Memory sizes and the like do not.
 _EDITIONS = {"TI": "Ti", "SUPER": "Super", "LAPTOP": "Laptop"}
-# What a driver adds to a name, and people leave out.
-_TRIMMINGS = re.compile(r"GRID|QUADRO|GENERATION|BLACKWELL|EDITION|\d+GB|SXM\d?|HBM\dE?")
+# Words that a driver adds to a name, and people leave out.
+_OPTIONAL_WORDS = re.compile(r"GRID|QUADRO|GENERATION|BLACKWELL|EDITION|\d+GB|SXM\d?|HBM\dE?")
 _MIG = re.compile(r"\bMIG\b(?:\W*((?:\d+C\W)?\d+G\W\d+GB))?.*")
 _VGPU = re.compile(r"(?:[-\s](\d))?[-\s](\d{1,3}[ABCQ](?:ME)?)$")
 # A vGPU goes by its board: A100D is the A100 with 80 GB, H100XM the H100 SXM, H100L the H100 NVL.
@@ -59,7 +59,7 @@ def _known_model(name: str) -> str | None:
 
 
 def _card_and_slice(name: str) -> tuple[str, str]:
-    """A name without, and then only, the profile of a MIG slice or vGPU: `MIG 1g.5gb`, `16Q`."""
+    """A name split into the card and the profile of a MIG slice or vGPU, like `MIG 1g.5gb` or `16Q`."""
     name = name.upper().strip()
     if mig := _MIG.search(name):
         return name[: mig.start()], f"MIG {'.'.join(_words(mig[1])).lower()}" if mig[1] else "MIG"
@@ -90,7 +90,9 @@ def gpu_identity(name: str) -> str:
         card = _BOARD.sub("", card)
     card = _SAME_ON_PCIE.sub(r"\1", card)
     words = _words(re.sub(r"(?<=\d)(?=ADA)|(?<=RTX)(?=A\d)", " ", card))
-    return f"{gpu_model(' '.join(word for word in words if not _TRIMMINGS.fullmatch(word)))} {part}".strip()
+    return (
+        f"{gpu_model(' '.join(word for word in words if not _OPTIONAL_WORDS.fullmatch(word)))} {part}".strip()
+    )
 
 
 def cc_of(name: str) -> str | None:

@@ -21,7 +21,7 @@ def is_exact_profile(profile: Profile) -> bool:
 def tightest_profile(profiles: Sequence[Profile], shapes: Mapping[str, Sequence[int]]) -> int | None:
     """The index of the profile for these shapes, or None if none holds them.
 
-    A profile gives way to one that lies inside it. Of those that remain, the nearest opt wins.
+    A profile that lies inside another is preferred. Of those that remain, the nearest opt wins.
     """
     fitting = {
         index: profile
@@ -31,13 +31,13 @@ def tightest_profile(profiles: Sequence[Profile], shapes: Mapping[str, Sequence[
     tight = [
         index
         for index, profile in fitting.items()
-        if not any(_lies_in(other, profile) and not _lies_in(profile, other) for other in fitting.values())
+        if not any(lies_in(other, profile) and not lies_in(profile, other) for other in fitting.values())
     ]
     return min(tight, key=lambda index: _distance(fitting[index], shapes), default=None)
 
 
-def _lies_in(inner: Profile, outer: Profile) -> bool:
-    return all(outer[name].holds(each.min) and outer[name].holds(each.max) for name, each in inner.items())
+def lies_in(inner: Profile, outer: Profile) -> bool:
+    return all(n in outer and outer[n].holds(r.min) and outer[n].holds(r.max) for n, r in inner.items())
 
 
 def _distance(profile: Profile, shapes: Mapping[str, Sequence[int]]) -> float:

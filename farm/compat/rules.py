@@ -35,7 +35,7 @@ def incompatibility(entry: Entry, device: Device) -> str | None:
 
 
 def version_cautions(entry: Entry, runtimes: Mapping[str, str]) -> Iterator[str]:
-    """The doubts that remain about an engine that the rules allow, each to follow the engine's name."""
+    """Why an engine that the rules allow may still not load. The caller puts its name before each."""
     built = entry.built_for
     if (present := version_in(runtimes, built.runtime)) is None:
         return
@@ -88,7 +88,7 @@ def _gpu_incompatibility(entry: Entry, device: Device) -> str | None:
 
 
 def _size_incompatibility(built: BuiltFor, device: Device) -> str | None:
-    """For a slice that goes by its card's name. Cards of one name differ too, but by less than slices do.
+    """Tell a slice from its card where both have one name. Cards of one name differ too, but by less.
 
     With fewer multiprocessors than it was built on, an engine may deadlock. A Jetson's number depends on
     its power mode, and its memory is the host's.

@@ -58,12 +58,12 @@ def starts_with(version: str, prefix: str) -> bool:
 
 
 def _lacks_build(version: str) -> bool:
-    """Before 10.8 the Python package tells three numbers. A 0 stands for the fourth if nothing else does."""
+    """Before 10.8 the Python package reports three numbers, and an unknown fourth is written as 0."""
     return (8,) <= numbers(version) < (10, 8) and numbers(version)[3:] == (0,)
 
 
 def with_build_number(version: str) -> str:
-    """Three numbers as a probe would complete them, for the releases that tell no more."""
+    """Add the fourth number 0, as a probe does, to a release that reports only three."""
     return f"{version}.0" if version.count(".") == 2 and _lacks_build(f"{version}.0") else version
 
 

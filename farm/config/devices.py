@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from farm.compat.device import Device, DeviceField, DeviceLike, clean_runtimes, errors_at, mapping_fields
+from farm.compat.device import Device, DeviceLike, Runtimes
 from farm.compat.gpus import MODELS, cc_of, clean_cc, default_arch
-from farm.compat.versions import clean_arch, clean_os
-from farm.errors import BadInput
-from farm.util.text import parse_size, suggest
+from farm.compat.versions import clean_arch, clean_device_runtime, clean_os, clean_version
+from farm.errors import BadInput, errors_at
+from farm.util.text import parse_size, split_list, suggest
 
 if TYPE_CHECKING:
     from farm.config.yaml_reader import YamlNode
@@ -19,12 +19,20 @@ MAX_DEVICE_BYTES = 1 << 16
 _EXAMPLE = '{"gpu": "NVIDIA L4", "runtimes": {"tensorrt": "10.16.1.11"}}'
 
 
+class _DeviceField(NamedTuple):
+    """One key of a device as it was typed, with the place to name if its value is wrong."""
+
+    place: str
+    key: str
+    value: "str | list[_DeviceField] | None"
+
+
 def read_device(device: DeviceLike) -> Device:
     """A device from a JSON or YAML file or from a mapping, with every value in its one spelling."""
     if isinstance(device, Device):
         device = device.to_json()
     if isinstance(device, Mapping):
-        return _device(mapping_fields(device), "device")
+        return _device(_mapping_fields(device), "device")
     path = Path(device).expanduser()
     if not path.suffix and not os.path.lexists(path):
         raise BadInput(
@@ -34,7 +42,47 @@ def read_device(device: DeviceLike) -> Device:
     return _device(_file_fields(path), str(path))
 
 
-def _file_fields(path: Path) -> list[DeviceField]:
+def read_runtimes(runtimes: Runtimes | None) -> dict[str, str]:
+    """Versions by runtime, from a mapping or from words like `tensorrt=10.16.1.11`."""
+    if isinstance(runtimes, Mapping):
+        return _clean_runtimes(_mapping_fields(runtimes, "runtime"))
+    fields = []
+    for word in split_list(runtimes):
+        name, _, version = word.partition("=")
+        if not version:
+            raise BadInput(f'--runtime "{word}" has no version. Write it like tensorrt=10.16.1.11.')
+        fields.append(_DeviceField("--runtime", name, version.lstrip("=")))
+    return _clean_runtimes(fields)
+
+
+def _mapping_fields(
+    mapping: Mapping[str, Any], place: str = "device", nested: bool = False
+) -> list[_DeviceField]:
+    fields = []
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and not nested:
+            fields.append(_DeviceField(place, str(key), _mapping_fields(value, place, nested=True)))
+        elif isinstance(value, float) and (nested or place == "runtime"):
+            raise BadInput(f'{place}: write the version of "{key}" as a string: as a number, 10.10 is 10.1.')
+        else:
+            fields.append(_DeviceField(place, str(key), None if value is None else str(value)))
+    return fields
+
+
+def _clean_runtimes(fields: list[_DeviceField]) -> dict[str, str]:
+    versions: dict[str, str | None] = {}
+    for place, key, value in fields:
+        with errors_at(place):
+            runtime = clean_device_runtime(key)
+            if runtime in versions:
+                raise BadInput(f'runtime "{runtime}" is given twice. Keep one.')
+            if isinstance(value, list):
+                raise BadInput(f'runtime "{runtime}" takes a version, like "10.16.1.11".')
+            versions[runtime] = clean_version(value) if value else None
+    return {runtime: version for runtime, version in versions.items() if version}
+
+
+def _file_fields(path: Path) -> list[_DeviceField]:
     from farm.config.yaml_reader import read_document
 
     root = read_document(path, limit=MAX_DEVICE_BYTES, or_json=True)
@@ -45,15 +93,15 @@ def _file_fields(path: Path) -> list[DeviceField]:
 
 def _node_fields(
     path: Path, nodes: Mapping[str, "YamlNode"], lines: Mapping[str, int], nested: bool
-) -> list[DeviceField]:
+) -> list[_DeviceField]:
     fields = []
     for key, node in nodes.items():
         place = f"{path}:{lines[key]}"
         if node.children is None:
             absent = node.text is None or node.text.lower() in ("none", "null")
-            fields.append(DeviceField(place, key, None if absent else node.text))
+            fields.append(_DeviceField(place, key, None if absent else node.text))
         elif isinstance(node.children, dict) and not nested:
-            fields.append(DeviceField(place, key, _node_fields(path, node.children, node.key_lines, True)))
+            fields.append(_DeviceField(place, key, _node_fields(path, node.children, node.key_lines, True)))
         else:
             raise BadInput(
                 f'{place}: "{key}" holds a list or more than two levels. A device looks like {_EXAMPLE}'
@@ -102,7 +150,7 @@ _CLEANERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def _device(fields: list[DeviceField], origin: str) -> Device:
+def _device(fields: list[_DeviceField], origin: str) -> Device:
     values: dict[str, Any] = {}
     places: dict[str, str] = {}
     for place, typed, value in fields:
@@ -115,7 +163,7 @@ def _device(fields: list[DeviceField], origin: str) -> Device:
         if value is None or (isinstance(value, str) and not value.strip()):
             continue
         if key == "runtimes" and isinstance(value, list):
-            values[key] = clean_runtimes(value)
+            values[key] = _clean_runtimes(value)
         elif key != "runtimes" and isinstance(value, str):
             with errors_at(place):
                 values[key] = _CLEANERS[key](value.strip())

@@ -12,11 +12,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from farm.compat.device import errors_at
 from farm.config.addresses import graph_address, local_path
 from farm.config.models import ModelConfig, TargetConfig
 from farm.config.yaml_jobs import explain, read_yaml_jobs
-from farm.errors import BadInput
+from farm.errors import BadInput, errors_at
 from farm.util.text import suggest
 
 JobPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None

@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from farm.compat.device import errors_at
 from farm.config.fields import clean_dim
 from farm.config.models import ModelConfig, ProfileConfig, ShapeOptions
 from farm.config.registry import describe_failure
-from farm.errors import BadInput
+from farm.errors import BadInput, errors_at
 from farm.util.hashing import hash_bytes
 from farm.util.text import suggest
 

@@ -6,11 +6,10 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from farm.compat.device import errors_at
 from farm.config import models
 from farm.config.fields import clean_name
 from farm.config.yaml_reader import Location, read_document
-from farm.errors import BadInput
+from farm.errors import BadInput, errors_at
 from farm.util.text import suggest
 
 _SHOWN_ERRORS = 10

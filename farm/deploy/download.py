@@ -44,20 +44,20 @@ def download(
     that is wrong or lacking is fetched whole.
     """
     path.touch()
-    told: list[int] = []
+    reported: list[int] = []
 
-    def advanced_for_now(size: int) -> None:
-        told.append(size)
+    def advanced_by_delta(size: int) -> None:
+        reported.append(size)
         advanced(size)
 
-    delta = Delta(store, blob, path, advanced_for_now)
+    delta = Delta(store, blob, path, advanced_by_delta)
     if isinstance(blob, Entry) and blob.chunks:
         with suppress(FarmError, FileNotFoundError):
             delta.apply(blob.chunks, seeds)
         if deadline:  # the attempt may have used it up
             deadline.progressed()
-    if told:
-        advanced(-sum(told))
+    if reported:
+        advanced(-sum(reported))
     fetched = _complete(store, blob, path, advanced)
     return Transfer(delta.downloaded + fetched, max(0, delta.reused - fetched))
 

@@ -1,4 +1,4 @@
-"""Showing and trimming this machine's cache. Only items that farm named by a hash are ever removed."""
+"""Showing and trimming this machine's cache. Only items whose name is a hash are ever removed."""
 
 import os
 import re
@@ -24,7 +24,7 @@ from farm.util.hashing import hash_value
 
 _FOLDERS = (ENGINES, MANIFESTS, "sources", "sources/loose", "rewrites", "graphs", "hashes")
 _ITEM = re.compile(r"[0-9a-f]{64}(\.json)?")
-_DOOMED = ".removed-"
+_REMOVED = ".removed-"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class CacheItem:
 
 @dataclass(frozen=True)
 class CacheState:
-    """The contents of this machine's cache. `busy` lists the items that were to go, but are needed."""
+    """The contents of this machine's cache. `busy` lists the items that a trim spared as in use."""
 
     path: Path
     items: tuple[CacheItem, ...]
@@ -78,8 +78,8 @@ def trim(max_size: int | None = None, older_than: float | None = None, *, clear:
             busy += [item] if too_old or too_much else []
     if max_size is not None or older_than is not None:
         for folder in _FOLDERS:
-            for doomed in (cache_root() / folder).glob(f"{_DOOMED}*"):
-                _erase(doomed)
+            for renamed in (cache_root() / folder).glob(f"{_REMOVED}*"):
+                _erase(renamed)
     return CacheState(cache_root(), tuple(kept), tuple(removed), tuple(busy))
 
 
@@ -96,7 +96,7 @@ def _items() -> Iterator[CacheItem]:
                     below = [Path(parent, name) for parent, _, files in os.walk(path) for name in files]
                     found = [file.lstat() for file in below or [path]]
                     size = sum(status.st_size for status in found)
-                    # A pull marks each use. Of a build's reading, only the access time tells.
+                    # A pull sets the mtime at each use. A build only reads, which sets the atime.
                     pulled = folder in (ENGINES, MANIFESTS)
                     used = max(max(s.st_mtime, 0 if pulled else s.st_atime) for s in found)
                     yield CacheItem(folder.partition("/")[0], path, size, used, names.get(path.name, ""))
@@ -125,14 +125,14 @@ def _lock_of(item: CacheItem) -> Path:
 
 def _remove(item: CacheItem) -> bool:
     """Rename first, so that nobody sees half an item. Windows refuses that for a file in use."""
-    doomed, lock = item.path.with_name(f"{_DOOMED}{uuid.uuid4().hex}"), _lock_of(item)
+    renamed, lock = item.path.with_name(f"{_REMOVED}{uuid.uuid4().hex}"), _lock_of(item)
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock, timeout=0), suppress(FileNotFoundError):
-            item.path.rename(doomed)
+            item.path.rename(renamed)
     except (Timeout, PermissionError):
         return False
-    _erase(doomed)
+    _erase(renamed)
     return True
 
 

@@ -32,7 +32,7 @@ class _Copy(NamedTuple):
 
 
 _Contents = dict[str, _Copy | bytes]
-# It gets the release as staged, the models that change, and the folder in which theirs lie. It may raise.
+# Called with the staged release, the models that change and the staging folder. Raising stops the swap.
 BeforeSwap = Callable[[PullResult, Sequence[str], Path], None]
 
 
@@ -91,7 +91,7 @@ class Export:
             return
         if folder.is_symlink() or not folder.is_dir():
             raise BadInput(f"{folder} is a file or a link, where a pull would put a folder. Move it away.")
-        # Another pull may replace the folder between two looks at it.
+        # Another pull may replace the folder while it is listed, so a foreign file must be seen twice.
         if self._foreign(folder) and (foreign := self._foreign(folder)):
             raise BadInput(
                 f"{folder} holds {min(foreign)}, which is no part of this kind of pull, and a pull replaces "
@@ -201,7 +201,7 @@ def staging_folder(root: Path) -> Iterator[Path]:
                 stack.enter_context(FileLock(folder / _LOCK, timeout=0))
             except (Timeout, FileNotFoundError):
                 continue
-            except (OSError, NotImplementedError):  # where nothing can be locked, nothing is swept
+            except (OSError, NotImplementedError):  # a file system with no locks, on which nothing is swept
                 break
             if (folder / _LOCK).exists():
                 break

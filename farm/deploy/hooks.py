@@ -23,11 +23,11 @@ _ENDING = (signal.SIGTERM,) if sys.platform == "win32" else (signal.SIGTERM, sig
 
 
 class Unhealthy(FarmError):
-    """The error of a release that has failed the health check."""
+    """A release has failed the health check."""
 
 
 class HookNotStarted(BadInput):
-    """The error of a hook whose exit code leaves open whether the command or the release is at fault."""
+    """A hook could not start. Its command may be at fault, so the release is not marked as bad."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,13 @@ class Hooks:
             received.append(number)
             threading.Thread(target=stop.set).start()  # this may interrupt a wait that holds the event's lock
 
-        deadly = [number for number in _ENDING if signal.getsignal(number) == signal.SIG_DFL]
-        for number in deadly:
+        unhandled = [number for number in _ENDING if signal.getsignal(number) == signal.SIG_DFL]
+        for number in unhandled:
             signal.signal(number, note)
         try:
             yield replace(self, stop=stop)
         finally:
-            for number in deadly:
+            for number in unhandled:
                 signal.signal(number, signal.SIG_DFL)
             if received:
                 signal.raise_signal(received[0])
@@ -74,7 +74,7 @@ class Hooks:
                 if fault := self._run("--health-check", self.health_check, variables):
                     raise Unhealthy(f'the health check of "{pulled.engine.model}" {fault}')
 
-    def announce(self, result: PullResult, models: Sequence[str], root: Path | None) -> str | None:
+    def run_on_change(self, result: PullResult, models: Sequence[str], root: Path | None) -> str | None:
         """Run `on_change` once, and say what went wrong."""
         first = next(pulled for pulled in result.pulled if pulled.engine.model in models)
         variables = _variables(result, first, models, root)

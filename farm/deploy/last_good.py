@@ -31,8 +31,8 @@ class ServedEngine(Value):
 class PullMemory(Value):
     """A pull's last good engine of each model, and why each bad release is bad, by a hash of its content.
 
-    `held_back` is set while the newest release is a bad one. `on_change` has yet to run for the `unannounced`
-    models. For the `unplaced` ones, a pull began to put a newer release into the folder, and did not finish.
+    `held_back` is set while the newest release is a bad one. `unannounced` are the models whose `on_change`
+    has yet to run. `unplaced` are those whose newer release a pull began to put in place, and did not finish.
     """
 
     good: dict[str, ServedEngine] = {}

@@ -17,7 +17,7 @@ _WINDOWS_DEVICES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNOREC
 
 
 def _objection(name: str, portable: bool) -> str | None:
-    """Why `name` is not one step down from a folder."""
+    """Why `name` cannot be the name of a file or a folder."""
     if found := _FORBIDDEN.search(name):
         return f"ends in {found[0]!r}" if found[0] in ". " else f"holds {found[0]!r}"
     if not 0 < len(name.encode()) <= 255:
@@ -26,7 +26,7 @@ def _objection(name: str, portable: bool) -> str | None:
 
 
 def naming_problem(model: str, files: Iterable[str], *, portable: bool = True) -> str | None:
-    """Why a device could not write a model's folder. Without `portable`, a device that is not Windows."""
+    """Why a device could not write a model's folder. With `portable`, Windows counts too."""
     if why := _objection(model, portable):
         return f"the name {model!r} {why}, so it cannot name a folder on every device"
     taken = {ENGINE, ENTRY, KERNEL_CACHE}

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated
 
-from farm.compat.device import Device, DeviceLike, Runtimes, read_runtimes
+from farm.compat.device import Device, DeviceLike, Runtimes
 from farm.compat.precisions import clean_precision
-from farm.config.devices import read_device
+from farm.config.devices import read_device, read_runtimes
 from farm.deploy.choose import DEFAULT_VARIANT, EngineQuery
 from farm.deploy.puller import Puller
 from farm.deploy.release_source import ReleaseSource

@@ -20,7 +20,7 @@ from farm.util.deadline import Deadline
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
 
-# It may refuse the best engines of a release, by raising, before any is downloaded or served.
+# Called with a release and its best engines before any is downloaded or served. Raising refuses them.
 Approve = Callable[[Snapshot, Sequence[Entry]], None]
 
 
@@ -56,7 +56,7 @@ class _Served:
 
 @dataclass(frozen=True)
 class Puller:
-    """A fetcher of the engines that answer one query, from one source into the cache.
+    """Fetches the engines that answer one query, from one source into the cache.
 
     With `may_fall_back`, the last good release is served in an outage, or in place of one that is held back.
     """
@@ -72,7 +72,7 @@ class Puller:
 
     @property
     def scope(self) -> list[object]:
-        """The key under which this kind of pull is remembered. It outlasts a new driver or TensorRT."""
+        """The key under which this kind of pull is remembered. A new driver or TensorRT keeps it."""
         query, source = self.query, self.source
         wanted = [query.target, query.precisions, query.variants, query.batch_size, query.fastest]
         allowed = [query.require_check, query.allow_host_code, query.classic_only]

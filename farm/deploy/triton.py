@@ -87,7 +87,7 @@ def server_advice(entry: Entry, folder: Path) -> str | None:
 
 
 def import_caution(entry: Entry) -> str | None:
-    """What can go wrong with an engine whose own tensors are unknown, to follow the engine's name."""
+    """What can go wrong with an engine whose own tensors are unknown. The caller adds its name."""
     if entry.inputs:
         return None
     if not any(tensor.shape for tensor in entry.graph_inputs):

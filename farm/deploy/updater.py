@@ -24,14 +24,14 @@ _KEPT_BAD = 100
 
 
 class _BadRelease(FarmError):
-    """The end of a pull whose release has failed the health check, now or before."""
+    """The newest release has failed the health check, in this pull or an earlier one."""
 
     def __init__(self, release: HeldBack, offline: bool) -> None:
         self.release, self.offline = release, offline
 
 
 class _NeverPlaced(FarmError):
-    """The end of a pull in an outage, whose folder has the last good release and did not get the newer."""
+    """In an outage: the cache has a newer release that never reached the folder, so the folder's stays."""
 
     def __init__(self, in_place: PullResult) -> None:
         self.in_place = in_place
@@ -58,7 +58,7 @@ class Updater:
                 result = outage.in_place
                 self._warn(f"Serving the last good pull, from {_title(result)}, which is in {self._root}.")
             if result:
-                self._announce(result)
+                self._run_on_change(result)
                 return result
         raise FarmError("The cache was emptied again and again during this pull. Let `farm cache` keep more.")
 
@@ -222,8 +222,8 @@ class Updater:
 
         self._memory.update(change)
 
-    def _announce(self, result: PullResult) -> None:
-        """Run `on_change` for this swap, and for one that an earlier pull was stopped from announcing."""
+    def _run_on_change(self, result: PullResult) -> None:
+        """Run `on_change` for this swap, and for an earlier one whose hook was cut short."""
         waiting = self._memory.read().unannounced if self.hooks.on_change else ()
         models = [each.engine.model for each in result.pulled if each.changed or each.engine.model in waiting]
         if not models or not self.hooks.on_change:
@@ -231,7 +231,7 @@ class Updater:
         done = f"The new files of {', '.join(models)} are in place"
         try:
             with self.hooks.stoppable() as hooks:
-                fault = hooks.announce(result, models, self._root)
+                fault = hooks.run_on_change(result, models, self._root)
         except HookNotStarted as error:  # the next pull runs it again, and a watch must go on
             raise FarmError(f"{done}, but {error}") from None
         self._memory.update(lambda was: {"unannounced": tuple(m for m in was.unannounced if m not in models)})

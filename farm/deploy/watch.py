@@ -1,4 +1,4 @@
-"""Following a channel: an update at each interval, and an event whenever the outcome is another."""
+"""Following a channel: an update at each interval, and an event whenever the outcome changes."""
 
 import random
 import re

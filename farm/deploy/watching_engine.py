@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from farm.compat.profiles import lies_in
 from farm.deploy.last_good import content_of
 from farm.deploy.results import PulledEngine
 from farm.deploy.watch import NewWarnings, jittered
@@ -39,7 +40,7 @@ class WatchingEngine(Engine):
         self._candidates, self._load_pulled, self._taken = candidates, load, taken
         self._interval, self._warnings = interval, NewWarnings(progress)
         self._failed: set[str] = set()
-        self._unlike: set[str] = set()
+        self._incompatible: set[str] = set()
         self._end_watch: Callable[[], object] | None = None
         self._watching = threading.Lock()
         self.load()
@@ -94,7 +95,7 @@ class WatchingEngine(Engine):
         content, old = content_of(pulled.engine), self.current
         if content in self._failed:
             return False
-        if content in self._unlike:
+        if content in self._incompatible:
             return True
         if old.entry and content == content_of(old.entry):
             old.entry = pulled.engine
@@ -107,7 +108,7 @@ class WatchingEngine(Engine):
             self._warn(f"passes over the new {pulled.engine.precision} engine, which did not load: {error}")
             return False
         if difference := _difference(old, new):
-            self._unlike.add(content)
+            self._incompatible.add(content)
             new.unload()
             self._warn(f"keeps its engine, as the new one {difference}. Load it anew to take that one.")
             return True
@@ -143,13 +144,7 @@ def _difference(old: Engine, new: Engine) -> str | None:
         if before != after:
             return f"has the {kind} {', '.join(after)}, not {', '.join(before)}"
     for profile in old.profiles:
-        if profile and not any(
-            all(
-                name in wider and wider[name].holds(r.min) and wider[name].holds(r.max)
-                for name, r in profile.items()
-            )
-            for wider in new.profiles
-        ):
+        if profile and not any(lies_in(profile, wider) for wider in new.profiles):
             ranges = ", ".join(f"{name} from {list(r.min)} to {list(r.max)}" for name, r in profile.items())
             return f"does not take {ranges}"
     return None

@@ -1,7 +1,7 @@
 """The entries that a build's engine would have in a manifest."""
 
-from farm.planner.batch_axis import has_batch_axis
 from farm.planner.plan import Build
+from farm.planner.profiles import has_batch_axis
 from farm.planner.recipe import Recipe
 from farm.records import EngineArtifact, Entry, SourceRef
 

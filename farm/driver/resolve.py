@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 
 from farm.builder.process import LOG_FILE
-from farm.compat.device import errors_at
 from farm.config.addresses import model_path, on_disk
 from farm.config.fields import clean_name
 from farm.config.models import LOCAL, ModelConfig, ShapeOptions
@@ -17,7 +16,7 @@ from farm.config.shapes import require_known_settings, variant_name
 from farm.deploy.names import naming_problem
 from farm.driver.options import SubmitOptions
 from farm.driver.selection import Selection, precisions_of, select
-from farm.errors import BadInput
+from farm.errors import BadInput, errors_at
 from farm.graph.info import Source
 from farm.graph.sources.resolve import materialise, resolve
 from farm.planner.dependent_dims import dimension_names

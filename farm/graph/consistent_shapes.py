@@ -24,7 +24,7 @@ def consistent_shapes(profile: Profile, pick: Callable[[int, int, int], int]) ->
 
 
 def _implied(sizes: Sizes, chosen: Mapping[Sizes, int]) -> Iterator[int]:
-    """The size that each fitting relation gives: the sums of two first, as chance makes fewer of them."""
+    """The size that each fitting relation gives. Sums come first, as they rarely fit by chance."""
     terms: list[tuple[tuple[int, ...], int]] = []
     for a, b in combinations_with_replacement(chosen, 2):
         terms.append((tuple(x + y for x, y in zip(a, b, strict=True)), chosen[a] + chosen[b]))

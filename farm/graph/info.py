@@ -46,7 +46,7 @@ class GraphInfo:
     `float_precision` is fp32, fp16 or bf16: what most floating-point weights are. `quantised` holds
     those of fp8, fp4 and int8 that the graph quantises to. `doubles` names tensors of that type,
     inputs and outputs first. `data_files` are the external data, relative to the graph's folder.
-    `weights` is int4 if the graph stores them so and computes in floats. `has_norms` tells of any of `NORMS`.
+    `weights` is int4 if the graph stores them so and computes in floats. `has_norms`: it uses any of `NORMS`.
     """
 
     inputs: tuple[GraphTensor, ...]
@@ -117,7 +117,7 @@ class Rewrites:
 
     `precision` is fp16 or bf16, for an fp32 graph; `keep_fp32` has operator types and patterns of
     node names to leave in fp32. `truncate` makes int64 and double inputs and outputs 32 bits wide, and
-    doubles inside the graph floats. `unname_dims` are dimension names that do not mean "equal".
+    doubles inside the graph floats. `unname_dims` are names that axes of different sizes share.
     `open_batch` are inputs whose fixed axis 0 becomes dynamic, `repairs` the passes that remove
     obstacles, and `io_types` the inputs and outputs that get another precision. `quantised` is the
     precision of a graph that is quantised: with `calibrate` by the farm, else beforehand. `precision`

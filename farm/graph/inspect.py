@@ -11,7 +11,7 @@ from farm.errors import BadInput
 from farm.graph.contents import Contents
 from farm.graph.files import check_data_files, data_file_name, other_file_type, read_head, reading_graph
 from farm.graph.info import NORMS, Dimension, GraphInfo, GraphSummary, GraphTensor, Obstacle
-from farm.graph.operators import Refusal, unsupported_operator, unsupported_use
+from farm.graph.operators import NodeRefusal, unsupported_operator, unsupported_use
 from farm.graph.passes import cast_uint8_early, fold_constants, fold_int32_bias
 from farm.graph.read_structure import MalformedGraph, TruncatedGraph, read_structure
 from farm.graph.scope import Scope
@@ -85,7 +85,7 @@ def _read_model(path: Path, shown: str) -> onnx.ModelProto:
 def _find_obstacles(model: onnx.ModelProto) -> tuple[Obstacle, ...]:
     """Every node that TensorRT would refuse. One with no name is called by its index, like "#3"."""
     functions = {(function.domain, function.name) for function in model.functions}
-    groups: dict[tuple[str, str], tuple[Refusal, list[str]]] = {}
+    groups: dict[tuple[str, str], tuple[NodeRefusal, list[str]]] = {}
     for depth, scope in enumerate(fold_constants.scopes_for_folding(model)):
         on_bytes = {} if depth else cast_uint8_early.refusals(scope)
         for place, node in enumerate(scope.body.node):
@@ -100,7 +100,7 @@ def _find_obstacles(model: onnx.ModelProto) -> tuple[Obstacle, ...]:
     )
 
 
-def _refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
+def _refusal(node: onnx.NodeProto, scope: Scope) -> NodeRefusal | None:
     with suppress(TypeError, ValueError, IndexError):  # a malformed node is left to TensorRT
         return (
             fold_constants.refusal(node, scope)

@@ -1,4 +1,4 @@
-"""Which of a graph's obstacles stand in the way of one runtime, and how they are told."""
+"""Which of a graph's obstacles apply to one runtime, and their wording in messages."""
 
 import re
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ def describe_obstacle(obstacle: Obstacle, most: int | None = None) -> str:
 
 
 def explain_failure(cause: str, obstacles: Iterable[Obstacle], *, with_plugins: bool) -> str:
-    """All that stands in a build's way. TensorRT's own `cause` stays if it is about something else."""
+    """Every obstacle to a failed build, and TensorRT's own `cause` if that is about something else."""
     left = [
         each for each in obstacles if not each.repair and not (with_plugins and each.cause == NO_OPERATOR)
     ]

@@ -38,7 +38,7 @@ _ONNX_RUNTIMES_IN_RTX = {
 _RTX_LACKS = "TensorRT-RTX lacks {}, and classic TensorRT has it. Build for a target with runtime: tensorrt."
 
 
-class Refusal(NamedTuple):
+class NodeRefusal(NamedTuple):
     """Why one node is refused. The fields are those of `Obstacle`."""
 
     cause: str
@@ -46,42 +46,42 @@ class Refusal(NamedTuple):
     repair: str | None = None
 
 
-def unsupported_operator(node: onnx.NodeProto) -> Refusal | None:
+def unsupported_operator(node: onnx.NodeProto) -> NodeRefusal | None:
     """Why TensorRT refuses a node's operator, if it does. The node must not call a local function."""
     operator = node.op_type
     if operator.startswith(_INTEGER_ARITHMETIC):
-        return Refusal(f"TensorRT takes quantised graphs only in QDQ form. {QUANTISE_SYMMETRICALLY}")
+        return NodeRefusal(f"TensorRT takes quantised graphs only in QDQ form. {QUANTISE_SYMMETRICALLY}")
     if node.domain.startswith("com.microsoft") or operator == "SimplifiedLayerNormalization":
         cause = (
             "This is ONNX Runtime's own operator, which its optimiser writes. "
             "Build the export from before it was optimised."
         )
         runtimes = {CLASSIC: "", RTX: _ONNX_RUNTIMES_IN_RTX.get(operator, "")}
-        return None if operator in _COPIES else Refusal(cause, runtimes)
+        return None if operator in _COPIES else NodeRefusal(cause, runtimes)
     if operator in _ONLY_CLASSIC or operator.endswith("_TRT"):
-        return Refusal(_RTX_LACKS.format("this operator"), {RTX: ""})
+        return NodeRefusal(_RTX_LACKS.format("this operator"), {RTX: ""})
     if operator in _LACKING or not (in_onnx(operator) or operator.startswith(_BEYOND_ONNX)):
-        return Refusal(NO_OPERATOR)
+        return NodeRefusal(NO_OPERATOR)
     return None
 
 
-def unsupported_use(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
+def unsupported_use(node: onnx.NodeProto, scope: Scope) -> NodeRefusal | None:
     """Why TensorRT refuses a node's attributes or operands, although it has the operator."""
     operator = node.op_type
     if operator in ("QuantizeLinear", "DequantizeLinear"):
         zero_point = scope.peek(operand(node, 2))
         if zero_point is not None and zero_point.astype(float).any():
-            return Refusal(f"Its zero point is not 0. {QUANTISE_SYMMETRICALLY}")
+            return NodeRefusal(f"Its zero point is not 0. {QUANTISE_SYMMETRICALLY}")
     elif operator in ("ScatterElements", "ScatterND") and attribute(node, "reduction", b"none") != b"none":
         if operator == "ScatterElements":
-            return Refusal(_RTX_LACKS.format("its reduction"), {RTX: ""})
-        return Refusal("TensorRT has this operator only without a reduction.")
+            return NodeRefusal(_RTX_LACKS.format("its reduction"), {RTX: ""})
+        return NodeRefusal("TensorRT has this operator only without a reduction.")
     elif operator in ("AveragePool", "LpPool", "MaxPool") and set(attribute(node, "dilations", ())) - {1}:
-        return Refusal("TensorRT pools only without dilations.")
+        return NodeRefusal("TensorRT pools only without dilations.")
     elif operator == "MaxPool" and any(node.output[1:]):
-        return Refusal("TensorRT does not give the indices of the largest values.")
+        return NodeRefusal("TensorRT does not give the indices of the largest values.")
     elif operator == "Resize" and attribute(node, "antialias"):
-        return Refusal("TensorRT resizes only without antialiasing. Export it with antialias=False.")
+        return NodeRefusal("TensorRT resizes only without antialiasing. Export it with antialias=False.")
     elif operator == "Resize" and attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize":
-        return Refusal("TensorRT lacks the mode tf_crop_and_resize.")
+        return NodeRefusal("TensorRT lacks the mode tf_crop_and_resize.")
     return None

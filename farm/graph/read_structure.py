@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTH = {1: 8, 5: 4}
-# A field up to this size is copied without a look inside, which spares most nodes the slow walk.
+# A field up to this size is copied without a look inside, so that most nodes are not parsed in Python.
 _SMALL = 512
 _MAX_DEPTH = 100  # protobuf's own limit
 _PAYLOADS = {

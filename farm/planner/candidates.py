@@ -14,7 +14,7 @@ _HIGHEST_LEVEL = 5
 
 
 def timed_shapes(build: Build) -> tuple[Shapes, ...]:
-    """Each range's opt, the first one's at its smallest batch, and the hot shapes."""
+    """Each profile's opt, the first profile's opt at its smallest batch, and the hot shapes."""
     model = build.model
     ranges = model.shapes.profiles
     smallest = _at_smallest_batch(build)
@@ -44,7 +44,7 @@ def candidates(build: Build) -> dict[str, Build]:
     found = {PLAIN: build}
     for name, recipe in recipes.items():
         if recipe != plain:
-            # Where every shape is exact already, the name tells only what is new.
+            # If the plain build has only exact profiles already, the name leaves them out.
             title = name.removeprefix(f"{EXACT}, ") if recipe.added == plain.added else name
             found[title] = replace(build, recipe=recipe, candidate=title)
     return found

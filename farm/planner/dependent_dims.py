@@ -16,6 +16,11 @@ def _names_in(inputs: Sequence[GraphTensor]) -> list[str]:
     return list(dict.fromkeys(size for t in inputs for size in t.shape or () if isinstance(size, str)))
 
 
+def ranges_in(dims: Mapping[str, Sizes | str]) -> dict[str, Sizes]:
+    """The dimensions that are given as a range and not as a formula."""
+    return {name: sizes for name, sizes in dims.items() if not isinstance(sizes, str)}
+
+
 def graph_formulas(names: Collection[str]) -> dict[str, Formula]:
     """The names that are formulas. "seq-len" is a word, unless "seq" and "len" are dimensions too."""
     return {
@@ -28,7 +33,7 @@ def graph_formulas(names: Collection[str]) -> dict[str, Formula]:
 
 
 def dimension_names(inputs: Sequence[GraphTensor], dims: Mapping[str, Sizes | str]) -> set[str]:
-    """All that may be given a range: the inputs' dimensions, and the names in their formulas."""
+    """Every name that may be given a range: the inputs' dimensions, and the names in their formulas."""
     dependent = DependentDims(inputs, dims)
     names = set(_names_in(inputs))
     while more := {operand for name in names for operand in dependent.operands(name)} - names:
@@ -37,7 +42,7 @@ def dimension_names(inputs: Sequence[GraphTensor], dims: Mapping[str, Sizes | st
 
 
 class DependentDims:
-    """The formulas of one profile. Its errors continue a sentence that begins with the model."""
+    """The formulas of one profile. The caller puts the model's name before the text of an error."""
 
     def __init__(self, inputs: Sequence[GraphTensor], dims: Mapping[str, Sizes | str]) -> None:
         self._names = _names_in(inputs)
@@ -51,14 +56,14 @@ class DependentDims:
         return self._formulas[name].names if name in self._formulas else ()
 
     def first_missing(self, name: str, ranges: Collection[str]) -> str:
-        """The dimension whose range `name` waits for, which may be itself."""
+        """The dimension that must get a range before `name` has one. It may be `name` itself."""
         for operand in self.operands(name):
             if (missing := self.first_missing(operand, ranges)) not in {*ranges, *self._formulas}:
                 return missing
         return name
 
     def detach(self, names: Collection[str]) -> None:
-        """Let these dimensions follow no other."""
+        """Drop the formulas of these dimensions, so that they keep their own ranges."""
         self._formulas = {name: formula for name, formula in self._formulas.items() if name not in names}
 
     def ranged_alone(self, ranges: Collection[str]) -> list[str]:
@@ -68,7 +73,7 @@ class DependentDims:
     def derive(self, ranges: Mapping[str, Sizes]) -> dict[str, Sizes]:
         """The range of each dependent dimension whose operands have one.
 
-        A name like "seq/2" does not say how it rounds. Where it gives no size, its own range stands.
+        A name like "seq/2" does not say how it rounds. If it gives no size, its stated range is used.
         """
         for name, formula in self._declared.items() if self._names else ():
             for operand in sorted(set(formula.names) - self._known - ranges.keys()):
@@ -94,8 +99,8 @@ class DependentDims:
     def reconcile(self, stated: Mapping[str, Sizes]) -> None:
         """Check the ranges that a job file states for dependent dimensions against their operands'.
 
-        Optimum calls a decoder's mask "past + 1" even where several tokens are new. A range that is the
-        sum of the past and another dimension says so, and that sum then takes the name's place.
+        Optimum calls a decoder's mask "past + 1" even where several tokens are new. If its stated range
+        is the sum of the past and another dimension, that sum becomes its formula.
         """
         for name in self._formulas.keys() & stated.keys() - self._declared.keys():
             if (plus_one := re.fullmatch(r"(\w+) *\+ *1", name)) and plus_one[1] in stated:

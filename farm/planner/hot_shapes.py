@@ -1,14 +1,13 @@
-"""From `hot` in a job file to exact profiles, and the shape that is hot in most uses: the smallest batch."""
+"""From `hot` in a job file to exact profiles, and a profile's shapes at its smallest batch."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from farm.compat.profiles import exact_profile, opt_shapes, tightest_profile
-from farm.config.formulas import Sizes
 from farm.config.models import ModelConfig, ProfileConfig
 from farm.errors import BadInput
 from farm.graph.info import GraphTensor, names_batch
-from farm.planner.dependent_dims import DependentDims, dimension_names
+from farm.planner.dependent_dims import DependentDims, dimension_names, ranges_in
 from farm.planner.profiles import ResolvedProfiles, is_named
 from farm.records import Profile, Shapes
 from farm.util.text import suggest
@@ -19,16 +18,16 @@ HotShape = Mapping[str, tuple[int, ...]]
 def hot_profiles(
     model: ModelConfig, inputs: Sequence[GraphTensor], resolved: ResolvedProfiles, *, is_variant: bool
 ) -> tuple[Profile, ...]:
-    """What a hot shape leaves unsaid is at the opt of the first range in which it then lies.
+    """An exact profile for each hot shape. Sizes that it omits are the opt of the first profile that fits.
 
-    A variant has other ranges than the job file, and goes without the hot shapes that lie outside them.
+    A variant has other ranges than the job file, so it skips the hot shapes that lie outside them.
     """
     asked = model.profiles or (model,)
     found: list[Profile] = []
     for hot in model.hot:
         try:
             tried = [
-                _Filler(inputs, resolved, config, profile).shapes(hot)
+                _HotShapes(inputs, resolved, config, profile).shapes(hot)
                 for config, profile in zip(asked, resolved.profiles, strict=True)
             ]
             shapes = next((s for s in tried if tightest_profile(resolved.profiles, s) is not None), None)
@@ -48,8 +47,8 @@ def at_smallest_batch(
     """The first range's opt with its smallest batch; the opt itself if no such shape is known to be valid."""
     profile = resolved.profiles[0]
     with suppress(BadInput):
-        filler = _Filler(inputs, resolved, (model.profiles or (model,))[0], profile)
-        shapes = filler.shapes(filler.smallest_batch())
+        hot_shapes = _HotShapes(inputs, resolved, (model.profiles or (model,))[0], profile)
+        shapes = hot_shapes.shapes(hot_shapes.smallest_batch())
         if tightest_profile([profile], shapes) is not None:
             return shapes
     return opt_shapes(profile)
@@ -63,8 +62,8 @@ def _outside(shapes: Shapes, profile: Profile) -> str:
     )
 
 
-class _Filler:
-    """The maker of whole shapes from hot ones, within one range. Its errors continue a sentence."""
+class _HotShapes:
+    """Completes hot shapes within one profile. The caller puts the hot shape before an error's text."""
 
     def __init__(
         self,
@@ -83,7 +82,7 @@ class _Filler:
             for axis, size in enumerate(tensor.shape or ())
             if isinstance(size, str) and tensor.name not in resolved.valued
         }
-        self._ranges: dict[str, Sizes] = {n: r for n, r in asked.dims.items() if not isinstance(r, str)}
+        self._ranges = ranges_in(asked.dims)
         for (name, axis), dimension in self._axes.items():
             if dimension not in self._loose:
                 allowed = profile[name]
@@ -94,7 +93,7 @@ class _Filler:
             self._dependent.reconcile(self._ranges)
 
     def smallest_batch(self) -> HotShape:
-        """The batch is what the graph calls so, or else the first leading axis that has a range."""
+        """The batch is the dimension with "batch" in its name, or else the first axis 0 that has a range."""
         free = [name for name in self._ranges if is_named(name) and not self._dependent.operands(name)]
         ranges = {name: self._profile[name] for name in self._data}
         leading = {name: (r.min[0], r.max[0]) for name, r in ranges.items() if r.min[0] != r.max[0]}
@@ -117,10 +116,10 @@ class _Filler:
         }
 
     def _dimensions(self, hot: HotShape, whole: HotShape) -> dict[str, int]:
-        """The sizes that it gives by name or within an input's shape, and those that follow from them."""
+        """The sizes that `hot` gives by name or within an input's shape, and those that follow from them."""
         dims = {name: sizes[0] for name, sizes in hot.items() if name in self._names and len(sizes) == 1}
         for name in (name for name in hot if name not in dims and name not in whole):
-            raise BadInput(self._misfit(name))
+            raise BadInput(self._why_invalid(name))
 
         def settle(dimension: str, size: int) -> None:
             if dims.setdefault(dimension, size) != size:
@@ -140,7 +139,7 @@ class _Filler:
             settle(dimension, derived[1])
         return dims
 
-    def _misfit(self, name: str) -> str:
+    def _why_invalid(self, name: str) -> str:
         if name in self._opt:
             return f'needs a whole shape for input "{name}", like {list(self._opt[name])}.'
         if name in self._names:

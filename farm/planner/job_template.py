@@ -36,7 +36,7 @@ def model_text(name: str, address: str, info: GraphInfo, guess: Guess, doubt: st
     if doubt:
         lines.append(f"# {''.join(filter(str.isprintable, doubt))}")
     remark = "are guesses" if doubt else "are guesses that ran on the CPU"
-    for key, items in guess.keys().items():
+    for key, items in guess.job_keys().items():
         if items:
             lines.append(f"{key}:  # min, opt and max {remark}: set them to your real sizes")
             lines += [f"  {as_key(item)}: {_value(value)}" for item, value in items.items()]
@@ -46,7 +46,7 @@ def model_text(name: str, address: str, info: GraphInfo, guess: Guess, doubt: st
 
 def _speed_hints(guess: Guess) -> list[str]:
     """Commented keys. The hot shape is the smallest of the first range."""
-    ranges = {name: value for items in guess.keys().values() for name, value in items.items()}
+    ranges = {name: value for items in guess.job_keys().values() for name, value in items.items()}
     least = {
         name: value["min"] if isinstance(value, dict) else value[0]
         for name, value in ranges.items()

@@ -1,7 +1,8 @@
-"""Models x precisions x targets -> the fewest builds."""
+"""Planning the fewest builds that give every target each model at each precision."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import combinations
 
@@ -11,20 +12,21 @@ from farm.compat.versions import is_exact, numbers, surely_before
 from farm.config.models import ModelConfig
 from farm.errors import BadInput
 from farm.graph.accuracy.shapes import ANALYSIS_VERSION
-from farm.graph.info import Rewrites, Source
+from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.obstacles import repairs_for
 from farm.planner.hot_shapes import hot_profiles
-from farm.planner.io_types import io_types
 from farm.planner.plugins import TargetPlugins
 from farm.planner.profiles import ResolvedProfiles
-from farm.planner.quantisation import Calibration, can_calibrate, halves_the_rest
+from farm.planner.quantisation import Calibration, can_calibrate, converts_floats_to_fp16
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.planner.requirements import Requirements
 from farm.planner.targets import ResolvedTarget
 from farm.records import RTX, Profile, SideFile, Verification
 from farm.util.hashing import hash_value
+from farm.util.text import suggest
 
 _LIBRARY_TACTICS = {"cublas", "cublas_lt", "cudnn"}
+_FLOATS = {"float32": "fp32", "float64": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +138,7 @@ def plan_builds(
 
 
 def _kind(target: ResolvedTarget) -> tuple[object, ...]:
-    """Targets of one kind are served by one engine. RTX refuses fp32 for CC 7.5, so that stands apart."""
+    """Targets of one kind share an engine. RTX refuses fp32 for CC 7.5, so that CC gets its own."""
     any_cc = target.config.ampere_plus or (target.on_cpu and target.cc != "7.5")
     hardware = None if any_cc else (target.cc, target.exact_gpu)
     return (
@@ -175,12 +177,14 @@ def _compatibility(target: ResolvedTarget) -> Compatibility:
 
 def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
     target, config, info = targets[0], model.config, model.source.info
-    _require_true_precision(model)
+    _require_reachable_precision(model)
     _require_known_types(model, target)
     options = _options(model, target)
     calibrate, quantised = model.calibration is not None, model.precision in QUANTISED
     if quantised:
-        halve = halves_the_rest(config, info, calibrate=calibrate, strongly_typed=options.strongly_typed)
+        halve = converts_floats_to_fp16(
+            config, info, calibrate=calibrate, strongly_typed=options.strongly_typed
+        )
     else:
         halve = options.strongly_typed and model.precision != info.precision
     half = ("fp16" if quantised else model.precision) if halve else None
@@ -198,7 +202,7 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
             unname_dims=model.shapes.unname_dims,
             open_batch=model.shapes.open_batch,
             repairs=repairs_for(info, target.runtime, target.version),
-            io_types=io_types(config, info),
+            io_types=_io_types(config, info),
             quantised=model.precision if quantised and (halve or calibrate) else None,
             calibrate=calibrate,
         ),
@@ -214,7 +218,22 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
     )
 
 
-def _require_true_precision(model: ResolvedModel) -> None:
+def _io_types(model: ModelConfig, info: GraphInfo) -> tuple[tuple[str, str], ...]:
+    """The tensors whose type `io_precision` changes. Names win over globs, later globs over earlier."""
+    tensors = {tensor.name: _FLOATS.get(tensor.dtype) for tensor in (*info.inputs, *info.outputs)}
+    asked: dict[str, str] = {}
+    for pattern, precision in sorted(model.io_precision.items(), key=lambda item: item[0] in tensors):
+        names = [pattern] if pattern in tensors else [name for name in tensors if fnmatchcase(name, pattern)]
+        if not (floats := [name for name in names if tensors[name]]):
+            advice = "Only floats can change their type." if names else suggest(pattern, tensors)
+            raise BadInput(
+                f'{model.subject}: io_precision "{pattern}" matches no float input or output. {advice}'
+            )
+        asked |= dict.fromkeys(floats, precision)
+    return tuple(sorted((name, precision) for name, precision in asked.items() if precision != tensors[name]))
+
+
+def _require_reachable_precision(model: ResolvedModel) -> None:
     info, precision, subject = model.source.info, model.precision, model.config.subject
     if precision in QUANTISED:
         if precision not in info.quantised and not model.calibration:

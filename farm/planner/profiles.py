@@ -11,22 +11,23 @@ from farm.config.formulas import Sizes
 from farm.config.models import ModelConfig, ProfileConfig, ShapeOptions
 from farm.config.shapes import asked_profiles
 from farm.errors import BadInput
-from farm.graph.info import Dimension, GraphTensor, names_batch
-from farm.planner.dependent_dims import DependentDims, dimension_names
+from farm.graph.info import Dimension, GraphInfo, GraphTensor, names_batch
+from farm.planner.dependent_dims import DependentDims, dimension_names, ranges_in
 from farm.records import Profile, Range
 from farm.util.text import nearest
 
 # Names that exporters give to any dimension of unknown size.
 _PLACEHOLDER = re.compile(r"\W*|-?\d+|none|null|unk|unknown|dyn|dynamic|any|_+", re.IGNORECASE)
+_SHORT_FOR_BATCH = ("n", "b", "bs", "bsz")
 
 
 @dataclass(frozen=True)
 class ResolvedProfiles:
     """A model's optimisation profiles, and what they mean for its graph.
 
-    `valued` are the inputs whose ranges hold values, and `fixed` those whose shapes the graph fixes.
-    `unname_dims` are names that TensorRT must not take as a promise of equal sizes. `open_batch` are
-    the inputs whose fixed axis 0 the job file opens. `warning` is for an option that had no effect.
+    `valued` are the shape tensors, whose ranges hold values, and `fixed` the inputs of fixed shape.
+    `unname_dims` are names to remove, since TensorRT would require their axes to be equal. `open_batch`
+    are the inputs whose fixed axis 0 the job file opens. `warning` is for an option that had no effect.
     """
 
     profiles: tuple[Profile, ...]
@@ -117,6 +118,18 @@ def resolve_profiles(
     return ResolvedProfiles(profiles, valued, fixed, unnamed, opened, warning)
 
 
+def has_batch_axis(info: GraphInfo, shapes: ResolvedProfiles) -> bool:
+    """Whether a server may join requests along axis 0 of the inputs, and split the outputs along it.
+
+    That axis must have one name everywhere, which is a batch's and is used for no other axis. Tokens,
+    frames or points may lead every tensor too, and joining those would mix the requests.
+    """
+    dimensions = [tensor.shape or (None,) for tensor in (*info.inputs, *info.outputs)]
+    batch = dimensions[0][0]
+    named = (names_batch(batch) or str(batch).lower() in _SHORT_FOR_BATCH) and batch not in shapes.unname_dims
+    return named and all(first == batch and batch not in rest for first, *rest in dimensions)
+
+
 def _opens_batch(tensor: GraphTensor, asked: Sequence[ProfileConfig]) -> bool:
     if not tensor.shape or not isinstance(fixed := tensor.shape[0], int):
         return False
@@ -145,7 +158,7 @@ class _Resolver:
         self.data = [tensor for tensor in inputs if tensor.name not in valued]
         self.names = dimension_names(inputs, asked.dims | dict(options.dims))
         self.overrides = {name: sizes for name, sizes in options.dims.items() if name in self.names}
-        self.dims = _ranges_in(asked.dims | self.overrides)
+        self.dims = ranges_in(asked.dims | self.overrides)
         self.dependent = DependentDims(inputs, asked.dims | self.overrides)
         self.loose: set[str] = set()
         self.batch: set[Dimension] = {name for name in self.names if names_batch(name)}
@@ -166,7 +179,7 @@ class _Resolver:
         derived = self._derived()
         axes = {}
         for tensor in data:
-            own = self._optioned(tensor, given.get(tensor.name) or self._by_names(tensor, derived))
+            own = self._with_options(tensor, given.get(tensor.name) or self._by_names(tensor, derived))
             shape = tensor.shape if tensor.shape is not None else (None,) * len(own)
             axes[tensor.name] = [
                 derived.get(str(size), sizes) for size, sizes in zip(shape, own, strict=True)
@@ -183,8 +196,8 @@ class _Resolver:
         return bool(self.batch) or any(tensor.shape is None for tensor in self.data)
 
     def _derived(self) -> dict[str, Sizes]:
-        """The dependent dimensions under the options, once the ranges given for them are seen to agree."""
-        stated = _ranges_in(self.asked.dims)
+        """The ranges of dependent dimensions under the options. A stated range must fit its formula."""
+        stated = ranges_in(self.asked.dims)
         for tensor in (tensor for tensor in self.data if tensor.name in self.asked.shapes):
             axes = zip(*self.asked.shapes[tensor.name], strict=True)
             stated.update((str(size), sizes) for size, sizes in zip(tensor.shape or (), axes, strict=False))
@@ -200,7 +213,7 @@ class _Resolver:
             self.dependent.reconcile({n: sizes for n, sizes in stated.items() if n not in self.loose})
             self.dependent.detach(self.dependent.ranged_alone(self.dims))
             derived = self.dependent.derive(ranges)
-            self.dependent.require_agreement(_ranges_in(self.overrides), ranges)
+            self.dependent.require_agreement(ranges_in(self.overrides), ranges)
         except BadInput as error:
             raise self._refuse(str(error)) from None
         return derived
@@ -226,7 +239,7 @@ class _Resolver:
                     f"gives axis {axis} of input {describe(tensor)} the sizes {list(sizes)}, "
                     f"but the graph fixes it at {size}."
                 )
-        overrides = _ranges_in(self.overrides)
+        overrides = ranges_in(self.overrides)
         return [overrides.get(str(size), sizes) for size, sizes in zip(shape, axes, strict=True)]
 
     def _axes(self, tensor: GraphTensor, span: Span, count: int) -> list[Sizes]:
@@ -287,8 +300,8 @@ class _Resolver:
                 )
         return axes
 
-    def _optioned(self, tensor: GraphTensor, axes: list[Sizes]) -> list[Sizes]:
-        """Computed shapes have seen the options already."""
+    def _with_options(self, tensor: GraphTensor, axes: list[Sizes]) -> list[Sizes]:
+        """The ranges under the command line's options. A `compute` function has applied those itself."""
         if self.model.compute is not None:
             return axes
         shape = tensor.shape if tensor.shape is not None else (None,) * len(axes)
@@ -338,10 +351,6 @@ class _Resolver:
                 "Each size must keep min <= opt <= max.",
             )
         return Range(min=least, opt=best, max=most)
-
-
-def _ranges_in(dims: Mapping[str, Sizes | str]) -> dict[str, Sizes]:
-    return {name: sizes for name, sizes in dims.items() if not isinstance(sizes, str)}
 
 
 def _add(key: str, example: str) -> str:

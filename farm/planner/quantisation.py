@@ -35,7 +35,9 @@ def can_calibrate(info: GraphInfo, precision: str) -> bool:
     return precision in CALIBRATED and info.precision == "fp32"
 
 
-def halves_the_rest(config: ModelConfig, info: GraphInfo, *, calibrate: bool, strongly_typed: bool) -> bool:
+def converts_floats_to_fp16(
+    config: ModelConfig, info: GraphInfo, *, calibrate: bool, strongly_typed: bool
+) -> bool:
     """Whether what a quantised engine computes in floats is converted to fp16."""
     asked = config.float_precision
     if asked and asked != info.float_precision and (info.float_precision != "fp32" or not strongly_typed):

@@ -63,11 +63,11 @@ class Compatibility:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides an engine's bytes, but for the exact TensorRT. Its field names are in the keys.
+    """All that decides an engine's bytes except the exact TensorRT. Its field names are in the keys.
 
     `fixed` are inputs whose shapes the graph fixes, which the command need not mention. `analysis`
-    hashes what an analysis is given, where that chooses the nodes that stay in fp32. `added` are
-    profiles within `profiles`, for speed alone: they come last in the engine, and no analysis sees them.
+    is a hash of the analysis's inputs, if one chooses the nodes that stay in fp32. `added` are narrower
+    profiles for speed: they come last in the engine, and are not analysed.
     """
 
     graph: str

@@ -63,7 +63,7 @@ class Requirements:
         return gpu.cc in self.ccs and (self.gpu is None or same_gpu(self.gpu, gpu.name))
 
     def takes_hardware(self, node: Node) -> bool:
-        # Work that needs no TensorRT may also borrow the cores of a GPU node that offers none.
+        # Work that needs no TensorRT may also run on a GPU node that advertises no CPUs.
         has_cpu = node.cpus > 0 or (self.runtime is None and bool(node.gpus))
         return (
             (self.runtime is None or node.arch == self.arch)

@@ -8,7 +8,7 @@ from itertools import product
 from farm.config.formulas import Sizes
 from farm.errors import BadInput
 from farm.graph.info import GraphInfo, GraphTensor
-from farm.planner.dependent_dims import graph_formulas
+from farm.planner.dependent_dims import graph_formulas, ranges_in
 from farm.planner.profiles import is_named
 
 _LENGTH = "seq|len|token"
@@ -40,7 +40,7 @@ class Guess:
     shapes: dict[str, list[Sizes]]
     values: dict[str, list[Sizes]]
 
-    def keys(self) -> dict[str, dict[str, object]]:
+    def job_keys(self) -> dict[str, dict[str, object]]:
         def spans(ranges: dict[str, list[Sizes]]) -> dict[str, object]:
             return {
                 name: {bound: [sizes[i] for sizes in axes] for i, bound in enumerate(("min", "opt", "max"))}
@@ -116,7 +116,7 @@ class _Guesser:
             is_formula = text in graph_formulas([text])
             dims |= dict.fromkeys(self.totals, text if is_formula else (least, best, most))
             unnamed |= dict.fromkeys(self.unnamed_totals, (least, best, most))
-        known = {name: sizes for name, sizes in dims.items() if not isinstance(sizes, str)}
+        known = ranges_in(dims)
         formulas = self.formulas | {n: graph_formulas([t])[t] for n, t in dims.items() if isinstance(t, str)}
 
         def sizes_of(tensor: GraphTensor, axis: int, size: object) -> Sizes:
@@ -144,7 +144,7 @@ def _count(tensor: GraphTensor) -> int:
 
 
 def guesses(info: GraphInfo) -> list[tuple[Guess, Guess]]:
-    """Each guess, and the same with a batch of 1 to 3, which is quicker to try."""
+    """Pairs of a guess and the same guess with a batch of 1 to 3, which is quicker to try."""
     guesser = _Guesser(info)
     sums = [True, False] if guesser.totals or guesser.unnamed_totals else [False]
     choices = product(*(enumerate(_RANGES[kind]) for kind in guesser.kinds))

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,37 +20,33 @@ _MOST_GUESSES = 100
 _SAMPLE_RATE = re.compile(r"sr|sampl(e|ing)_?rate", re.IGNORECASE)
 
 
-class FoundShapes(NamedTuple):
-    """The ranges for a first job file. `doubt` says why no run on the CPU stands behind them."""
+def find_shapes(source: Source, fetch: Callable[[], Path]) -> tuple[Guess, str | None]:
+    """The first guess that runs at its min, opt and max; else the first of all, and why none ran.
 
-    guess: Guess
-    doubt: str | None = None
-
-
-def find_shapes(source: Source, fetch: Callable[[], Path]) -> FoundShapes:
-    """The first guess that runs at its min, opt and max, else the first of all. `fetch` gives the graph."""
+    `fetch` gives the graph's path.
+    """
     candidates = guesses(source.info)[:_MOST_GUESSES]
     first = candidates[0][0]
-    if not any(first.keys().values()):
-        return FoundShapes(first)
+    if not any(first.job_keys().values()):
+        return first, None
     try:
         if source.size > _LARGEST_GRAPH:
             raise CannotRun(f"the graph is larger than {format_size(_LARGEST_GRAPH)}")
         trial = GraphTrial(fetch(), source)
     except CannotRun as reason:
-        return FoundShapes(first, f"These shapes could not be tried on the CPU: {reason}.")
+        return first, f"These shapes could not be tried on the CPU: {reason}."
     failures = []
     for guess, quick in candidates:
         try:
             _try(trial, source, quick)
-            return FoundShapes(guess)
+            return guess, None
         except (CannotRun, BadInput) as reason:
             failures.append(str(reason).splitlines()[0].rstrip("."))
-    return FoundShapes(first, f"No guess at the shapes ran on the CPU. These fail with: {failures[0]}.")
+    return first, f"No guess at the shapes ran on the CPU. These fail with: {failures[0]}."
 
 
 def _try(trial: GraphTrial, source: Source, guess: Guess) -> None:
-    config = ModelConfig.model_validate({"name": "guess", "onnx": source.address, **guess.keys()})
+    config = ModelConfig.model_validate({"name": "guess", "onnx": source.address, **guess.job_keys()})
     (profile,) = resolve_profiles(config, source.info.inputs, ShapeOptions()).profiles
     points = [
         {name: getattr(sizes, bound) for name, sizes in profile.items()} for bound in ("min", "opt", "max")

@@ -37,7 +37,7 @@ class ResolvedTarget:
     """A target with its defaults settled, for one of its compute capabilities at one of its versions.
 
     `version` starts as `written`, the job file's prefix, and the version resolver makes it exact. `cc` is
-    None for an Ampere-plus target that names no GPU. `exempt` has the defaults that it cannot follow.
+    None for an Ampere-plus target that names no GPU. `exempt` lists the submit's flags that it cannot have.
     """
 
     config: TargetConfig
@@ -85,8 +85,8 @@ class ResolvedTarget:
 
     @property
     def caution(self) -> str | None:
-        """What the target's author may expect of it, and will not get."""
-        if self.config.arch or not _is_mixed_in(self.config, self.cc):
+        """A warning for a target that lists the GB10's CC but cannot serve a GB10."""
+        if self.config.arch or not _is_gb10_among_others(self.config, self.cc):
             return None
         return (
             f"{self.config.subject} is built for x86_64, so it does not serve the GB10 (CC 12.1), whose CPU "
@@ -118,7 +118,7 @@ def resolve_target(config: TargetConfig, defaults: Defaults) -> list[ResolvedTar
 
 
 def at_version(target: ResolvedTarget, toolchain: ToolchainVersion, defaults: Defaults) -> ResolvedTarget:
-    """A target at its exact version, where the rules that depend on the version can be settled."""
+    """A target at its exact version. The rules that depend on the version are applied again."""
     exact = _target(target.config, defaults, target.written, toolchain.version, target.cc, target.gpu)
     return replace(
         exact, cuda=exact.cuda or toolchain.cuda, l4t=toolchain.l4t if target.cc in gpus.JETSON_CCS else None
@@ -166,7 +166,7 @@ def _target(
         version=version,
         cc=cc,
         gpu=gpu,
-        arch=config.arch or gpus.default_arch(gpu, None if _is_mixed_in(config, cc) else cc),
+        arch=config.arch or gpus.default_arch(gpu, None if _is_gb10_among_others(config, cc) else cc),
         forward_compatible=flags["forward_compatible"],
         same_cc_compatible=flags["same_cc_compatible"],
         image=config.image or defaults.image,
@@ -178,7 +178,7 @@ def _target(
     return target
 
 
-def _is_mixed_in(config: TargetConfig, cc: str | None) -> bool:
+def _is_gb10_among_others(config: TargetConfig, cc: str | None) -> bool:
     """Whether this is the GB10's CC in an RTX list, whose one engine is for one CPU architecture."""
     return config.runtime == RTX and cc == "12.1" and len(set(config.cc)) > 1
 

@@ -13,7 +13,7 @@ from farm.records import Entry
 
 
 class VersionResolver:
-    """What makes partial versions exact: the one that the channel has for the target, else the newest found.
+    """Makes a partial version exact: the one that the channel has for the target, else the nodes' newest.
 
     Calling it gives a target at its exact version, or as it was if that cannot be known yet.
     """
@@ -31,15 +31,15 @@ class VersionResolver:
                 users.update(_names(entry.model, entry.precision, entry.variant, entry.target_version))
 
     def __call__(self, model: ResolvedModel, target: ResolvedTarget) -> ResolvedTarget:
-        toolchains = self._sticky(model, target) or self._offered(target.requirements)
+        toolchains = self._published(model, target) or self._on_nodes(target.requirements)
         for toolchain in toolchains[:-1]:
             # A newer release may have dropped the GPU.
             with suppress(BadInput):
                 return at_version(target, toolchain, self._defaults)
         return at_version(target, toolchains[-1], self._defaults) if toolchains else target
 
-    def _sticky(self, model: ResolvedModel, target: ResolvedTarget) -> list[ToolchainVersion]:
-        """The slot's own toolchain, else its model's, else any that the target has."""
+    def _published(self, model: ResolvedModel, target: ResolvedTarget) -> list[ToolchainVersion]:
+        """The toolchain of the engine that this replaces, else of its model, else any of the target's."""
         used = self._used[target.config.name, target.runtime]
         own = _names(model.config.name, model.precision, model.variant, target.written)
         fitting = [
@@ -49,7 +49,7 @@ class VersionResolver:
         ]
         return sorted(fitting, key=lambda toolchain: (len(own & used[toolchain]), _age(toolchain)))[-1:]
 
-    def _offered(self, requirements: Requirements) -> list[ToolchainVersion]:
+    def _on_nodes(self, requirements: Requirements) -> list[ToolchainVersion]:
         """Newest first. An exact version leaves the CUDA major open, so that any node with it will do."""
         if requirements not in self._found:
             found = {

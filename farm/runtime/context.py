@@ -20,7 +20,7 @@ class Sizes:
     values: Mapping[str, Any]
 
 
-class LateOutput:
+class DataDependentOutput:
     """An output whose shape depends on the data, so that TensorRT asks for its memory as it runs."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class ExecutionContext:
     """A TensorRT execution context that runs one profile of an engine on one stream."""
 
     def __init__(self, program: Program, profile: int, stream: int, scratch: tuple[int, int]) -> None:
-        self.late: dict[str, LateOutput] = {}
+        self.late: dict[str, DataDependentOutput] = {}
         self._allocators: list[Any] = []
         self._program = program
         self._stream = stream
@@ -67,12 +67,12 @@ class ExecutionContext:
         self._sizes = sizes
 
     def output_shape(self, name: str) -> Shape | None:
-        """None if only the run will tell: the output is then left in `late`."""
+        """None if the shape depends on the data. The run then leaves the output in `late`."""
         if name not in self.late:
             shape = tuple(self._context.get_tensor_shape(name))
             if all(size >= 0 for size in shape):
                 return shape
-            late = self.late[name] = LateOutput()
+            late = self.late[name] = DataDependentOutput()
             self._allocators.append(output_allocator(self._program.trt, late.reserve, late.notify))
             self._context.set_output_allocator(name, self._allocators[-1])
         return None
@@ -84,7 +84,7 @@ class ExecutionContext:
             raise GpuError(f"TensorRT cannot run the engine: {last_errors()}")
 
     def can_be_captured(self) -> bool:
-        """Classic TensorRT cannot be asked: there, only an attempt tells."""
+        """Classic TensorRT has no such query, so there the capture is simply tried."""
         return not self.late and (
             not self._program.is_rtx or self._context.is_stream_capturable(self._stream)
         )

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 MAX_GRAPHS = 4  # each keeps a context, which costs device memory
 _CAPTURE_AT_CALL = 3
 _MAX_COUNTED = 1024
-# Only a graph unused for this many calls gives way, so that many shapes cannot cause constant capture.
+# A graph is replaced only after this many calls without it, or many shapes would cause constant capture.
 _IDLE_CALLS = 1000
 
 
@@ -59,8 +59,8 @@ class CudaGraphs:
         call("cuGraphLaunch", graph.executable, self._stream)
         return True
 
-    def has_earned(self, sizes: Sizes, addresses: Mapping[str, int]) -> bool:
-        """Count a call that ran without a graph, and tell whether it is to have one."""
+    def should_capture(self, sizes: Sizes, addresses: Mapping[str, int]) -> bool:
+        """Count a call that ran without a graph, and tell whether it should now be captured."""
         if len(self._seen) >= _MAX_COUNTED:
             self._seen.clear()
         key = _key(sizes, addresses)

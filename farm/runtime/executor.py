@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from farm.errors import BadInput
+from farm.errors import errors_at
 from farm.records import Tensor
 from farm.runtime.arrays import Library, numpy_dtype
 from farm.runtime.context import ExecutionContext, Sizes
@@ -24,7 +24,7 @@ MAX_PLANS = 256
 
 @dataclass(frozen=True)
 class _Plan:
-    """All that follows from a call's sizes. Staged inputs lie before `split`, staged outputs after it."""
+    """The layout of calls with these sizes. Staged inputs lie before `split`, staged outputs after it."""
 
     sizes: Sizes
     outputs: dict[str, Shape | None]
@@ -60,7 +60,7 @@ class Executor:
             resources.callback(self._event.close)
             self._staging = Staging(self._stream)
             resources.callback(self._staging.close)
-            # Each graph keeps a context, which is too dear where each context has scratch memory of its own.
+            # Each graph keeps a context, which costs too much where each has scratch memory of its own.
             self._graphs = CudaGraphs(self._stream, enabled=cuda_graphs and program.borrows_scratch)
             resources.callback(self._drop_contexts)
             self._resources = resources.pop_all()
@@ -148,13 +148,11 @@ class Executor:
             values={t.name: argument.array for t, argument in given if t.shape_tensor},
         )
         context = self._context(sizes.profile)
-        try:
+        with errors_at(signature.model):
             context.resize(sizes)
-        except BadInput as error:
-            raise BadInput(f"{signature.model}: {error}") from None
         outputs = {tensor.name: context.output_shape(tensor.name) for tensor in signature.outputs}
 
-        # An empty device array has no address, so it borrows a place too.
+        # An empty device array has no address, so it is staged too.
         staged, on_host, end = {}, {}, 0
         for tensor, argument in given:
             if not tensor.shape_tensor and (not argument.on_device or 0 in argument.sizes):
@@ -198,7 +196,11 @@ class Executor:
             return
         context = self._context(plan.sizes.profile)
         context.enqueue(plan.sizes, addresses)
-        if not plan.on_host and self._graphs.has_earned(plan.sizes, addresses) and context.can_be_captured():
+        if (
+            not plan.on_host
+            and self._graphs.should_capture(plan.sizes, addresses)
+            and context.can_be_captured()
+        ):
             self._graphs.adopt(self._contexts.pop(plan.sizes.profile), plan.sizes, addresses)
 
     def _host_results(self, plan: _Plan) -> dict[str, Any]:
@@ -210,7 +212,7 @@ class Executor:
         return results
 
     def _copy_to_host(self, plan: _Plan, tensor: Tensor) -> Any:
-        """An output that was not staged: on the host already, or of a late shape."""
+        """An output that was not staged: on the host already, or of a data-dependent shape."""
         if tensor.name in plan.on_host:
             return plan.on_host[tensor.name].copy()
         late = self._context(plan.sizes.profile).late[tensor.name]
@@ -221,7 +223,7 @@ class Executor:
         return array
 
     def _copy_to_device(self, plan: _Plan, tensor: Tensor, library: Library, peers: set[int]) -> Any:
-        """An output that could not be written in place: empty, on the host, or of a late shape."""
+        """An output that could not be written in place: empty, on the host, or of a data-dependent shape."""
         if place := plan.staged.get(tensor.name):
             return library.empty(place.shape, tensor.dtype)
         call("cuStreamSynchronize", self._stream)

@@ -40,7 +40,7 @@ class _Block:
         return self._lent is None or self._lent() is None
 
     def lend(self) -> Any:
-        """All views of the returned array keep it alive, and with that the block taken."""
+        """The block stays taken for as long as the returned array, or any view of it, lives."""
         array = np.frombuffer(self.memory, np.uint8)
         self._lent = weakref.ref(array)
         return array
@@ -58,7 +58,7 @@ class PinnedPool:
         """An array of at least `size` pinned bytes; None if the results are to be copied instead."""
         if size not in _SIZES or not self._can_pin:
             return None
-        if self._forks != _forks:  # copy-on-write may part a page from the one that the GPU writes to
+        if self._forks != _forks:  # after copy-on-write, the GPU would write to the old page
             self._forks = _forks
             self.close()
         for block in [block for block in self._blocks if block.is_free]:

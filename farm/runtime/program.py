@@ -20,7 +20,7 @@ _PACKED = ("int4", "float4_e2m1fn")
 
 
 class _ErrorsByThread(Errors, threading.local):
-    """Engines that run side by side must not get each other's."""
+    """Engines that run in different threads must not get each other's errors."""
 
 
 _errors = _ErrorsByThread()
@@ -50,7 +50,7 @@ class Program(LoadedEngine):
             log.warning("%s: TensorRT warns: %s", path, warning)
 
     def signature(self, model: str, entry: Entry | None) -> EngineSignature:
-        """The engine's own account of its tensors, with the graph's types where `entry` has them."""
+        """The tensors as the engine reports them, with the graph's types where `entry` has them."""
         source = {t.name: t.source_dtype for t in (*entry.inputs, *entry.outputs)} if entry else {}
         found = self.describe(entry.model_dump(include={"profiles"})["profiles"] if entry else ())
         inputs, outputs = (

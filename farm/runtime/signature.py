@@ -16,7 +16,7 @@ from farm.util.text import suggest
 Shape = tuple[int, ...]
 
 
-class Argument(NamedTuple):
+class CheckedInput(NamedTuple):
     """A checked input. `sizes` is what a profile bounds: its shape, or a shape tensor's values."""
 
     array: Any
@@ -27,7 +27,7 @@ class Argument(NamedTuple):
 class Call(NamedTuple):
     """The arguments in the order of the inputs, and the library of those on the device."""
 
-    arguments: tuple[Argument, ...]
+    arguments: tuple[CheckedInput, ...]
     library: Library | None
 
 
@@ -56,7 +56,7 @@ class EngineSignature:
             arguments.append(self._argument(tensor, value, library))
         return Call(tuple(arguments), common)
 
-    def profile_for(self, arguments: Sequence[Argument]) -> int:
+    def profile_for(self, arguments: Sequence[CheckedInput]) -> int:
         """The tightest of the profiles that hold the arguments."""
         given = {t.name: argument.sizes for t, argument in zip(self.inputs, arguments, strict=True)}
         profiles = [
@@ -87,7 +87,7 @@ class EngineSignature:
             missing = (f'"{t.name}" ({t.source_dtype} {list(t.shape)})' for t in absent)
             raise BadInput(f"{self.model}: the call lacks input {', '.join(missing)}.")
 
-    def _argument(self, tensor: Tensor, value: Any, library: Library | None) -> Argument:
+    def _argument(self, tensor: Tensor, value: Any, library: Library | None) -> CheckedInput:
         array = value if library else self._on_host(tensor, value)
         dtype = library.dtype(array) if library else dtype_name(array.dtype)
         shape = tuple(array.shape)
@@ -96,11 +96,11 @@ class EngineSignature:
                 raise self._refusal(tensor, f"is {dtype}, and must be {tensor.source_dtype}. Convert it.")
             self._check_fit(tensor, library.extremes(array) if library else finite_extremes(array))
         if not tensor.shape_tensor:
-            return Argument(array, shape, library is not None)
+            return CheckedInput(array, shape, library is not None)
         if shape != tensor.shape:
             raise self._refusal(tensor, f"has shape {list(shape)}, and must have {list(tensor.shape)}.")
         values = np.array(array.tolist(), numpy_dtype(tensor.dtype))
-        return Argument(values, tuple(values.ravel().tolist()), False)
+        return CheckedInput(values, tuple(values.ravel().tolist()), False)
 
     def _on_host(self, tensor: Tensor, value: Any) -> Any:
         """An array as it is; Python's numbers and lists, which have no dtype, in that of the input."""

@@ -1,4 +1,4 @@
-"""The way of NumPy arrays to and from the GPU: a pinned block and its twin on the device."""
+"""Copying NumPy arrays to and from the GPU, through a pinned block and one on the device."""
 
 import ctypes
 import math
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 class Staging:
     """The buffers through which NumPy arrays pass: a pinned block on the host, and one on the GPU.
 
-    All shapes share them, so they hold no more than the largest call needs, and half again.
+    All shapes share them, so they hold at most 1.5 times what the largest call needs.
     """
 
     def __init__(self, stream: int) -> None:
@@ -40,7 +40,7 @@ class Staging:
         self._results = PinnedPool()
 
     def reserve(self, size: int) -> None:
-        """Make room for a call, and wait until the last one has no more use for the pinned inputs."""
+        """Make room for a call, and wait until the last call's inputs have been uploaded."""
         if size > self._device.size:
             size = max(size, aligned(self._device.size * 3 // 2))
             call("cuStreamSynchronize", self._stream)

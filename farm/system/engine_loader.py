@@ -35,7 +35,7 @@ class Errors:
         self.warnings: list[str] = []
 
     def take(self) -> str:
-        """All since the last time that this was asked."""
+        """The errors since the last call, as one text."""
         text = " ".join(self.lines)
         self.lines.clear()
         return text or "see its log."
@@ -97,7 +97,7 @@ class LoadedEngine:
 
     @property
     def scratch_size(self) -> int:
-        """The bytes that a context works in; 0 if the installed and the embedded API share no way to ask."""
+        """The bytes of a context's scratch memory; 0 if the bindings cannot ask the embedded runtime."""
         if self.borrows_scratch:
             return int(self.engine.device_memory_size_v2)
         return int(getattr(self.engine, "device_memory_size", 0))
@@ -109,7 +109,7 @@ class LoadedEngine:
         return max(int(self.engine.get_engine_stat(self.trt.EngineStat.TOTAL_WEIGHTS_SIZE)), 0) or None
 
     def describe(self, profiles: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
-        """Its tensors and profiles. Recorded `profiles` stand in for ranges that it cannot be asked for."""
+        """Its tensors and profiles. Recorded `profiles` supply ranges that an older runtime cannot give."""
         same = bisect(_SHAPE_VALUES_CHANGED, self._api) == bisect(_SHAPE_VALUES_CHANGED, self._installed)
         return describe_engine(self.trt, self.engine, None if same else profiles)
 

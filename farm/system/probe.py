@@ -13,16 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
-from farm.compat.device import Device, read_runtimes
+from farm.compat.device import Device
 from farm.errors import BadInput
 from farm.system import probe_child
 from farm.system.host import host_arch, host_l4t, host_os
 from farm.system.tensorrt_version import MODULES, installed_runtimes
 from farm.util.progress import Event, Progress, silent
 
-_PATIENCE = 120
+_TIMEOUT = 120
 _SETTINGS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH", "PATH")
-# Until the path is replaced it leads with the working folder, so nothing is imported before that.
+# `python -c` puts the working folder on sys.path, so the path is replaced before any import.
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from farm.system.probe_child import main; main(sys.argv[1])"
 _INSTEAD = (
     "To name another machine, add --device FILE (from `farm device --json` there), "
@@ -38,7 +38,7 @@ def probe_device(
     gpu: int = 0, runtimes: Mapping[str, str] | None = None, progress: Progress = silent
 ) -> Device:
     """Describe GPU number `gpu`, in CUDA's order. `runtimes` takes the place of the installed ones."""
-    versions = read_runtimes(runtimes)
+    versions = dict(runtimes or {})
     installed = [] if versions else installed_runtimes()
     with ThreadPoolExecutor() as pool:
         asked = {question: pool.submit(_ask, question) for question in (probe_child.GPUS, *installed)}
@@ -88,7 +88,7 @@ def _ask(question: str) -> Any:
 
 @lru_cache
 def _ask_child(question: str, path: tuple[str, ...], settings: tuple[str | None, ...]) -> Any:
-    """The answer holds for the life of this process, unless the `settings` that it rests on change."""
+    """`settings` is only part of the cache's key: with other values, the answer may be another."""
     try:
         done = subprocess.run(
             [sys.executable, "-c", _CHILD, question, *path],
@@ -96,10 +96,10 @@ def _ask_child(question: str, path: tuple[str, ...], settings: tuple[str | None,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise _NoAnswer(getattr(error, "strerror", None) or f"no answer in {_PATIENCE} s") from None
+        raise _NoAnswer(getattr(error, "strerror", None) or f"no answer in {_TIMEOUT} s") from None
     for line in done.stdout.splitlines():
         if line.startswith(probe_child.MARK):
             return json.loads(line.removeprefix(probe_child.MARK))

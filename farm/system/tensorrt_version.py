@@ -18,7 +18,7 @@ def import_runtime(runtime: str) -> Any:
 
 
 def installed_runtimes() -> list[str]:
-    """The lean runtime counts only where the full TensorRT, which does all that it does, is absent."""
+    """The lean runtime is listed only if the full TensorRT is absent."""
     found = [name for name, module in MODULES.items() if module in sys.modules or find_spec(module)]
     return [name for name in found if name != "tensorrt-lean" or "tensorrt" not in found]
 

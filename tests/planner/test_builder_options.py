@@ -9,8 +9,7 @@ from polygraphy.tools.convert import Convert
 import farm
 from farm.config.builder_options import REFUSED_FLAGS
 from farm.graph.inspect import inspect_graph
-from farm.planner.batch_axis import has_batch_axis
-from farm.planner.profiles import ResolvedProfiles
+from farm.planner.profiles import ResolvedProfiles, has_batch_axis
 from tests.support import graphs
 from tests.support.jobs import model, write_jobs
 from tests.support.plugins import library_header

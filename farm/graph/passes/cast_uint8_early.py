@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from farm.graph.operators import Refusal
+from farm.graph.operators import NodeRefusal
 from farm.graph.scope import Scope, attribute, constant_node, is_standard
 
 NAME = "cast_uint8_early"
@@ -58,12 +58,14 @@ def _on_bytes(scope: Scope) -> Iterator[tuple[int, onnx.NodeProto, bool]]:
                 yield place, node, _moves(node) or node.op_type in _COMPARISONS
 
 
-def refusals(scope: Scope) -> dict[int, Refusal]:
+def refusals(scope: Scope) -> dict[int, NodeRefusal]:
     """By node index. Arithmetic on uint8 wraps around, unlike on floats, so it prevents the repair."""
     found = list(_on_bytes(scope))
     if all(exact for _, _, exact in found):
-        return {place: Refusal(_CAUSE, repair=NAME) for place, _, _ in found}
-    return {place: Refusal(f"{_CAUSE} Cast it before this node.") for place, _, exact in found if not exact}
+        return {place: NodeRefusal(_CAUSE, repair=NAME) for place, _, _ in found}
+    return {
+        place: NodeRefusal(f"{_CAUSE} Cast it before this node.") for place, _, exact in found if not exact
+    }
 
 
 def cast_uint8_early(model: onnx.ModelProto) -> None:

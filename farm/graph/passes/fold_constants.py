@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import onnx
 
-from farm.graph.operators import Refusal, unsupported_operator
+from farm.graph.operators import NodeRefusal, unsupported_operator
 from farm.graph.scope import ReadTensor, Scope, constant_node, is_standard, operand, scopes
 from farm.graph.walk import all_nodes, default_opset
 from farm.records import CLASSIC, RTX
@@ -47,20 +47,20 @@ def scopes_for_folding(model: onnx.ModelProto) -> Iterator[Scope]:
     return scopes(model, shapes)
 
 
-def refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
+def refusal(node: onnx.NodeProto, scope: Scope) -> NodeRefusal | None:
     if _is_foldable(node, scope) and (lack := unsupported_operator(node)):
-        return Refusal("TensorRT lacks the operator, but its result is a constant.", lack.runtimes, NAME)
+        return NodeRefusal("TensorRT lacks the operator, but its result is a constant.", lack.runtimes, NAME)
     if (index := _plain_operand(node)) is None or _is_stored(name := node.input[index], scope):
         return None
     cause = f"TensorRT takes its {'axes' if index == 1 else 'training mode'} only as a stored constant."
     if not scope.is_constant(name):
         # A function's caller may well pass a stored one.
-        return None if isinstance(scope.body, onnx.FunctionProto) else Refusal(cause)
+        return None if isinstance(scope.body, onnx.FunctionProto) else NodeRefusal(cause)
     seen = set()
     while name not in seen and (producer := scope.producer(name)) and producer.op_type in _TRANSPARENT:
         seen.add(name)
         name = producer.input[0]
-    return Refusal(cause, _SINCE, NAME) if _is_stored(name, scope) else Refusal(cause, repair=NAME)
+    return NodeRefusal(cause, _SINCE, NAME) if _is_stored(name, scope) else NodeRefusal(cause, repair=NAME)
 
 
 def fold_constants(model: onnx.ModelProto, read: ReadTensor) -> None:

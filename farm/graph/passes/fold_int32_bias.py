@@ -3,14 +3,14 @@
 import numpy as np
 import onnx
 
-from farm.graph.operators import Refusal
+from farm.graph.operators import NodeRefusal
 from farm.graph.scope import ReadTensor, Scope, attribute, constant_node, operand, scopes
 from farm.graph.walk import default_opset
 
 NAME = "fold_int32_bias"
 
 
-def refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
+def refusal(node: onnx.NodeProto, scope: Scope) -> NodeRefusal | None:
     if node.op_type != "DequantizeLinear":
         return None
     tensor = scope.stored(operand(node, 0))
@@ -19,7 +19,7 @@ def refusal(node: onnx.NodeProto, scope: Scope) -> Refusal | None:
     foldable = all(scope.is_constant(name) for name in node.input if name) and not attribute(
         node, "block_size"
     )
-    return Refusal("TensorRT does not dequantise int32.", repair=NAME if foldable else None)
+    return NodeRefusal("TensorRT does not dequantise int32.", repair=NAME if foldable else None)
 
 
 def fold_int32_bias(model: onnx.ModelProto, read: ReadTensor) -> None:

@@ -1,4 +1,4 @@
-"""QuantizeLinear and DequantizeLinear in fp16, where the nodes that they feed have become so.
+"""QuantizeLinear and DequantizeLinear in fp16, where the nodes that they feed were converted to fp16.
 
 TensorRT runs a layer in int8 or fp8 only if no cast stands between it and its DequantizeLinear nodes.
 The type of such a node is that of its scale.

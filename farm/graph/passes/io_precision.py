@@ -40,7 +40,7 @@ def set_io_types(proto: onnx.ModelProto, precisions: Mapping[str, str]) -> onnx.
 
 
 def _join_as(editor: Editor, node: ir.Node, dtype: ir.DataType) -> None:
-    """A cache that is extended and given back is never copied into another type."""
+    """Concatenate in `dtype`, so that a decoder's cache is not cast on its way from input to output."""
     for index, value in enumerate(node.inputs):
         if value is not None:
             node.replace_input_with(index, editor.cast(value, dtype))

@@ -37,7 +37,7 @@ def _doubles_to_floats(model: onnx.ModelProto) -> None:
 
 
 def _cast_longs(model: ir.Model) -> None:
-    """Integers stay 64 bits wide inside, where ONNX needs that of shapes and many indices."""
+    """Integers stay 64 bits wide inside, since ONNX requires int64 for shapes and many indices."""
     graph, editor = model.graph, Editor(model)
     for value in graph.inputs:
         if tensor_dtype(value) == ir.DataType.INT64:
