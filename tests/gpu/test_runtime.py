@@ -337,8 +337,9 @@ def test_a_load_that_fails_says_why(add, tmp_path):
 
 @pytest.mark.parametrize("lists_creators", [True, False])
 def test_plugins_are_registered(add, lists_creators):
-    mark = compile_plugin("plugin.so", lists_creators=lists_creators)
-    assert_adds(Engine(add, plugins=["plugin.so"], allow_host_code=True), 4)
+    name = "listing.so" if lists_creators else "registering.so"
+    mark = compile_plugin(name, lists_creators=lists_creators)
+    assert_adds(Engine(add, plugins=[name], allow_host_code=True), 4)
     assert mark.exists()
 
 
