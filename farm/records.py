@@ -331,6 +331,11 @@ class Entry(EngineArtifact):
         return Slot(self.model, self.precision, self.variant, self.target, self.target_version)
 
     @property
+    def title(self) -> str:
+        """Its name in messages, like `det fp16 for l4`."""
+        return " ".join(filter(None, (self.model, self.precision, self.variant, "for", self.target)))
+
+    @property
     def ranges(self) -> Blob | None:
         """The file of ranges, if the farm quantised its graph."""
         return ranges_of(self.analysis)

@@ -8,7 +8,6 @@ from farm.deploy.check_summary import CheckSummary, summarize
 from farm.deploy.choose import select_models
 from farm.errors import BadInput
 from farm.records import Entry, Manifest, Policy, Value
-from farm.releases.objections import entry_name
 from farm.releases.rollback import named_channel
 from farm.store import layout
 from farm.store.channels import (
@@ -195,7 +194,7 @@ def _engine_digest(prefix: str, entries: Sequence[Entry], channel: str) -> str:
         )
     found = [entry for entry in entries if entry.sha256.startswith(start)]
     if len({entry.sha256 for entry in found}) != 1:
-        listed = "".join(f"\n  {entry.sha256}  {entry_name(entry)}" for entry in found or entries)
+        listed = "".join(f"\n  {entry.sha256}  {entry.title}" for entry in found or entries)
         raise BadInput(
             f'--engine "{prefix}" fits {"several" if found else "none"} of the named models\' engines in '
             f'channel "{channel}", so nothing was removed. Give one of:{listed}'

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from farm.compat.device import Device
 from farm.compat.precisions import clean_precision
-from farm.compat.versions import clean_runtime, numbers
+from farm.compat.versions import clean_runtime
 from farm.config.fields import clean_name
 from farm.deploy.names import naming_problem
 from farm.deploy.options import DeviceFile, Gpu, find_device
@@ -15,7 +15,7 @@ from farm.errors import BadInput, FarmError
 from farm.graph.info import GraphTensor
 from farm.records import CLASSIC, RTX, Blob, DeclaredTensor, Entry, Manifest, SideFile, SourceRef
 from farm.releases.engine_file import open_engine_file
-from farm.releases.gates import Gates, rollback_command
+from farm.releases.gates import Gates
 from farm.releases.imported import ImportFlags, built_for, present_graphs, slot_name
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import (
@@ -39,7 +39,7 @@ from farm.store.store import Store, describe_file
 from farm.util.extras import require
 from farm.util.hashing import fingerprint
 from farm.util.options import Argument, Option, takes
-from farm.util.progress import Event, Progress, transfer
+from farm.util.progress import Progress, transfer
 
 
 @dataclass(frozen=True)
@@ -112,26 +112,18 @@ def import_engine(options: ImportOptions) -> Entry:
             for side_file in files:
                 opened.put_file(side_file)
             gates = Gates(opened, keys, channel, "import", waivers)
-            published, unserved = entry, list[str]()
+            published = entry
 
             def change(current: Release | None) -> Manifest:
-                nonlocal published, unserved
+                nonlocal published
                 manifest = current.manifest if current else Manifest()
-                memory = recall(opened, current.step) if current else ChannelMemory()
-                published, unserved = _published(entry, manifest, memory), _unserved(entry, manifest)
+                published = _published(entry, manifest, recall(opened, current))
                 others = (other for other in manifest.engines if not _replaces(entry, other))
                 return manifest.with_engines([*others, published])
 
             move = Move(channel, "import", change, gates.admit, gates.step_fields, note, known=known)
             move_channel(lease, move, keys, progress)
     gates.warn(progress)
-    if unserved:
-        undo = rollback_command(channel, [entry.model], opened.url if options.store else None)
-        warning = (
-            f'The engine that this one replaces in target "{entry.target}" also served CC '
-            f"{', '.join(unserved)}. To keep both, import without --target after:  {undo}"
-        )
-        progress(Event("warning", warning))
     return published
 
 
@@ -144,12 +136,6 @@ def _published(entry: Entry, manifest: Manifest, memory: ChannelMemory) -> Entry
     graphs = present_graphs(entry, (other for other in manifest.engines if not _replaces(entry, other)))
     left = published.stale or memory.moved_on_at(entry)
     return published.model_copy(update={"stale": bool(left and graphs and entry.source.sha256 not in graphs)})
-
-
-def _unserved(entry: Entry, manifest: Manifest) -> list[str]:
-    """The CCs that only the engines which it replaces have served."""
-    served = {cc for other in manifest.engines if _replaces(entry, other) for cc in other.built_for.cc}
-    return [] if entry.built_for.ampere_plus else sorted(served - {*entry.built_for.cc}, key=numbers)
 
 
 def _only_runtime(device: Device) -> str:

@@ -22,8 +22,7 @@ from farm.store.options import (
     Trust,
     Writing,
 )
-from farm.store.pins import Pin, read_pins
-from farm.store.reachability import require_whole
+from farm.store.reachability import Pin, read_pins, require_whole
 from farm.store.references import as_digest, resolve
 from farm.store.signing import Keys, load_keys
 from farm.store.store import Store, StoreLike, open_store

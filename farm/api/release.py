@@ -260,7 +260,7 @@ def history(options: HistoryOptions) -> HistoryResult:
     if (head := read_step(opened, channel)) is None:
         raise no_such_channel(opened, channel)
     steps = []
-    for step, digest in islice(steps_from(opened, head.step, head.digest), options.limit):
+    for step, digest in islice(steps_from(opened, head), options.limit):
         trusted = is_trusted(step, channel, keys) if keys.trusted else None
         # A listing has these fields for every step, also where the stored step leaves them out.
         always = {name: getattr(step, name) for name in ("labels", "message", "allowed", "policy")}

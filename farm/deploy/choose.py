@@ -123,7 +123,7 @@ def latencies(
     The shapes are those at which most were timed, and of such, one with `batch_size`, else an opt.
     Stale engines are left out.
     """
-    races: dict[tuple[str, TimedShapes], dict[str, float]] = {}
+    timings: dict[tuple[str, TimedShapes], dict[str, float]] = {}
     merits: dict[TimedShapes, tuple[bool, bool]] = {}
     for entry in (entry for entry in entries if not entry.stale):
         version = version_in(device.runtimes, entry.built_for.runtime) if device else None
@@ -132,20 +132,20 @@ def latencies(
         for check in sorted(entry.checks, key=lambda each: each.version == version):
             for index, (shapes, median) in enumerate(check_times(entry, check)):
                 if device is None or check.cc == device.cc:
-                    races.setdefault((check.gpu, shapes), {})[entry.sha256] = median
+                    timings.setdefault((check.gpu, shapes), {})[entry.sha256] = median
                     batch = dict(shapes).get(first.name, ())[:1] if first else ()
                     merits.setdefault(shapes, (batch == (batch_size,), index == 0))
 
-    def nearness(race: tuple[str, TimedShapes]) -> tuple[bool, int, tuple[bool, bool], str]:
-        gpu, shapes = race
+    def nearness(place: tuple[str, TimedShapes]) -> tuple[bool, int, tuple[bool, bool], str]:
+        gpu, shapes = place
         return (
             bool(device and device.gpu and same_gpu(device.gpu, gpu)),
-            len(races[race]),
+            len(timings[place]),
             merits[shapes],
             gpu,
         )
 
-    return races[max(races, key=nearness)] if races else {}
+    return timings[max(timings, key=nearness)] if timings else {}
 
 
 def check_times(entry: Entry, check: Check) -> list[tuple[TimedShapes, float]]:

@@ -1,4 +1,4 @@
-"""What a submit makes of a manifest. Pure, since it runs again whenever another writer wins."""
+"""Merging a submit's engines into a manifest. It runs again whenever another writer wins."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -28,8 +28,8 @@ def merged(
                 Slot(name, model.precision, model.variant, w.config.name, w.written)
                 for w in outcome.build.targets
             )
-    # When a target's version is written another way, its old slot would be a twin of the new.
-    twins = {(*entry.slot[:4], entry.built_for.version) for entries in fresh.values() for entry in entries}
+    # When a target's version is written another way, its old slot would repeat the new one.
+    filled = {(*entry.slot[:4], entry.built_for.version) for entries in fresh.values() for entry in entries}
     kept, weights = [], defaultdict[str, list[Entry]](list)
     for old in (old for old in manifest.engines if old.source and not old.stale):
         weights[old.model].append(old)
@@ -43,7 +43,7 @@ def merged(
             replaced = not rest or old.slot not in incomplete or any(e.sha256 == old.sha256 for e in new)
             old = only_for(old, old.built_for.model_copy(update={"cc": rest}))
         else:
-            replaced = (*old.slot[:4], old.built_for.version) in twins and not old.imported
+            replaced = (*old.slot[:4], old.built_for.version) in filled and not old.imported
         if replaced:
             continue
         if old.model not in models:

@@ -17,7 +17,6 @@ from farm.driver.run import Run
 from farm.driver.withdraw import describe_faulty, withdraw_everywhere
 from farm.records import Manifest
 from farm.releases.gates import GateRefusal, Gates
-from farm.releases.objections import entry_name
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import Move, Release, move_channel
 from farm.util.progress import Event
@@ -69,7 +68,9 @@ def judge(run: Run, outcome: BuildOutcome) -> BuildOutcome:
     """Put the checks into the entries. A failure takes from an engine only the devices that it bears on."""
     outcome = replace(outcome, entries=tuple(map(run.verdicts.applied, outcome.entries)))
     if (refusal := _refusal(outcome)) and run.lease:
-        slots = ", ".join(dict.fromkeys(map(entry_name, filter(refusal.bears_on, run.published.entries))))
+        slots = ", ".join(
+            dict.fromkeys(each.title for each in run.published.entries if refusal.bears_on(each))
+        )
         withdrawn = f'\nWithdrawn from channel "{run.options.channel}": {slots}.' if slots else ""
         return outcome.failed(f"{outcome.error}{withdrawn}")
     if refusal or not outcome.entries:

@@ -1,7 +1,6 @@
 """What a promotion, a submit or an import has to pass on its way into a channel."""
 
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,7 +9,7 @@ from farm.errors import BadInput
 from farm.records import Entry, Level, Manifest, Policy
 from farm.releases import objections
 from farm.releases.interface import Predecessors
-from farm.releases.objections import Objection, entry_name
+from farm.releases.objections import Objection
 from farm.store.channel_memory import ChannelMemory, release_id
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.signing import Keys
@@ -35,18 +34,12 @@ class GateRefusal(BadInput):
     """A move that a gate of the channel stopped."""
 
 
-def rollback_command(channel: str, models: Sequence[str], store: str | None) -> str:
-    """The rollback to suggest, quoted for a shell."""
-    words = ["farm", "rollback", "--channel", channel]
-    words += ["--models", ",".join(models)] if models else []
-    return shlex.join([*words, *(["--store", store] if store else [])])
-
-
 @dataclass
 class Gates:
-    """The judge of one move. It keeps its last verdict, as a move is tried again when another writer wins.
+    """The gates of one move. `admit` runs again whenever another writer wins.
 
-    `incoming` is what a promotion takes from its source, and `level` its `--require-check`.
+    `incoming` is what a promotion takes from its source, and `level` its `--require-check`. `passed` has
+    the objections that did not stop the last try.
     """
 
     store: Store
@@ -59,9 +52,8 @@ class Gates:
     passed: list[Objection] = field(default_factory=list)
 
     def admit(self, memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
-        if unknown := [
-            name for name, value in ((memory.policy and memory.policy.model_extra) or {}).items() if value
-        ]:
+        later = (memory.policy or Policy()).model_extra or {}
+        if unknown := [name for name, value in later.items() if value]:
             raise GateRefusal(
                 f'The policy of "{self.channel}" has gates that this farm is too old to apply '
                 f"({', '.join(unknown)}), so the channel did not move. Upgrade farm."
@@ -123,7 +115,7 @@ class Gates:
         offered = [entry for entry in new.engines if objections.offer(entry) not in engines]
         if self.action != "submit":  # which has judged its engines already
             for entry, fault in faulty_entries(self.store, offered, self.keys):
-                yield Objection("failed", f"{entry_name(entry)} {fault}")
+                yield Objection("failed", f"{entry.title} {fault}")
         yield from objections.lost_targets(old, new)
         if self.action == "promote" or self.channel != DEFAULT_CHANNEL:
             yield from (each for entry in offered for each in objections.unmeasured(entry))
@@ -138,9 +130,9 @@ class Gates:
             yield from objections.against_predecessor(policy, entry, predecessors)
         revived = [entry for before, entry in pairs if before and before.stale and not entry.stale]
         yield from objections.returning(memory, [*arriving, *revived])
-        if self.action == "import":
-            changed = (entry for before, entry in pairs if not before or before.source != entry.source)
-            yield from (each for entry in changed for each in objections.other_graph(entry, new))
+        for before, entry in pairs:
+            if entry.imported and (not before or before.source != entry.source):
+                yield from objections.other_graph(entry, new)
 
     def _refusal(self, blocking: list[Objection], policy: Policy | None) -> str:
         causes = [cause for cause in CAUSES if any(each.cause == cause for each in blocking)]

@@ -1,4 +1,4 @@
-"""What there is to say against moving a channel from one manifest to another. Pure."""
+"""The objections to moving a channel from one manifest to another. They read no store."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,10 +25,6 @@ class Objection:
     text: str
 
 
-def entry_name(entry: Entry) -> str:
-    return " ".join(filter(None, (entry.model, entry.precision, entry.variant, "for", entry.target)))
-
-
 def offer(entry: Entry) -> tuple[object, ...]:
     """An engine with the devices that get it, which a failed check may have narrowed."""
     return entry.sha256, entry.built_for.cc, entry.built_for.forward_compatible
@@ -41,10 +37,8 @@ def weights_unknown(entry: Entry) -> bool:
 
 def stale(entry: Entry) -> str:
     if weights_unknown(entry):
-        return (
-            f"{entry_name(entry)} is stale: it was imported with no --onnx before the model's weights changed"
-        )
-    return f"{entry_name(entry)} is stale: it was built from other weights than the model's other engines"
+        return f"{entry.title} is stale: it was imported with no --onnx before the model's weights changed"
+    return f"{entry.title} is stale: it was built from other weights than the model's other engines"
 
 
 def unmeasured(entry: Entry) -> Iterator[Objection]:
@@ -54,11 +48,11 @@ def unmeasured(entry: Entry) -> Iterator[Objection]:
         return
     text = "neither the analysis nor a check has compared its outputs with the graph's"
     if entry.converted:
-        yield Objection("unmeasured", f"{entry_name(entry)} was converted, and {text}")
+        yield Objection("unmeasured", f"{entry.title} was converted, and {text}")
     elif entry.converted is None and entry.precision != "fp32":
         by_flag = f"--{entry.precision}" in (entry.command or ())
         if by_flag or entry.request.get("rewrites", _NO_REWRITES) != _NO_REWRITES:
-            yield Objection(None, f"{entry_name(entry)} is from before trt-farm 0.3, and {text}")
+            yield Objection(None, f"{entry.title} is from before trt-farm 0.3, and {text}")
 
 
 def other_graph(entry: Entry, manifest: Manifest) -> Iterator[Objection]:
@@ -66,8 +60,8 @@ def other_graph(entry: Entry, manifest: Manifest) -> Iterator[Objection]:
     graphs = present_graphs(entry, (other for other in manifest.engines if other is not entry))
     if entry.source and not entry.stale and graphs and entry.source.sha256 not in graphs:
         yield Objection(
-            None,
-            f"{entry_name(entry)} comes from another graph ({entry.source.sha256[:12]}) than the model's "
+            "stale",
+            f"{entry.title} comes from another graph ({entry.source.sha256[:12]}) than the model's "
             "other engines, so devices may differ in their results. Check --onnx, or build the others again",
         )
 
@@ -76,7 +70,7 @@ def unchecked(entry: Entry, level: Level, checked_on: str = "all") -> Iterator[O
     wanted = {*entry.built_for.cc, *entry.unchecked, *(check.cc for check in entry.checks)}
     short = sorted((cc for cc in wanted if not entry.reaches(level, cc)), key=numbers)
     if short and (checked_on != "any" or len(short) == len(wanted)):
-        yield Objection("unchecked", f"{entry_name(entry)}: not {level} on CC {', '.join(short)}")
+        yield Objection("unchecked", f"{entry.title}: not {level} on CC {', '.join(short)}")
 
 
 def short_of(policy: Policy, entry: Entry) -> Iterator[Objection]:
@@ -89,7 +83,7 @@ def short_of(policy: Policy, entry: Entry) -> Iterator[Objection]:
         synthetic = sorted({check.cc for check in compared} - real, key=numbers)
         if not real or (synthetic and policy.checked_on != "any"):
             where = f" on CC {', '.join(synthetic)}" if synthetic else ""
-            yield Objection("synthetic", f"{entry_name(entry)}: not compared on your samples{where}")
+            yield Objection("synthetic", f"{entry.title}: not compared on your samples{where}")
 
 
 def against_predecessor(policy: Policy, entry: Entry, predecessors: Predecessors) -> Iterator[Objection]:
@@ -101,18 +95,18 @@ def against_predecessor(policy: Policy, entry: Entry, predecessors: Predecessors
         yield Objection("interface", f"{name}: {line}")
     if before.sha256 == entry.sha256:
         return
-    if policy.same_interface and not (has_interface(before) and has_interface(entry)):
+    known = [has_interface(before), has_interface(entry)]
+    if not all(known) and (any(known) or policy.same_interface):
         yield Objection(
             None,
-            f"{entry_name(entry)}: an import with no --onnx has no known inputs or outputs, "
-            "so none were compared",
+            f"{entry.title}: an import with no --onnx has no known inputs or outputs, so none were compared",
         )
     if policy.max_slowdown and predecessors.is_replaced(before):
         yield from _slower(before, entry, policy.max_slowdown)
 
 
 def _slower(before: Entry, after: Entry, limit: str) -> Iterator[Objection]:
-    old, new, name = latencies(before), latencies(after), entry_name(after)
+    old, new, name = latencies(before), latencies(after), after.title
     shapes = [
         [span.opt for first in entry.profiles[:1] for span in first.values()] for entry in (before, after)
     ]
@@ -132,9 +126,7 @@ def returning(memory: ChannelMemory, arriving: Sequence[Entry]) -> Iterator[Obje
     """Engines and weights that were rolled back, and weights that the channel has moved on from."""
     undone = [(entry, step) for entry in arriving if (step := memory.rolled_back_at(entry))]
     for entry, step in undone:
-        yield Objection(
-            "rolled-back", f"{entry_name(entry)} was rolled back at step {step}, and would return"
-        )
+        yield Objection("rolled-back", f"{entry.title} was rolled back at step {step}, and would return")
     told = {entry.model for entry, _ in undone}
     for entry in arriving:
         if (step := memory.moved_on_at(entry)) and not entry.stale and entry.model not in told:

@@ -10,7 +10,7 @@ from farm.checks.narrowing import as_built
 from farm.deploy.choose import matching_models, select_models
 from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Entry, Manifest, Step
-from farm.releases.objections import entry_name, offer
+from farm.releases.objections import offer
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import (
     DEFAULT_CHANNEL,
@@ -18,6 +18,7 @@ from farm.store.channels import (
     channel_names,
     read_channel,
     require_trusted_source,
+    step_at,
     steps_from,
 )
 from farm.store.history import earlier_steps
@@ -102,17 +103,9 @@ class RollbackSearch:
     keys: Keys
 
     def to(self, sequence: int) -> Restore:
-        for step, _ in steps_from(self.store, self.current.step, self.current.digest):
-            if step.sequence == sequence:
-                manifest = self._manifest_of(step)
-                return Restore(
-                    step, manifest, self._chosen([*manifest.engines, *self.current.manifest.engines])
-                )
-            if step.sequence < sequence:
-                break
-        raise BadInput(
-            f'Channel "{self.channel}" has no step {sequence}, or farm gc did not keep it.\n{self._history()}'
-        )
+        step = step_at(self.store, self.current, sequence)
+        manifest = self._manifest_of(step)
+        return Restore(step, manifest, self._chosen([*manifest.engines, *self.current.manifest.engines]))
 
     def previous(self) -> Restore:
         """The last state of the chosen models that differs from this one, and that was not undone.
@@ -123,7 +116,8 @@ class RollbackSearch:
         seen = {entry.model: entry for entry in now.engines}
         for step, undone in earlier_steps(self.store, self.current):
             if step.manifest == self.current.step.manifest:
-                self._require_trusted(step)
+                # Being the ancestor of a signed step says nothing for a step's own content.
+                require_trusted_source(step, self.channel, self.keys)
                 continue
             if step.action == "policy" and step.manifest == hash_bytes(Manifest().encode()):
                 continue  # A policy that was set before the first release.
@@ -140,7 +134,7 @@ class RollbackSearch:
                 return Restore(step, manifest, None if whole else models)
         chosen = self._chosen([*seen.values()])
         what = "release" if chosen is None else f"release of {', '.join(sorted(chosen))}"
-        *_, (oldest, _) = steps_from(self.store, self.current.step, self.current.digest)
+        *_, (oldest, _) = steps_from(self.store, self.current)
         lost = f" farm gc removed the steps before {oldest.sequence}." if oldest.parent else ""
         raise BadInput(
             f'Channel "{self.channel}" has no earlier {what} to go back to.{lost}\n{self._history()}'
@@ -148,7 +142,7 @@ class RollbackSearch:
 
     def faults(self, restore: Restore) -> list[str]:
         """A line for each engine that would come back though it was found wrong."""
-        return [f"{entry_name(entry)} {fault}" for entry, fault in self._faulty(restore.entries)]
+        return [f"{entry.title} {fault}" for entry, fault in self._faulty(restore.entries)]
 
     def _faulty(self, entries: Iterable[Entry]) -> list[tuple[Entry, str]]:
         offered = set(map(offer, self.current.manifest.engines))
@@ -162,17 +156,13 @@ class RollbackSearch:
         return select_models(self.patterns, entries, f'Channel "{self.channel}"')
 
     def _manifest_of(self, step: Step) -> Manifest:
-        self._require_trusted(step)
+        require_trusted_source(step, self.channel, self.keys)
         try:
             return self.store.get_manifest(step.manifest)
         except IntegrityError as error:
             raise IntegrityError(
                 f"Step {step.sequence} cannot be restored: {error}\n{self._history()}"
             ) from error
-
-    def _require_trusted(self, step: Step) -> None:
-        """Being the ancestor of a signed step says nothing for a step's own content."""
-        require_trusted_source(step, self.channel, self.keys)
 
     def _history(self) -> str:
         return f"See the steps, and name one with --to:  farm history --channel {self.channel}"

@@ -41,9 +41,9 @@ class ChannelMemory(Value):
         return ChannelMemory(**fields)
 
     def step_fields(self) -> dict[str, object]:
-        """Empty fields are left out, but for those by which `of` tells a step of an earlier release."""
-        telling = ("policy", "rolled_back_weights") if self.rolled_back else ("policy",)
-        return {name: value for name, value in self.to_json().items() if value or name in telling}
+        """Empty fields are left out, except those whose absence marks a step of an earlier release."""
+        always = ("policy", "rolled_back_weights") if self.rolled_back else ("policy",)
+        return {name: value for name, value in self.to_json().items() if value or name in always}
 
     def rolled_back_at(self, entry: Entry) -> int | None:
         return self.rolled_back.get(release_id(entry)) or self.rolled_back_weights.get(_weights_id(entry))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from functools import cached_property
 from itertools import islice, pairwise
 
 from farm.errors import BadInput, IntegrityError, StoreUnavailable
@@ -32,11 +33,15 @@ _REPLAYED = 10
 
 @dataclass(frozen=True)
 class Head:
-    """A channel's newest step, with the step's digest and its tag for a swap."""
+    """A channel's newest step, with its stored bytes and their tag for a swap."""
 
     step: Step
-    digest: str
+    data: bytes
     tag: str
+
+    @cached_property
+    def digest(self) -> str:
+        return hash_bytes(self.data)
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,7 @@ def read_step(store: Store, channel: str) -> Head | None:
     stored = store.backend.read(key)
     if stored is None:
         return None
-    return Head(decode(Step, stored.data, f"{store.url}/{key}"), hash_bytes(stored.data), stored.tag)
+    return Head(decode(Step, stored.data, f"{store.url}/{key}"), stored.data, stored.tag)
 
 
 def read_channel(store: Store, channel: str, known: Release | None = None) -> Release | None:
@@ -129,11 +134,12 @@ def read_channel(store: Store, channel: str, known: Release | None = None) -> Re
         return None
     same = known is not None and known.step.manifest == head.step.manifest
     manifest = known.manifest if known and same else store.get_manifest(head.step.manifest)
-    return Release(head.step, head.digest, head.tag, manifest)
+    return Release(head.step, head.data, head.tag, manifest)
 
 
-def steps_from(store: Store, step: Step, digest: str) -> Iterator[tuple[Step, str]]:
+def steps_from(store: Store, head: Head) -> Iterator[tuple[Step, str]]:
     """A step and its ancestors with their digests, newest first, as far as the store still has them."""
+    step, digest = head.step, head.digest
     while True:
         yield step, digest
         if step.parent is None or (data := store.find_bytes(step.parent)) is None:
@@ -142,12 +148,22 @@ def steps_from(store: Store, step: Step, digest: str) -> Iterator[tuple[Step, st
         step = decode(Step, data, f"Step {digest}")
 
 
-def _last_memory(store: Store, newest: Step) -> tuple[ChannelMemory, list[Step]]:
+def step_at(store: Store, head: Head, sequence: int) -> Step:
+    step = next((step for step, _ in steps_from(store, head) if step.sequence <= sequence), None)
+    if step is None or step.sequence != sequence:
+        raise BadInput(
+            f'Channel "{head.step.channel}" has no step {sequence}, or farm gc did not keep it.\n'
+            f"See those that it has:  farm history --channel {head.step.channel}"
+        )
+    return step
+
+
+def _last_memory(store: Store, newest: Head) -> tuple[ChannelMemory, list[Step]]:
     """The memory of the last step that has one, and the steps from `newest` back to that one."""
     steps: list[Step] = []
     memory = None
     with suppress(IntegrityError):
-        for step, _ in islice(steps_from(store, newest, ""), LOOK_BACK):
+        for step, _ in islice(steps_from(store, newest), LOOK_BACK):
             steps.append(step)
             if memory := ChannelMemory.of(step):
                 break
@@ -156,12 +172,12 @@ def _last_memory(store: Store, newest: Step) -> tuple[ChannelMemory, list[Step]]
 
 def read_policy(store: Store, head: Head) -> Policy | None:
     """A step of trt-farm 0.1 says nothing of the policy, which then is the one before it."""
-    return _last_memory(store, head.step)[0].policy
+    return _last_memory(store, head)[0].policy
 
 
-def recall(store: Store, newest: Step) -> ChannelMemory:
-    """A channel's memory, made up from its history for the steps that trt-farm 0.1 wrote."""
-    memory, steps = _last_memory(store, newest)
+def recall(store: Store, newest: Head | None) -> ChannelMemory:
+    """A channel's memory, replayed from its history for the steps that trt-farm 0.1 wrote."""
+    memory, steps = _last_memory(store, newest) if newest else (ChannelMemory(), [])
     for before, step in pairwise(reversed(steps[: _REPLAYED + 1])):
         with suppress(IntegrityError):
             old, new = (store.get_manifest(each.manifest) for each in (before, step))
@@ -169,10 +185,10 @@ def recall(store: Store, newest: Step) -> ChannelMemory:
     return memory
 
 
-def search_newest_step(store: Store, channel: str, keys: Keys) -> tuple[Step, bytes] | None:
+def search_newest_step(store: Store, channel: str, keys: Keys) -> Head | None:
     """The highest trusted step among the blobs, for when the channel's own file cannot be relied on."""
 
-    def read(key: str) -> tuple[Step, bytes] | None:
+    def read(key: str) -> Head | None:
         stored = store.backend.read(key)
         if stored is None or layout.blob_key(hash_bytes(stored.data)) != key:
             return None
@@ -180,12 +196,12 @@ def search_newest_step(store: Store, channel: str, keys: Keys) -> tuple[Step, by
             step = decode(Step, stored.data, key)
         except (IntegrityError, BadInput):
             return None
-        return (step, stored.data) if step.channel == channel and keys.is_trusted(step) else None
+        return Head(step, stored.data, "") if step.channel == channel and keys.is_trusted(step) else None
 
     small = [info.key for info in store.backend.list(layout.BLOBS) if info.size <= _LARGEST_STEP]
     with ThreadPoolExecutor(16) as pool:
         found = filter(None, pool.map(read, small))
-        return max(found, key=lambda pair: (pair[0].sequence, pair[0].time), default=None)
+        return max(found, key=lambda head: (head.step.sequence, head.step.time), default=None)
 
 
 def require_writable(release: Head | None, channel: str, keys: Keys) -> None:
@@ -203,7 +219,7 @@ def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = sile
     key, replacing = layout.channel_key(channel), move.over_untrusted and keys.signer is not None
     # Devices refuse a step below one that they have seen, whatever has been put in its place since.
     highest = search_newest_step(store, channel, keys) if replacing else None
-    floor = highest[0].sequence if highest else 0
+    floor = highest.step.sequence if highest else 0
     for attempt in range(_ATTEMPTS):
         current, intact = _read_to_replace(store, move)
         if not replacing:
@@ -211,10 +227,10 @@ def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = sile
         trusted = current is not None and is_trusted(current.step, channel, keys)
         sequence = current.step.sequence if current else 0
         sound = trusted and sequence >= floor
-        memory = known_memory = recall(store, current.step) if current else ChannelMemory()
+        memory = known_memory = recall(store, current)
         if highest and not sound:
             # Overwriting a signed channel must not be a way to shed its policy or its rollbacks.
-            signed = recall(store, highest[0])
+            signed = recall(store, highest)
             memory = signed.model_copy(update={"policy": signed.policy or memory.policy})
         if move.set_policy:
             memory = memory.model_copy(update={"policy": move.set_policy(memory.policy)})
@@ -240,11 +256,12 @@ def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = sile
         carried = memory.after(old, manifest, step.sequence, action).step_fields()
         written = _note_fields(note, old, manifest)
         step = keys.sign(Step.model_validate(step.to_json() | carried | written | move.details()))
-        digest = store.put_bytes(step.encode()).sha256
+        made = Release(step, step.encode(), "", manifest)
+        store.put_bytes(made.data)
         lease.require_held()
         tag = current.tag if current else None
-        if store.swap(key, step.encode(), tag) or _landed(store, channel, step, digest):
-            return Release(step, digest, "", manifest)
+        if store.swap(key, made.data, tag) or _landed(store, made):
+            return made
         time.sleep(random.uniform(0, min(1.0, 0.02 * 2**attempt)))
     raise StoreUnavailable(f'Other writers kept moving channel "{channel}". Try again.')
 
@@ -272,9 +289,9 @@ def _read_to_replace(store: Store, move: Move) -> tuple[Release | None, bool]:
     if (head := read_step(store, move.channel)) is None:
         return None, True
     try:
-        return Release(head.step, head.digest, head.tag, store.get_manifest(head.step.manifest)), True
+        return Release(head.step, head.data, head.tag, store.get_manifest(head.step.manifest)), True
     except IntegrityError:
-        return Release(head.step, head.digest, head.tag, Manifest()), False
+        return Release(head.step, head.data, head.tag, Manifest()), False
 
 
 def _encoded(manifest: Manifest) -> bytes:
@@ -287,13 +304,10 @@ def _encoded(manifest: Manifest) -> bytes:
     return content
 
 
-def _landed(store: Store, channel: str, ours: Step, digest: str) -> bool:
+def _landed(store: Store, ours: Head) -> bool:
     """A write whose answer was lost is sent again, and then loses to its own first try."""
-    stored = store.backend.read(layout.channel_key(channel))
-    if stored is None:
-        return False
-    newest = decode(Step, stored.data, f'Channel "{channel}"')
-    for step, found in steps_from(store, newest, hash_bytes(stored.data)):
-        if step.sequence <= ours.sequence:
-            return found == digest
+    newest = read_step(store, ours.step.channel)
+    for step, digest in steps_from(store, newest) if newest else ():
+        if step.sequence <= ours.step.sequence:
+            return digest == ours.digest
     return False

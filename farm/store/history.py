@@ -6,7 +6,6 @@ those models the steps in between are undone, and later rollbacks pass over them
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 
 from farm.errors import IntegrityError
@@ -16,40 +15,26 @@ from farm.store.step_notes import StepNote
 from farm.store.store import Store
 
 
-@dataclass(frozen=True)
-class UndoneSteps:
-    """The steps that a rollback undid: those after `restores`, for `models` or for None for all."""
-
-    restores: int
-    models: frozenset[str] | None
-
-    @staticmethod
-    def of(step: Step) -> "UndoneSteps | None":
-        if step.restores is None:
-            return None
-        return UndoneSteps(step.restores, None if step.models is None else frozenset(step.models))
-
-
 def earlier_steps(store: Store, head: Head) -> Iterator[tuple[Step, frozenset[str]]]:
     """The steps before `head` that are not wholly undone, each with the models for which it is."""
-    passing: list[UndoneSteps] = []
-    for step, digest in steps_from(store, head.step, head.digest):
-        passing = [undone for undone in passing if undone.restores < step.sequence]
-        if any(undone.models is None for undone in passing):
+    # The step to which rollbacks took the whole channel back, and those to which they took single models.
+    restored, restored_models = head.step.sequence, dict[str, int]()
+    for step, digest in steps_from(store, head):
+        if step.sequence > restored:
             continue
-        passed = frozenset(model for undone in passing for model in undone.models or ())
+        undone = frozenset(model for model, sequence in restored_models.items() if step.sequence > sequence)
         if digest != head.digest:
-            yield step, passed
-        if undone := UndoneSteps.of(step):
-            passing.append(
-                undone if undone.models is None else UndoneSteps(undone.restores, undone.models - passed)
-            )
+            yield step, undone
+        if step.restores is not None and step.models is None:
+            restored = step.restores
+        elif step.restores is not None:
+            restored_models |= dict.fromkeys(set(step.models or ()) - undone, step.restores)
 
 
 def release_note(store: Store, head: Head) -> StepNote:
     """The note of the last step that released something: adding checks or a policy does not hide it."""
     with suppress(IntegrityError):
-        for step, _ in islice(steps_from(store, head.step, head.digest), LOOK_BACK):
+        for step, _ in islice(steps_from(store, head), LOOK_BACK):
             if step.action not in ("verify", "policy"):
                 return StepNote.of(step)
     return StepNote()

@@ -10,6 +10,7 @@ from farm.records import (
     Blob,
     BuildRecord,
     CheckRecord,
+    Digest,
     Entry,
     Manifest,
     Record,
@@ -31,6 +32,19 @@ CACHES: dict[str, type[Record]] = {
     layout.LOGS: LogRecord,
 }
 _DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class Pin(Record):
+    """A record that keeps one manifest and its files from gc."""
+
+    manifest: Digest
+    time: str
+    note: str = ""
+
+
+def read_pins(store: Store) -> list[Pin]:
+    pins = (store.get_record(Pin, info.key) for info in store.records(layout.PINS))
+    return sorted(filter(None, pins), key=lambda pin: pin.time)
 
 
 class Pruned(Record):
@@ -115,7 +129,7 @@ def require_whole(store: Store, entries: Iterable[Entry], way_out: str) -> None:
     entries = list(entries)
     if missing := store.missing(blob for entry in entries for blob in entry.blobs()):
         lacking = (entry for entry in entries if any(blob.sha256 in missing for blob in entry.blobs()))
-        lines = "".join(f"  {entry.model} {entry.precision} for {entry.target}\n" for entry in lacking)
+        lines = "".join(f"  {entry.title}\n" for entry in lacking)
         raise IntegrityError(
             f"Files of these engines are missing from {store.url}, or cut:\n{lines}{way_out}"
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from farm.errors import BadInput, StoreUnavailable
 from farm.records import Manifest, Step
 from farm.store import layout
-from farm.store.channels import channel_names, read_step, require_trusted_source, steps_from
+from farm.store.channels import channel_names, read_step, require_trusted_source, step_at
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.util.text import suggest
@@ -78,15 +78,6 @@ def resolve(store: Store, reference: str, keys: Keys) -> ResolvedManifest:
     if head is None:
         raise no_such_channel(store, channel)
     require_trusted_source(head.step, channel, keys)
-    step = head.step
-    if at:
-        for step, _ in steps_from(store, head.step, head.digest):
-            if step.sequence <= int(sequence):
-                break
-        if step.sequence != int(sequence):
-            raise BadInput(
-                f'Channel "{channel}" has no step {sequence}.\n'
-                f"See those that it has:  farm history --channel {channel}"
-            )
-        require_trusted_source(step, channel, keys)
+    step = step_at(store, head, int(sequence)) if at else head.step
+    require_trusted_source(step, channel, keys)
     return ResolvedManifest(step.manifest, store.get_manifest(step.manifest), step)

@@ -126,7 +126,7 @@ def test_fewer_shapes_are_warned_of_and_more_are_not(prod):
     assert farm.diff("narrow", "wide").changes[0].narrowed == ()
     warning = 'fewer shapes for m: "x" took [1, 3] to [32, 3], and now takes [1, 3] to [4, 3]'
     assert warning in farm_cli("diff", "wide", "narrow").out
-    assert warning in farm_cli("promote", "narrow", "wide").out
+    assert warning in farm_cli("promote", "narrow", "wide", "--allow", "interface").out
 
 
 def test_a_wrong_key_is_told_from_an_altered_step(store):

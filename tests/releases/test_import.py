@@ -119,7 +119,7 @@ def test_an_import_warns_of_the_ccs_that_it_leaves_unserved(rtx_engine, store, c
     publish(store, make_entry(store, built_for={"version": RTX_VERSION, "cc": ("8.6", "8.9", "12.0")}))
     Path("a.engine").write_bytes(rtx_engine)
     farm.import_engine("a.engine", model="m", precision="fp16", device=RTX_DEVICE, target="t", store=store)
-    assert "also served CC 12.0." in caplog.text
+    assert "would have no engine for CC 12.0 of t." in caplog.text
 
 
 def with_header(metadata, plan):
@@ -182,6 +182,8 @@ def test_an_import_from_other_weights_is_stale_if_the_channel_has_moved_on_from_
     assert not current.stale and not said
     unknown, said = from_graph(43, "b")
     assert not unknown.stale and "for b comes from another graph" in said
+    with pytest.raises(farm.BadInput, match=r"(?s)for b comes from another graph.*--allow stale"):
+        farm.promote("latest", "prod", store="store")
 
 
 def test_importing_older_weights_over_a_models_only_engine_warns():

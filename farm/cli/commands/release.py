@@ -1,5 +1,6 @@
 """The commands that move a channel, or tell how it moved."""
 
+import shlex
 from collections.abc import Sequence
 
 from farm.api.channel import RmResult, rm
@@ -22,9 +23,7 @@ from farm.cli.command import runs
 from farm.cli.display import print_table, say
 from farm.deploy.explain import describe_entry
 from farm.records import Entry
-from farm.releases import gates
 from farm.releases.diff import Change
-from farm.releases.objections import entry_name
 from farm.store.step_notes import StepNote, describe_labels
 from farm.util.text import format_size
 
@@ -54,9 +53,10 @@ def diff_command(result: DiffResult, before: str, after: str) -> None:
 def rm_command(result: RmResult, engine: list[str] | None, store: str | None) -> None:
     """Drop models, or some of their engines, from a channel. A rollback brings them back."""
     names = sorted({entry.model for entry in result.removed})
-    what = ", ".join(map(entry_name, result.removed) if engine else names)
+    what = ", ".join((entry.title for entry in result.removed) if engine else names)
     say(f'Removed {what} from channel "{result.channel}", which is now at step {result.sequence}.')
-    say(f"To undo:  {gates.rollback_command(result.channel, names, store)}")
+    undo = ["farm", "rollback", "--channel", result.channel, "--models", ",".join(names)]
+    say(f"To undo:  {shlex.join([*undo, '--store', store] if store else undo)}")
 
 
 @runs(import_engine)

@@ -12,8 +12,15 @@ from farm.records import Blob, BuildRecord, CheckRecord, Record, Value
 from farm.store import layout
 from farm.store.backends.base import ObjectInfo
 from farm.store.channels import channel_names, is_trusted, read_step, steps_from
-from farm.store.pins import Pin
-from farm.store.reachability import CACHES, digest_of, named_blobs, needed_blobs, read_pruned, stored_blobs
+from farm.store.reachability import (
+    CACHES,
+    Pin,
+    digest_of,
+    named_blobs,
+    needed_blobs,
+    read_pruned,
+    stored_blobs,
+)
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.util.progress import Event, Progress
@@ -99,7 +106,7 @@ class _Scanner:
             self._problem(key, "step", "has no copy among the blobs, so the next step would end its history")
         step = head.step
         try:
-            for step, digest in steps_from(self.store, head.step, head.digest):
+            for step, digest in steps_from(self.store, head):
                 self.found.records += 1
                 self._read_manifest(step.manifest, f"{channel}@{step.sequence}", digest == head.digest)
         except IntegrityError:
@@ -124,7 +131,7 @@ class _Scanner:
             return
         self.found.records += 1
         for entry in manifest.engines:
-            name = f"{by}: {entry.model} {entry.precision} for {entry.target}"
+            name = f"{by}: {entry.title}"
             public = [(layout.blob_key(blob.sha256), blob) for blob in entry.blobs()]
             private = [(key, blob) for key, blob in named_blobs(entry) if blob and layout.is_private(key)]
             for key, blob in (*public, *private):

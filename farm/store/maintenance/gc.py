@@ -1,4 +1,4 @@
-"""Garbage collection: find what nothing reaches, and delete it in an order that a kill cannot spoil."""
+"""Garbage collection: find what nothing reaches, and delete it in an order that survives a kill."""
 
 import json
 import time
@@ -29,13 +29,13 @@ from farm.store.history import earlier_steps
 from farm.store.layout import blob_key
 from farm.store.leases import Lease
 from farm.store.logs import LogRecord
-from farm.store.pins import read_pins
 from farm.store.reachability import (
     CACHES,
     Pruned,
     digest_of,
     named_blobs,
     possible_keys,
+    read_pins,
     read_pruned,
     stored_blobs,
 )
@@ -124,7 +124,7 @@ class _Marker:
                 self.live.update((_about(entry.source.sha256), _about(entry.source.sha256, samples)))
 
     def channel(self, head: Head, keep: int) -> None:
-        for step, digest in islice(steps_from(self.store, head.step, head.digest), keep):
+        for step, digest in islice(steps_from(self.store, head), keep):
             self.live.add(blob_key(digest))
             aside = blob_key(step.manifest) in self.aside
             self.manifest(step.manifest, may_be_lost=digest != head.digest and aside)
@@ -152,7 +152,7 @@ class _Marker:
                 self._subjects(entries)
                 oldest = step
             later = step
-        for step, digest in steps_from(self.store, head.step, head.digest):
+        for step, digest in steps_from(self.store, head):
             if step.sequence < oldest.sequence:
                 break
             self.live.update(map(blob_key, (digest, step.manifest)))
@@ -262,7 +262,7 @@ def _doomed_steps(store: Store, head: Head, doomed: dict[str, ObjectInfo]) -> li
     """Newest first. Deleting the first one ends the history in front of all the others."""
     found = []
     with suppress(IntegrityError):
-        for step, digest in steps_from(store, head.step, head.digest):
+        for step, digest in steps_from(store, head):
             if blob_key(digest) in doomed:
                 found.append((step, digest))
     return found

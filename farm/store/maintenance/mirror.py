@@ -18,7 +18,7 @@ from farm.store.references import no_such_channel
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.util.files import cache_root
-from farm.util.hashing import hash_bytes, hash_file
+from farm.util.hashing import hash_file
 from farm.util.progress import Event, Progress
 
 _History = list[tuple[Step, str]]
@@ -47,16 +47,15 @@ def mirror_channel(
 ) -> MirrorResult:
     """Files first, then manifests, then steps, then the channel: a second run resumes a killed one."""
     key = layout.channel_key(channel)
-    if (stored := source.backend.read(key)) is None:
+    if (head := read_step(source, channel)) is None:
         raise no_such_channel(source, channel)
-    head = Head(decode(Step, stored.data, f"{source.url}/{key}"), hash_bytes(stored.data), stored.tag)
     require_trusted(head.step, channel, keys)
     with writing(destination, progress) as lease:
         there = read_step(destination, channel)
         new = (
             _steps_ahead(source, destination, channel, head, there)
             if there
-            else list(islice(steps_from(source, head.step, head.digest), keep))
+            else list(islice(steps_from(source, head), keep))
         )
         copier, whole = _Copier(source, destination, progress), list[str]()
         if there and new:
@@ -72,12 +71,12 @@ def mirror_channel(
             whole.append(digest)
         for digest in reversed(whole):
             destination.put_bytes(source.get_bytes(digest))
-        destination.put_bytes(stored.data)
+        destination.put_bytes(head.data)
         for _ in range(_ATTEMPTS):
             lease.require_held()
             if there and there.digest == head.digest:
                 break
-            if destination.swap(key, stored.data, there.tag if there else None):
+            if destination.swap(key, head.data, there.tag if there else None):
                 break
             if there := read_step(destination, channel):
                 _steps_ahead(source, destination, channel, head, there)
@@ -106,7 +105,7 @@ def _steps_ahead(source: Store, destination: Store, channel: str, head: Head, th
     if there.step.signatures and not head.step.signatures:
         raise BadInput(f"{where} is signed, and the one in {source.url} is not. Mirror a signed channel.")
     ahead: _History = []
-    for step, digest in steps_from(source, head.step, head.digest):
+    for step, digest in steps_from(source, head):
         if there.digest == digest:
             break
         parted = step.sequence == there.step.sequence + 1 and step.parent != there.digest

@@ -19,7 +19,7 @@ from farm.store.channels import (
 from farm.store.history import earlier_steps
 from farm.store.leases import Lease
 from farm.store.maintenance.fsck import Problem, scan
-from farm.store.pins import Pin, read_pins
+from farm.store.reachability import Pin, read_pins
 from farm.store.references import as_digest
 from farm.store.signing import Keys
 from farm.store.store import Store
@@ -42,8 +42,8 @@ def repair(
         done += [_repair_one(lock, problem, keys) for problem in hidden]
     for channel in channel_names(store):
         if head := read_step(store, channel):
-            if _is_lost(store, head.digest) and (stored := store.backend.read(layout.channel_key(channel))):
-                store.put_bytes(stored.data)
+            if _is_lost(store, head.digest):
+                store.put_bytes(head.data)
             if _is_lost(store, head.step.manifest):
                 done.append(_replace_manifest(lock, channel, head, keys, is_sound))
     for pin in read_pins(store):
@@ -95,8 +95,8 @@ def _repair_one(lock: Lease, problem: Problem, keys: Keys) -> Problem:
                 return _repaired(problem, _aside(lock, key))
             backend.write(layout.DAMAGED + key, damaged.data)
             lock.require_held()
-            backend.write(key, newest[1])
-            return _repaired(problem, f"restored to step {newest[0].sequence}, the newest among the blobs")
+            backend.write(key, newest.data)
+            return _repaired(problem, f"restored to step {newest.step.sequence}, the newest among the blobs")
     return problem
 
 
