@@ -88,14 +88,14 @@ class LsOptions(Reading):
 @takes(LsOptions)
 def ls(options: LsOptions) -> LsResult:
     """The engines of a channel's newest release, or of the manifest with that digest."""
-    opened = options.opened
+    opened, keys = options.opened, options.keys
     if options.manifest is not None:
         found = manifest_at(opened, options.manifest)
         return _listing(found.manifest, found.digest, None)
     release = read_channel(opened, options.channel)
     if release is None:
         return _listing(Manifest(), None, 0)
-    require_trusted(release.step, options.channel, options.keys)
+    require_trusted(release.step, options.channel, keys)
     policy = read_policy(opened, release)
     listing = _listing(release.manifest, release.step.manifest, release.step.sequence)
     return listing.model_copy(update={**dict(release_note(opened, release)), "policy": policy})

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 import farm
+from farm.store.store import open_store
 from farm.util.hashing import hash_file
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, statuses
+from tests.support.releases import publish
 
 TRUST = ("--trust", "release.pub")
 MODELS = ["quantised", "tiny", "tuned", "wide"]
@@ -116,6 +118,15 @@ def test_a_mirror_has_its_signed_history_and_nothing_private():
 def test_the_release_that_was_rolled_back_is_still_barred(signed):
     assert "--allow rolled-back" in farm_cli("promote", "latest", "prod", *signed, code=2).err
     assert listed()["tiny"]["labels"] == {"run": "41"}
+
+
+def test_so_are_its_weights_in_another_engine(signed):
+    (undone,) = (entry for entry in entries() if entry.model == "tiny")
+    store = open_store(None)
+    rebuilt = undone.model_copy(update=dict(store.put_bytes(b"the same weights, built again")))
+    digest = publish(store, rebuilt, channel="next").step.manifest
+    refusal = farm_cli("promote", digest, "prod", "--models", "tiny", *signed, code=2).err
+    assert "was rolled back at step 5" in refusal
 
 
 def test_a_new_step_takes_its_policy_and_a_rollback_passes_over_the_old_one(signed):
