@@ -51,6 +51,8 @@ class AnalyzeResult(Value):
 
 @dataclass(frozen=True, kw_only=True)
 class AnalyzeOptions(BuildOptions):
+    """The options of `analyze`."""
+
     out: Annotated[
         PathLike | None,
         Option("Write each graph, as TensorRT gets it, to DIR/<model>/<precision>/.", metavar="DIR"),

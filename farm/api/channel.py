@@ -81,6 +81,8 @@ class RmResult(Value):
 
 @dataclass(frozen=True, kw_only=True)
 class LsOptions(Reading):
+    """The options of `ls`."""
+
     channel: Channel = DEFAULT_CHANNEL
     manifest: ManifestDigest = None
 
@@ -140,6 +142,8 @@ def logs(
 
 @dataclass(frozen=True)
 class RmOptions(Writing):
+    """The options of `rm`."""
+
     models: Annotated[str | Iterable[str], Argument("Names or 'glob*'.", metavar="MODEL", many=True)]
     _: KW_ONLY
     engine: Annotated[

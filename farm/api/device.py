@@ -67,6 +67,8 @@ def device(gpu: Gpu = 0, *, runtime: Runtime = None, progress: Progress = silent
 
 @dataclass(frozen=True)
 class CoverageOptions(Selecting):
+    """The options of `coverage`."""
+
     devices: Annotated[
         DeviceLike | Iterable[DeviceLike],
         Argument("Files from farm device --json.", metavar="DEVICE...", many=True),

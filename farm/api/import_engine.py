@@ -44,6 +44,8 @@ from farm.util.progress import Progress, transfer
 
 @dataclass(frozen=True)
 class ImportOptions(Waiving, Noting, Writing):
+    """The options of `import_engine`."""
+
     file: Annotated[str | os.PathLike[str], Argument("The engine.")]
     _: KW_ONLY
     model: Annotated[str, Option("The name to pull it by.")]

@@ -25,6 +25,8 @@ from farm.util.progress import Event, Progress
 
 @dataclass(frozen=True)
 class LoadOptions(Fetching):
+    """The options of `load`."""
+
     model: str
     _: KW_ONLY
     watch: bool = False

@@ -88,6 +88,8 @@ def _require_count(keep: int) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class FsckOptions(Writing):
+    """The options of `fsck`."""
+
     repair: Annotated[bool, Option("Set the damaged aside, for the next submit to rebuild.")] = False
 
 

@@ -40,6 +40,8 @@ class PolicyResult(Value):
 
 @dataclass(frozen=True)
 class PolicyOptions(RequiringCheck, Writing):
+    """The options of `policy`."""
+
     channel: Annotated[str, Argument("The channel. It need not have a release yet.")]
     _: KW_ONLY
     checked_on: Annotated[

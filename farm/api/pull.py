@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class WatchOptions(PullOptions):
+    """The options of `watch`."""
+
     interval: str | float = DEFAULT_INTERVAL
     stop: threading.Event | None = None
 

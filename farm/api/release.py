@@ -128,6 +128,8 @@ Models = Annotated[
 
 @dataclass(frozen=True)
 class PromoteOptions(RequiringCheck, Waiving, Noting, Writing):
+    """The options of `promote`."""
+
     source: Annotated[str, Argument(RELEASE)]
     channel: Annotated[str, Argument("The channel to move.")]
     _: KW_ONLY
@@ -188,6 +190,8 @@ def promote(options: PromoteOptions) -> MoveResult:
 
 @dataclass(frozen=True, kw_only=True)
 class RollbackOptions(Waiving, Noting, Writing):
+    """The options of `rollback`."""
+
     channel: ChannelToMove = None
     to: Annotated[int | None, Option("The step to restore.", metavar="SEQUENCE")] = None
     models: Models = None
@@ -247,6 +251,8 @@ def rollback(options: RollbackOptions) -> MoveResult:
 
 @dataclass(frozen=True, kw_only=True)
 class HistoryOptions(Reading):
+    """The options of `history`."""
+
     channel: Channel = DEFAULT_CHANNEL
     limit: Annotated[int | None, Option("Show only this many steps.")] = None
 

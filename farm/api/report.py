@@ -44,6 +44,8 @@ class ReportResult(Value):
 
 @dataclass(frozen=True)
 class ReportOptions(Reading):
+    """The options of `report`."""
+
     out: Annotated[str | os.PathLike[str], Option("The page to write.", ("--out", "-o"))] = "farm-report.html"
     _: KW_ONLY
     channel: Channel = DEFAULT_CHANNEL

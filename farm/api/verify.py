@@ -80,6 +80,8 @@ class VerifyResult:
 
 @dataclass(frozen=True)
 class VerifyOptions(Writing):
+    """The options of `verify`."""
+
     models: Names = "all"
     _: KW_ONLY
     channel: Channel = DEFAULT_CHANNEL

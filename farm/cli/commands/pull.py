@@ -21,7 +21,7 @@ from farm.util.text import format_size
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options(PullOptions):
+class _PullOrWatchOptions(PullOptions):
     watch: Annotated[bool, Option("Go on, and take each new release.")] = False
     interval: Annotated[
         str | None, Option(f"How often to look. Default: {DEFAULT_INTERVAL}.", metavar="TIME")
@@ -29,8 +29,8 @@ class _Options(PullOptions):
     as_json: bool = False
 
 
-@takes(_Options)
-def _pull(options: _Options) -> PullResult:
+@takes(_PullOrWatchOptions)
+def _pull(options: _PullOrWatchOptions) -> PullResult:
     if options.watch:
         _watch(options)
     if options.interval is not None:
@@ -67,7 +67,7 @@ def _tell_server_flags(result: PullResult, progress: Progress) -> None:
             progress(Event("note", advice))
 
 
-def _watch(options: _Options) -> NoReturn:
+def _watch(options: _PullOrWatchOptions) -> NoReturn:
     """Print a line for each event. There is no one document at the end, so this ends the process."""
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -12,15 +12,15 @@ from farm.util.options import Argument, Option, takes, values_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options(VerifyOptions):
+class _NamesOrModels(VerifyOptions):
     names: Annotated[list[str] | None, Argument("Default: all.", metavar="MODEL", many=True)] = None
     models: Annotated[list[str] | None, Option("The same, as an option.", ("--models", "-m"), many=True)] = (
         None
     )
 
 
-@takes(_Options)
-def _verify(options: _Options) -> VerifyResult:
+@takes(_NamesOrModels)
+def _verify(options: _NamesOrModels) -> VerifyResult:
     both = replace(options, models=[*(options.names or ()), *(options.models or ())])
     return verify(**values_of(both, VerifyOptions))
 
