@@ -7,7 +7,7 @@ builder process can load this package with nothing else installed.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "farm.api.analyze": ("analyze", "AnalyzeResult", "AnalysisReport"),

@@ -21,7 +21,7 @@ Choice = TypeVar("Choice", bound=str)
 
 @dataclass(frozen=True)
 class Option:
-    """`flags` are its spellings, if the name alone does not give them. With `many` it may be repeated."""
+    """An option's help, and its `flags` if its name does not give them. With `many` it may be repeated."""
 
     help: str
     flags: tuple[str, ...] = ()

@@ -41,14 +41,14 @@ def advised(shown):
 @pytest.mark.parametrize("command", ["build", "verify"])
 def test_an_engine_that_is_wrong_on_its_own_samples_leaves_every_channel(release, command):
     release(verify=SAMPLES)
-    assert 'Withdrawn from channel "prod" too' in farm_cli(command, code=1).out
+    assert 'Withdrawn from channel "prod" too' in farm_cli(command, code=1).err
     assert entries() == entries(channel="prod") == []
 
 
 @pytest.mark.parametrize("command", ["build", "verify"])
 def test_made_up_inputs_take_it_off_no_other_channel_unasked(release, command):
     release()
-    shown = farm_cli(command, code=1).out
+    shown = farm_cli(command, code=1).err
     assert entries() == [] and len(entries(channel="prod")) == 1
     assert 'Channel "prod" still serves m fp16' in shown
     farm_cli(*advised(shown))
@@ -65,7 +65,7 @@ def test_other_samples_than_the_entrys_own_take_it_off_no_other_channel(release)
 def test_a_signed_channel_is_named_when_its_key_is_not_at_hand(release):
     key = str(farm.keygen("key").private_key)
     release(sign_key=key, verify=SAMPLES)
-    shown = farm_cli("build", code=1).out
+    shown = farm_cli("build", code=1).err
     assert len(entries(channel="prod")) == 1
     farm_cli(*(key if word == "KEY" else word for word in advised(shown)))
     assert entries(channel="prod") == []

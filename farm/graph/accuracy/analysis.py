@@ -4,12 +4,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from farm.graph import lazy_weights
 from farm.graph.accuracy.compare import Comparison, worst_errors
 from farm.graph.accuracy.cpu import CannotRun
-from farm.graph.accuracy.findings import GraphAnalysis, UnsoundGraph
+from farm.graph.accuracy.findings import GraphAnalysis, UnsoundGraph, UnsoundWeights
 from farm.graph.accuracy.fp16_search import keep_in_fp32
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
@@ -22,6 +23,7 @@ from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.passes.mixed_precision import HalfNode, half_nodes, named_nodes
 from farm.graph.passes.pipeline import prepare, rewrite_errors
+from farm.graph.trial import GraphTrial
 
 # However costly a graph is, it is not put in fp16 without this many edge inputs.
 _FP16_EDGES = 2
@@ -42,7 +44,11 @@ def analyze_graph(
     info, rounds = source.info, bool(rewrites.precision or rewrites.io_types)
     with rewrite_errors(graph):
         model, weights = lazy_weights.load(graph)
-        refuse_nan_weights(model, weights)
+        try:
+            refuse_nan_weights(model, weights)
+        except UnsoundWeights as fault:
+            fault.on_samples = isinstance(samples, Path) and _gives_nan(graph, source, samples)
+            raise
         require_memory(source)
         model = prepare(model, weights, rewrites)
         named = named_nodes(model)
@@ -81,6 +87,15 @@ def analyze_graph(
         own = trials(Rewrites()) if original.half_type else None
         result = _measure(result, own, trials(rewrites) if rounds else None, nodes, runs)
     return _noted(result, original.budget.note)
+
+
+def _gives_nan(graph: Path, source: Source, samples: Path) -> bool:
+    """A NaN may lie in a row of a table that no real input reads."""
+    try:
+        outputs = GraphTrial(graph, source).run(read_inputs(source.info, samples))
+    except CannotRun:
+        return False
+    return any(np.isnan(array).any() for array in outputs.values())
 
 
 def _noted(result: GraphAnalysis, note: str, *, warns: bool = False) -> GraphAnalysis:
