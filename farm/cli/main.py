@@ -2,7 +2,10 @@
 
 import atexit
 import gc
+import os
 import sys
+import threading
+from contextlib import suppress
 from importlib import import_module
 from typing import Annotated
 
@@ -62,11 +65,29 @@ def make_app(only: str | None = None) -> typer.Typer:
     return app
 
 
+def _abandon_threads(code: int | str | None) -> None:
+    """Skip Python's shutdown, which aborts the process if it ends a thread inside ONNX Runtime.
+
+    A task's thread cannot be stopped, so it outlives Ctrl-C and its time limit.
+    """
+    if isinstance(code, int) and threading.active_count() > 1:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(code)
+
+
 def main() -> None:
     # A short run spends much of its time in the collector, going over modules that never go away.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    code: int | str | None = None
+    # Registered before the command runs, so that it follows the exit handlers of all that this imports.
+    atexit.register(lambda: _abandon_threads(code))
     try:
         make_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="farm")
     except KeyboardInterrupt:  # before the command began
-        sys.exit(130)
+        code = 130
+    except SystemExit as end:
+        code = end.code
+    sys.exit(code)

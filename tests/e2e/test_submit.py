@@ -80,6 +80,16 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_its_driver(how, tmp_path, m
     assert entries() == []
 
 
+def test_ctrl_c_during_an_analysis_ends_a_build_with_130():
+    graph = graphs.matmul(Path("m.onnx"))
+    write_jobs({f"m{number}": model(graph, precision=["fp16", "fp32"]) for number in range(2)})
+    with subprocess.Popen([*FARM, "build"], stderr=subprocess.PIPE, text=True) as driver:
+        assert any(line.startswith("analyze") for line in driver.stderr)
+        driver.send_signal(signal.SIGINT)
+        assert driver.stderr.read().endswith("Interrupted.\n")
+    assert driver.returncode == 130
+
+
 def test_eight_writers_at_once_lose_no_entry(any_store):
     graph = graphs.relu(Path("m.onnx"))
     write_jobs({f"m{number}": model(graph, dims={"n": 1 + number // 2}) for number in range(8)})
