@@ -226,7 +226,8 @@ def _find(store: Store, keep: int, cutoff: float) -> Garbage:
 
     doomed = {key: info for key, info in marker.blobs.items() if key not in marker.live}
     gone = doomed.keys() | (read_pruned(store) - marker.blobs.keys())
-    pruned = Pruned(keys=tuple(sorted(gone & marker.named_by_older_steps)))
+    # What an earlier run took may now count as live, if this one keeps more steps.
+    pruned = Pruned(keys=tuple(sorted(gone & (marker.named_by_older_steps | marker.live))))
     histories = [_doomed_steps(store, head, doomed) for head in heads]
     cuts = [history[0][1] for history in histories if history]
     older = [digest for history in histories for _, digest in history]

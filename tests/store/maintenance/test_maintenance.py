@@ -121,6 +121,15 @@ def test_gc_keeps_the_last_releases_of_each_model_however_often_others_move(stor
     assert [store.get_bytes(entry.sha256) for entry in farm.ls().engines] == [b"m2", b"n5"]
 
 
+def test_what_gc_took_is_no_damage_after_a_gc_that_keeps_more(store):
+    publish(store, build(store, "m1"), build(store, "n1", model="n"))
+    for name in ("m2", "n2", "n3", "n4"):
+        publish(store, build(store, name, model=name[0]))
+    for keep in (2, 10, 2):
+        farm.gc(keep=keep, grace=0, yes=True)
+        assert farm.fsck().problems == () and left_of(store, "n2") == set()
+
+
 def test_fsck_tells_a_lost_earlier_release_from_what_gc_took(store):
     publish(store, build(store, "m1"), build(store, "n1", model="n"))
     for name in ("m2", "n2", "n3", "n4"):
