@@ -216,8 +216,8 @@ def rollback(options: RollbackOptions) -> MoveResult:
         nonlocal replaced, restores
         if current is None:
             raise no_such_channel(opened, channel)
-        rewinder = RollbackSearch(opened, channel, current, patterns, keys)
-        found = rewinder.previous() if options.to is None else rewinder.to(options.to)
+        search = RollbackSearch(opened, channel, current, patterns, keys)
+        found = search.previous() if options.to is None else search.to(options.to)
         if restores is not None and found.step.sequence != restores:
             raise BadInput(
                 f'Channel "{channel}" moved meanwhile, so this would undo a different release.\n'
@@ -228,7 +228,7 @@ def rollback(options: RollbackOptions) -> MoveResult:
         details["restores"] = restores
         if found.models is not None:
             details["models"] = sorted(found.models)
-        if faults := rewinder.faults(found):
+        if faults := search.faults(found):
             if "failed" not in waivers:
                 listed = "".join(f"  {line}\n" for line in faults)
                 raise GateRefusal(

@@ -1,7 +1,5 @@
 """Channels: names that move from manifest to manifest, one step at a time."""
 
-import random
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +17,7 @@ from farm.store.leases import Lease
 from farm.store.signing import Keys, key_id
 from farm.store.step_notes import MOST_LABELS, StepNote
 from farm.store.store import Store
+from farm.util.backoff import Backoff
 from farm.util.hashing import hash_bytes
 from farm.util.progress import Event, Progress, silent
 from farm.util.text import format_size
@@ -220,7 +219,7 @@ def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = sile
     # Devices refuse a step below one that they have seen, whatever has been put in its place since.
     highest = search_newest_step(store, channel, keys) if replacing else None
     floor = highest.step.sequence if highest else 0
-    for attempt in range(_ATTEMPTS):
+    for _ in Backoff(_ATTEMPTS, first=0.02):
         current, intact = _read_to_replace(store, move)
         if not replacing:
             require_writable(current, channel, keys)
@@ -262,7 +261,6 @@ def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = sile
         tag = current.tag if current else None
         if store.swap(key, made.data, tag) or _landed(store, made):
             return made
-        time.sleep(random.uniform(0, min(1.0, 0.02 * 2**attempt)))
     raise StoreUnavailable(f'Other writers kept moving channel "{channel}". Try again.')
 
 

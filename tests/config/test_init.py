@@ -46,7 +46,7 @@ def test_a_mask_with_no_name_or_the_right_one(total):
 
 
 def test_a_recurrent_state_has_its_batch_second_and_a_window_is_searched_for():
-    nodes = [node("MatMul", "input w", "heard"), node("Add", "state heard", "y")]
+    nodes = [node("MatMul", "input w", "projected"), node("Add", "state projected", "y")]
     inputs = [tensor("input", FLOAT, [None, None]), tensor("state", FLOAT, [2, None, 8])]
     shapes = written(save("m.onnx", nodes, inputs, [tensor("y", FLOAT, None)], {"w": noise(512, 8)})).shapes
     assert shapes == {"input": ((1, 512), (8, 512), (32, 512)), "state": ((2, 1, 8), (2, 8, 8), (2, 32, 8))}

@@ -141,7 +141,7 @@ def test_a_signers_rollback_stops_at_an_altered_ancestor(store, keys):
 
 
 @pytest.mark.parametrize("deleted", [False, True])
-def test_vouching_outruns_the_sequence_that_devices_have_seen(store, keys, deleted):
+def test_signing_a_digest_outruns_the_sequence_that_devices_have_seen(store, keys, deleted):
     for data in (b"1", b"2", b"3"):
         good = publish(store, make_entry(store, data), keys=keys).step.manifest
     store.put_bytes(LogRecord(key="k", status="built", log=store.put_bytes(b"not a step")).encode())
@@ -152,7 +152,7 @@ def test_vouching_outruns_the_sequence_that_devices_have_seen(store, keys, delet
 
 
 @pytest.mark.parametrize("wanted", [0, 2])
-def test_vouching_outruns_an_older_signed_step_that_was_put_back(store, keys, wanted):
+def test_signing_a_digest_outruns_an_older_signed_step_that_was_put_back(store, keys, wanted):
     steps = [publish(store, make_entry(store, data), keys=keys).step for data in (b"1", b"2", b"3")]
     store.backend.write(layout.channel_key("latest"), steps[0].encode())
     assert farm.promote(steps[wanted].manifest, "latest", sign_key="key").sequence == 4
