@@ -42,6 +42,12 @@ def has_interface(entry: Entry) -> bool:
     return bool(entry.outputs or entry.graph_outputs)
 
 
+def tensor_names(entry: Entry) -> tuple[set[str], ...]:
+    """Those of its inputs, and those of its outputs."""
+    sides = (entry.inputs or entry.graph_inputs, entry.outputs or entry.graph_outputs)
+    return tuple({tensor.name for tensor in side} for side in sides)
+
+
 def interface_changes(before: Entry, after: Entry) -> tuple[str, ...]:
     """A line for each input and output with another name, type or shape. An import's may be unknown."""
     if not (has_interface(before) and has_interface(after)):

@@ -9,7 +9,13 @@ from farm.deploy.check_summary import inputs_of
 from farm.records import Entry, Level, Manifest, Policy
 from farm.releases.diff import latencies
 from farm.releases.imported import present_graphs
-from farm.releases.interface import Predecessors, has_interface, interface_changes, narrowed_inputs
+from farm.releases.interface import (
+    Predecessors,
+    has_interface,
+    interface_changes,
+    narrowed_inputs,
+    tensor_names,
+)
 from farm.store.channel_memory import ChannelMemory
 from farm.store.step_notes import Cause
 from farm.util.hashing import hash_value
@@ -88,9 +94,15 @@ def short_of(policy: Policy, entry: Entry) -> Iterator[Objection]:
 
 def against_predecessor(policy: Policy, entry: Entry, predecessors: Predecessors) -> Iterator[Objection]:
     """How a new engine differs from the one that its devices have."""
-    if (before := predecessors.of(entry)) is None:
-        return
     name = f"{entry.model} {entry.variant}".strip()
+    if (before := predecessors.of(entry)) is None:
+        # A device with `--variant NAME,default` moves to a new variant, whose shapes differ on purpose.
+        default = predecessors.of(entry.model_copy(update={"variant": ""}))
+        if default and tensor_names(default) != tensor_names(entry):
+            yield from (
+                Objection("interface", f"{name}: {line}") for line in interface_changes(default, entry)
+            )
+        return
     for line in (*interface_changes(before, entry), *narrowed_inputs(before, entry)):
         yield Objection("interface", f"{name}: {line}")
     if before.sha256 == entry.sha256:

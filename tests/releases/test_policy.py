@@ -162,6 +162,16 @@ def test_gates_that_need_no_policy_and_that_no_policy_lifts(store, policy, befor
     assert farm.promote("latest", "prod", allow=cause).allowed == (cause,)
 
 
+def test_a_new_variant_may_have_other_shapes_but_no_other_names(store):
+    default = make_entry(store, b"old", **gives("y"), **takes(8))
+    publish(store, default, channel="prod")
+    publish(store, default, make_entry(store, b"new", variant="v", **gives("z"), **takes(4)))
+    refusal = farm_cli("promote", "latest", "prod", code=2).err
+    assert 'm v: output "y" float32 [-1] is now "z"' in refusal and "--allow interface" in refusal
+    publish(store, make_entry(store, b"mended", variant="v", **gives("y"), **takes(4)))
+    assert farm.promote("latest", "prod").warnings == ()
+
+
 def test_a_gate_of_a_later_release_is_not_passed_over(store):
     stage(store, {}, {})
     held = farm.ls(channel="prod").engines
