@@ -41,7 +41,8 @@ def advised(shown):
 @pytest.mark.parametrize("command", ["build", "verify"])
 def test_an_engine_that_is_wrong_on_its_own_samples_leaves_every_channel(release, command):
     release(verify=SAMPLES)
-    assert 'Withdrawn from channel "prod" too' in farm_cli(command, code=1).err
+    ran = farm_cli(command, code=1)
+    assert 'Withdrawn from channel "prod" too' in ran.err and "never run" not in ran.out
     assert entries() == entries(channel="prod") == []
 
 

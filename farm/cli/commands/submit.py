@@ -66,7 +66,9 @@ def _row(build: BuildReport, planned: bool) -> list[str]:
     ]
     if planned:
         return [*row, build.reason or ""]
-    checked = describe_levels(build.checked, build.check_inputs) if build.size else "-"
+    # A failed engine with no pass may well have run on a GPU, so it is not shown as "never run".
+    has_level = build.checked or (build.size and build.status != "failed")
+    checked = describe_levels(build.checked, build.check_inputs) if has_level else "-"
     time = "-" if build.seconds is None else f"{build.seconds:.1f} s"
     return [*row, format_size(build.size) if build.size else "-", time, checked]
 
