@@ -183,7 +183,7 @@ def promote(options: PromoteOptions) -> MoveResult:
     with writing(opened, options.progress) as lease:
         release = move_channel(lease, move, keys, options.progress)
     assert release is not None
-    gates.warn(options.progress, but="interface")  # which the changes tell
+    gates.warn(options.progress, but="interface")  # The table of changes shows those.
     verdict = {"warnings": tuple(gates.warnings()), "allowed": tuple(gates.waived)}
     return _moved(channel, replaced, release).model_copy(update=verdict)
 

@@ -143,7 +143,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
 
 
 async def _check(run: Run, entry: Entry, graphs: "_SourceFinder") -> Checks | None:
-    """None if the engine runs on no node. Otherwise it is also checked on those that come for others."""
+    """Check an entry on the nodes at hand, and on those that join later. None if it runs on no node."""
     whole = as_built(entry)
 
     def fits() -> bool:

@@ -36,7 +36,7 @@ class Refusal:
         return self.record.in_weights or (alike and not model.calibration)
 
     def is_proof(self, entry: Entry) -> bool:
-        """What a GPU found on the same samples counts for more than what a CPU makes of them."""
+        """Whether the analysis failed on the entry's own samples, and no GPU has compared and passed it."""
         ours, theirs = (verify and verify.samples[0] for verify in (self.build.model.verify, entry.verify))
         compared = any(check.level == "compared" for check in entry.checks)
         return self.record.on_samples and ours == theirs and not compared

@@ -7,7 +7,8 @@ from farm.graph.accuracy.shapes import COMPARE_VERSION
 from farm.records import Check, Entry, Verification
 from farm.util.hashing import hash_value
 
-# How far a check is from what an entry asks for today. Earlier rules lie between the last two.
+# How far a check is from what an entry asks for today. A check by an earlier rule of comparison has a
+# distance between `WITHOUT_GRAPH` and `OTHER_SETTINGS`.
 CURRENT, WITHOUT_GRAPH, OTHER_SETTINGS = 0, 1, 1000
 
 

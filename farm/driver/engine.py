@@ -31,7 +31,7 @@ _MEMORY_FACTOR, _MEMORY_BASE = 3.2, 400 << 20
 
 
 async def make_engine(run: Run, versions: Versions, planned: Build) -> list[BuildOutcome]:
-    """Each step passes on what it has nothing to do for, such as a cached engine or a failure.
+    """A step that has nothing to do, as for a cached engine or after a failure, returns its input.
 
     There is one outcome, unless the settled version tells apart targets that were to share an engine.
     """
@@ -46,7 +46,11 @@ async def make_engine(run: Run, versions: Versions, planned: Build) -> list[Buil
 
 
 def make_engines(run: Run, resolved: ResolvedSubmit) -> list[BuildOutcome]:
-    """All builds, side by side. One gives way to a build that took in its targets when a node came."""
+    """Run all builds side by side.
+
+    Builds may turn out to share an engine once their versions are settled. Each target then keeps only
+    the outcome that covers the most targets.
+    """
     versions = Versions(run, resolved)
     builds = versions.plan()
     if run.lease:

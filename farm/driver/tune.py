@@ -28,7 +28,7 @@ class _NoWinner(Exception):
 
 
 async def tuned_before(run: Run, build: Build) -> BuildOutcome | None:
-    """A published engine that was tuned stands for the build of which it is a candidate."""
+    """The published winner of an earlier tuning of this build, which then counts as its cached engine."""
     tunings = run.published.tunings_of(build)
     if not tunings or not build.key or run.options.rebuild or _asked(run, build) is False:
         return None
@@ -42,7 +42,7 @@ async def tuned_before(run: Run, build: Build) -> BuildOutcome | None:
 
 
 def is_to_be_tuned(run: Run, build: Build) -> bool:
-    """If nobody says, an engine that was tuned stays so, also through `--rebuild`, and no other is tuned."""
+    """As `--tune` or the job file says. If neither does, `--rebuild` tunes again what was tuned before."""
     asked = _asked(run, build)
     if asked is None and run.options.rebuild:
         asked = any(entry.tuning for entry in run.published.in_slots_of(build))
@@ -50,7 +50,7 @@ def is_to_be_tuned(run: Run, build: Build) -> bool:
 
 
 async def tune(run: Run, outcome: BuildOutcome, make: MakeCandidate) -> BuildOutcome:
-    """With no winner, an engine that was tuned before stays, unless it has failed. Or else the plain."""
+    """If no candidate wins, keep the engine that was tuned before. If that has failed, take the plain one."""
     build, before = outcome.build, outcome.tuning
     if outcome.status not in (*FINISHED, "to-build") or not run.is_ours(build):
         return outcome

@@ -29,7 +29,7 @@ class Versions:
         self._sticky = [entry for entry in run.published.entries if not upgrades(entry.target)]
 
     def plan(self) -> list[Build]:
-        """The builds, as far as the nodes that are there can tell. Nothing waits for others here."""
+        """The builds, as far as the nodes that are there can tell. `settle` waits for further nodes."""
         run, pool = self._run, self._run.pools.pool
         builds = self._planned(()) if self._sticky else self._resolved.builds
         if run.lease:

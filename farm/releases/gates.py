@@ -88,7 +88,7 @@ class Gates:
         """The gates that stop this move. The others only warn. A policy adds gates, and takes none away."""
         if self.action == "promote":
             return set(CAUSES)
-        # Nothing meets these three unless a policy asks for them.
+        # Only a policy raises these three objections, so they always stop the move.
         standing = {"unchecked", "synthetic", "slower"}
         if self.channel != DEFAULT_CHANNEL:
             # Not "stale": the machines that build one release submit one after the other.
@@ -107,7 +107,7 @@ class Gates:
 
         turned = [entry for before, entry in pairs if not (before and before.stale)]
         for entry in (entry for entry in (*self.incoming, *turned) if entry.stale):
-            # An import with no graph may well have the new weights, so it is waived only once.
+            # An import with no graph may well have the new weights, so it needs --allow stale only once.
             waived = objections.weights_unknown(entry) and entry not in turned
             yield Objection(None if waived else "stale", objections.stale(entry))
         engines = set(map(objections.offer, old.engines))
