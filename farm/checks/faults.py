@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from farm.checks.keys import CURRENT, distance, is_by_earlier_rule
+from farm.checks.keys import CURRENT, distance, is_by_earlier_rule, is_of_forward_twin
 from farm.checks.narrowing import claims, narrowed
 from farm.checks.verdicts import Verdicts
 from farm.planner.plan import Build
@@ -53,7 +53,10 @@ class Faults:
         return bool(self._failed or self._refusals)
 
     def bear_on(self, entry: Entry) -> bool:
-        failures = self._found(self._verdicts.of(entry))
+        """A failure under other settings counts even where the entry has passed, but not a false claim to
+        be forward-compatible."""
+        others = (each for each in self._verdicts.of(entry) if not is_of_forward_twin(each.check, entry))
+        failures = self._found([*self._verdicts.failures(entry), *others])
         return any(claims(entry, each.check) for each in failures) or bool(self._refusing(entry))
 
     def taken_from(self, manifest: Manifest, *, only_proved: bool = False) -> Manifest:

@@ -37,6 +37,13 @@ def has_unproved_flag(entry: Entry) -> bool:
     return entry.imported and _is_forward(entry)
 
 
+def is_of_forward_twin(check: Check, entry: Entry) -> bool:
+    """Whether the check was made for an entry that differs from this one only by the forward flag."""
+    forward = entry.built_for.model_copy(update={"forward_compatible": True})
+    twin = entry.model_copy(update={"built_for": forward, "narrowed_from": None})
+    return not _is_forward(entry) and distance(check, twin) <= WITHOUT_GRAPH
+
+
 def _bases(entry: Entry) -> Iterator[str]:
     yield check_basis(entry)
     yield check_basis(entry, with_graph=False)

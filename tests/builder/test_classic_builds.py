@@ -80,6 +80,20 @@ def test_what_an_import_only_claims_comes_out_on_the_gpu(tmp_path, monkeypatch):
     assert "different models of devices" in run(standin_python(tmp_path), LOAD).stderr
 
 
+def test_a_false_forward_flag_is_found_on_checked_bytes_and_faults_only_that_import(monkeypatch):
+    job()
+    farm.build()
+    Path("a.engine").write_bytes(b"ftrt" + json.dumps(standin_engine(entries()[0])).encode())
+    claim = {"model": "m", "precision": "fp32", "runtime": "tensorrt=10.16.1.11", "device": {"gpu": "L4"}}
+    monkeypatch.setenv("FARM_STORE", "imports")
+    farm.import_engine("a.engine", **claim)
+    assert farm.verify().ok and farm.promote("latest", "prod").moved
+    farm.import_engine("a.engine", **claim, forward_compatible=True)
+    result = farm.verify()
+    assert ["embeds no runtime" in engine.error for engine in result.engines if engine.error] == [True]
+    assert result.faulty == () and entries() == entries(channel="prod")
+
+
 def test_flags_and_variables_reach_the_builder_and_its_timings_join_those_of_other_builds(monkeypatch):
     backend, publish = open_store(None).backend, SharedTimingCache.publish
 
