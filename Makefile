@@ -45,9 +45,10 @@ zoo: .venv/dev.stamp .venv/torch/stamp
 	$(BIN)/python -m benchmarks.zoo build/zoo $(ARGS)
 
 quantisation: .venv/dev.stamp .venv/torch/stamp
-	.venv/torch/bin/python benchmarks/zoo/export.py build/zoo resnet-50
-	.venv/torch/bin/python benchmarks/quantisation/photos.py build/zoo/resnet-50
-	$(BIN)/python -m benchmarks.quantisation build/zoo/resnet-50
+	.venv/torch/bin/pip install --quiet --no-deps --requirement benchmarks/quantisation/requirements.txt
+	.venv/torch/bin/python benchmarks/zoo/export.py build/zoo resnet-50 distilbert
+	.venv/torch/bin/python benchmarks/quantisation/data.py build/zoo
+	$(BIN)/python -m benchmarks.quantisation build/zoo $(ARGS)
 
 .venv/torch/stamp: benchmarks/zoo/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/torch

@@ -37,7 +37,14 @@ _EXPORTS = {
     "farm.api.submit": ("plan", "submit", "build"),
     "farm.api.verify": ("verify", "VerifyResult", "VerifyReport"),
     "farm.compat.device": ("Device",),
-    "farm.config.models": ("ModelConfig", "TargetConfig", "BuilderConfig", "VerifyConfig", "ShapeOptions"),
+    "farm.config.models": (
+        "ModelConfig",
+        "TargetConfig",
+        "BuilderConfig",
+        "VerifyConfig",
+        "EvaluateConfig",
+        "ShapeOptions",
+    ),
     "farm.config.registry": ("register",),
     "farm.deploy.check_summary": ("CheckSummary",),
     "farm.deploy.choose": ("Rejection",),
@@ -115,6 +122,7 @@ if TYPE_CHECKING:
     from farm.api.verify import verify as verify
     from farm.compat.device import Device as Device
     from farm.config.models import BuilderConfig as BuilderConfig
+    from farm.config.models import EvaluateConfig as EvaluateConfig
     from farm.config.models import ModelConfig as ModelConfig
     from farm.config.models import ShapeOptions as ShapeOptions
     from farm.config.models import TargetConfig as TargetConfig

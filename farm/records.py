@@ -1,6 +1,7 @@
 """What a store holds, as frozen values. Fields that a later release added are kept as they are."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -18,6 +19,8 @@ from farm.util.hashing import canonical, hash_value
 from farm.util.text import format_size
 
 FORMAT = 1
+# Raise this whenever a check's cases or verdicts could change: it is in the keys of references and checks.
+COMPARE_VERSION = 3
 MAX_RECORD_BYTES = 256 << 20
 MAX_RECORD_DEPTH = 64
 
@@ -134,10 +137,23 @@ class BuiltFor(Value):
 
 
 class Deviation(Value):
-    """An output's largest error: as it is, and as a share of the reference's largest magnitude."""
+    """An output's largest error: as it is, and as a share of the largest magnitude in its part."""
 
     max_abs: float
     max_rel: float
+
+
+class Score(Value):
+    """What one of the user's measures gave on so many samples, and the least that it had to give."""
+
+    measure: str
+    value: float
+    limit: float
+    samples: int
+
+    def describe(self) -> str:
+        # Rounding down, so that a score below its limit never reads as the limit.
+        return f"{self.measure} {math.floor(self.value * 1e4 + 1e-9) / 1e4:g} on {self.samples} samples"
 
 
 class Latency(Value):
@@ -156,7 +172,8 @@ class HotLatency(Latency):
 class Check(Value):
     """What one GPU found when it ran an engine. `note` says what was left unchecked, and why.
 
-    `inputs` says whether the user's samples were among its inputs; older checks do not tell.
+    `inputs` says whether the user's samples were among its inputs; older checks do not tell. `rule` is
+    the `COMPARE_VERSION` that it was made by, or 0 before there was a third.
     """
 
     key: str
@@ -171,13 +188,19 @@ class Check(Value):
     device_memory: int | None = None
     kernel_cache: Blob | None = None
     note: str = ""
+    scores: tuple[Score, ...] = ()
+    rule: int = 0
+
+    @property
+    def is_by_earlier_rule(self) -> bool:
+        return self.level == "compared" and self.rule < COMPARE_VERSION
 
 
 class Quantisation(Value):
     """How the farm quantised an fp32 graph. `ranges` is the file that makes the same graph again.
 
     `layers` counts those that are quantised, and `unquantised` names the others. `rms` is each output's
-    root mean square error on the `judged_on` held-out samples, as a share of its own.
+    root mean square error on `judged_on` samples, as a share of its own.
     """
 
     ranges: Blob
@@ -192,7 +215,8 @@ class Analysis(Value):
     """What a run of the graph on the CPU found, with the rounding of the engine's precision.
 
     `kept_fp32` has the nodes that it left in fp32. `note` says what was left unmeasured or is amiss,
-    and with `warns` a submit repeats it. `ran` is false if the CPU could not run it in that precision.
+    and with `warns` a submit repeats it. `ran` is false if the CPU could not measure it in that precision.
+    `errors` are the largest on `judged_on` inputs; older analyses do not count them.
     """
 
     key: str
@@ -203,6 +227,8 @@ class Analysis(Value):
     ran: bool = True
     warns: bool = False
     quantisation: Quantisation | None = None
+    judged_on: int = 0
+    scores: tuple[Score, ...] = ()
 
 
 def ranges_of(analysis: Analysis | None) -> Blob | None:
@@ -232,6 +258,25 @@ class Tuning(Value):
     candidates: tuple[Trial, ...]
 
 
+class Evaluation(Value):
+    """The user's measures and limits. `baseline` is the key of the fp32 graph's outputs for their data.
+
+    `function` is one of the measures, and `private_code` the file that has it.
+    """
+
+    baseline: str
+    limits: dict[str, float]
+    labels: str | None = None
+    output: str | None = None
+    function: str | None = None
+    private_code: Blob | None = None
+
+    @property
+    def digest(self) -> str:
+        code = self.private_code.sha256 if self.private_code else None
+        return hash_value([self.baseline, self.limits, self.labels, self.output, self.function, code])
+
+
 class Verification(Value):
     """The job file's samples and tolerances, so that any machine can check an entry the same way.
 
@@ -244,6 +289,7 @@ class Verification(Value):
     private_outputs: Blob | None = None
     atol: float | None = None
     rtol: float | None = None
+    evaluation: Evaluation | None = None
 
     @property
     def samples(self) -> tuple[str | None, str | None]:
@@ -340,6 +386,18 @@ class Entry(EngineArtifact):
         """The file of ranges, if the farm quantised its graph."""
         return ranges_of(self.analysis)
 
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self.verify.evaluation if self.verify else None
+
+    @property
+    def scores(self) -> dict[str, tuple[Score, ...]]:
+        """The scores of the user's measures, by where they were taken: on the CPU, or on which GPU."""
+        found = {"CPU": self.analysis.scores if self.analysis else ()} | {
+            c.gpu: c.scores for c in self.checks if c.scores
+        }
+        return {place: scores for place, scores in found.items() if scores}
+
     def blobs(self) -> Iterator[Blob]:
         """Every blob that this entry names, but for the private ones."""
         yield self
@@ -395,6 +453,7 @@ class Policy(Value):
     require_check: Level | None = None
     checked_on: str = "all"
     require_samples: bool = False
+    require_evaluated: bool = False
     same_interface: bool = False
     no_rolled_back: bool = False
     max_slowdown: str | None = None
@@ -496,13 +555,15 @@ class AnalysisRecord(KeyedRecord):
     """An analysis, or the `failure` that it found in the graph.
 
     A failure `in_weights` holds for every precision and shape, and one `on_samples` is an overflow on the
-    user's samples. gc keeps `private_calibration` as long as an entry names the ranges that came of it.
+    user's samples. One `in_scores` holds only under the user's evaluation. gc keeps `private_calibration` as
+    long as an entry names the ranges that came of it.
     """
 
     analysis: Analysis | None = None
     failure: str | None = None
     in_weights: bool = False
     on_samples: bool = False
+    in_scores: bool = False
     private_calibration: tuple[Blob, ...] = ()
 
     def needs(self, private: bool) -> tuple[Blob, ...]:
@@ -512,15 +573,18 @@ class AnalysisRecord(KeyedRecord):
 class ReferenceRecord(KeyedRecord):
     """The private blob that holds a check's inputs and their right outputs. `note` says which it lacks.
 
-    `samples` is the hash of the user's inputs among them: gc keeps this copy no longer than those.
+    `samples` is the hash of the user's inputs among them: gc keeps this copy no longer than those. The
+    baseline of an evaluation goes on in `more` blobs, and names the `data` that it was made from.
     """
 
     reference: Blob
     samples: Digest | None = None
     note: str = ""
+    more: tuple[Blob, ...] = ()
+    data: tuple[Blob, ...] = ()
 
     def needs(self, private: bool) -> tuple[Blob, ...]:
-        return (self.reference,) if private else ()
+        return (self.reference, *self.more) if private else ()
 
 
 class EngineTiming(Value):

@@ -19,7 +19,7 @@ import farm
 from farm.builder.toolchain import find_gpus
 from farm.graph import lazy_weights
 from farm.graph.accuracy.cases import Case
-from farm.graph.accuracy.compare import compare_case, row_changes
+from farm.graph.accuracy.compare import compare_case, rms_share
 from farm.graph.accuracy.cpu import CpuGraph
 from farm.graph.accuracy.source_graph import SourceGraph
 from farm.graph.inspect import inspect_graph
@@ -67,7 +67,7 @@ def real_case(graph: Path) -> Case:
     model, weights = lazy_weights.load(graph)
     source = SourceGraph(named_nodes(model), weights, inspect_graph(graph))
     run = source.run("real", [dict(np.load(graph.with_name("real.npz")))])
-    return Case(run.name, 0, run.inputs, run.outputs, source.stability(run).sensitivity)
+    return source.case(run)
 
 
 def run_on_gpu(build, case: Case, jobs: Path, store: Path) -> dict:
@@ -100,7 +100,7 @@ def judge(case: Case, actual: dict, precision: str) -> tuple[list[str], bool]:
     caught = sum(bool(compare_case(case, actual | {first: fault}, precision).failure) for fault in faults)
     # An output with NaN has no error figure.
     largest = max((error.max_rel for error in found.errors.values()), default=np.nan)
-    rms = max(row_changes(actual[name], want)[1] for name, want in case.expected.items())
+    rms = max(rms_share(actual[name], want) for name, want in case.expected.items())
     cells = [f"{largest:.2%}", f"{rms:.2%}", found.cause or "passes", f"{caught} of {len(faults)}"]
     return cells, not found.failure and caught == len(faults)
 

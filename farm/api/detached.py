@@ -70,7 +70,8 @@ def hand_over(options: SubmitOptions) -> SubmitResult:
     require_writable(read_channel(store, options.channel), options.channel, Keys())
     with writing(store, options.progress):
         upload_files(resolved, store)
-        for source in {model.source.sha256: model.source for model in resolved.models}.values():
+        sources = [each.source for model in resolved.models for each in (model, model.baseline) if each]
+        for source in {source.sha256: source for source in sources}.values():
             share(source, store, options.progress)
         key, text = (
             Fernet.generate_key(),

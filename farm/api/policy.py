@@ -50,6 +50,9 @@ class PolicyOptions(RequiringCheck, Writing):
     require_samples: Annotated[bool | None, Option("Accept only engines compared on your own samples.")] = (
         None
     )
+    require_evaluated: Annotated[bool | None, Option("Accept only engines with a score under evaluate.")] = (
+        None
+    )
     same_interface: Annotated[
         bool | None, Option("In latest too, refuse other inputs, outputs or shapes.")
     ] = None
@@ -69,6 +72,7 @@ def policy(options: PolicyOptions) -> PolicyResult:
         "require_check": options.check_level,
         "checked_on": None if options.checked_on is None else _all_or_any(options.checked_on),
         "require_samples": options.require_samples,
+        "require_evaluated": options.require_evaluated,
         "same_interface": options.same_interface,
         "no_rolled_back": options.no_rolled_back,
         "max_slowdown": None if options.max_slowdown is None else _percentage(options.max_slowdown),

@@ -35,6 +35,7 @@ from farm.store.options import (
     Writing,
 )
 from farm.util.extras import require
+from farm.util.hashing import hash_file
 from farm.util.options import Option, takes
 from farm.util.progress import Event, Progress
 from farm.util.text import split_list
@@ -120,7 +121,9 @@ def verify(options: VerifyOptions) -> VerifyResult:
         engines = run.before.manifest.engines
         names = select_models(split_list(options.models) or ("all",), engines, "The channel")
         named = [entry for entry in engines if entry.model in names]
-        graphs = _SourceFinder(options.onnx, options.jobs, options.api_key, options.progress)
+        graphs = _SourceFinder(
+            options.onnx, options.jobs, options.api_key, options.progress, is_signed=bool(keys.trusted)
+        )
         pools.pool.await_probes(gpus_only=True)
         checks = run.complete(run.gather(_check(run, entry, graphs) for entry in named))
         checked = [(entry, made) for entry, made in zip(named, checks, strict=True) if made is not None]
@@ -211,8 +214,10 @@ def _updated(manifest: Manifest, checked: Sequence[Entry], verdicts: Verdicts) -
 class _SourceFinder:
     """An entry's graph is whichever has its hash: `--onnx`, the job file's, or the one at its address."""
 
-    def __init__(self, onnx: PathLike | None, jobs: JobPaths, token: str | None, progress: Progress) -> None:
-        self._token, self._progress = token, progress
+    def __init__(
+        self, onnx: PathLike | None, jobs: JobPaths, token: str | None, progress: Progress, *, is_signed: bool
+    ) -> None:
+        self._token, self._progress, self._is_signed = token, progress, is_signed
         self._registry = load_registry(jobs) if jobs or DEFAULT_JOBS.is_dir() else Registry()
         self._given = (
             resolve(graph_address(str(onnx), Path()), token=token, progress=progress) if onnx else None
@@ -220,7 +225,7 @@ class _SourceFinder:
         self._found: dict[str, Source | None] = {self._given.sha256: self._given} if self._given else {}
 
     def of(self, entry: Entry) -> Source | None:
-        if entry.source is None:
+        if entry.source is None or not self._may_evaluate(entry):
             return None
         if entry.source.sha256 not in self._found:
             self._found[entry.source.sha256] = found = self._search(entry)
@@ -230,6 +235,22 @@ class _SourceFinder:
                     Event("warning", f"{entry.model} cannot be compared without its graph; {advice}.")
                 )
         return self._found[entry.source.sha256]
+
+    def _may_evaluate(self, entry: Entry) -> bool:
+        """Whoever can write to a store must not get to run a function here."""
+        model, code = (
+            self._registry.models.get(entry.model),
+            entry.evaluation and entry.evaluation.private_code,
+        )
+        if not code or self._is_signed:
+            return True
+        own = Path(((model and model.evaluate and model.evaluate.function) or "").rpartition(":")[0])
+        if not (is_own := own.is_file() and hash_file(own) == code.sha256):
+            advice = "give its job file with --jobs, or --trust the key of its channel"
+            self._progress(
+                Event("warning", f"{entry.model} is not compared, as its function is not run; {advice}.")
+            )
+        return is_own
 
     def _search(self, entry: Entry) -> Source | None:
         assert entry.source is not None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from farm.checks.keys import CURRENT, WITHOUT_GRAPH, distance
+from farm.checks.narrowing import with_checks
 from farm.checks.verdicts import Verdicts
 from farm.compat.device import Device
 from farm.compat.gpus import gpu_model
@@ -41,10 +42,12 @@ def judged_on(entry: Entry, verdicts: Verdicts, *, with_graph: bool, insist: boo
 
 
 def short_of(level: Level | None, entry: Entry, ccs: Sequence[str], verdicts: Verdicts) -> list[str]:
-    """Those of the CCs on which the engine has neither reached a level nor failed."""
+    """Those of the CCs on which the engine has neither reached a level by today's rule nor failed."""
     if level is None:
         return []
     failures = (record.check for record in verdicts.failures(entry))
     failed = {check.cc for check in failures if check.version == entry.built_for.version}
     checked = verdicts.applied(entry)
+    if level == "compared":
+        checked = with_checks(checked, (check for check in checked.checks if not check.is_by_earlier_rule))
     return [cc for cc in ccs or entry.built_for.cc if not checked.reaches(level, cc) and cc not in failed]

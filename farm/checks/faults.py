@@ -33,7 +33,7 @@ class Refusal:
         if entry.model != model.name or entry.source is None or entry.source.sha256 != model.source.sha256:
             return False
         alike = all(entry.request.get(part) == recipe.parts[part][:12] for part in ("rewrites", "shapes"))
-        return self.record.in_weights or (alike and not model.calibration)
+        return self.record.in_weights or (alike and not model.calibration and not self.record.in_scores)
 
     def is_proof(self, entry: Entry) -> bool:
         """Whether the analysis failed on the entry's own samples, and no GPU has compared and passed it."""

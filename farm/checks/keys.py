@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from farm.compat.gpus import gpu_model
-from farm.graph.accuracy.shapes import COMPARE_VERSION
-from farm.records import Check, Entry, Verification
+from farm.records import COMPARE_VERSION, Check, Entry, Verification
 from farm.util.hashing import hash_value
 
 # How far a check is from what an entry asks for today. A check by an earlier rule of comparison has a
@@ -55,7 +54,8 @@ def _bases(entry: Entry) -> Iterator[str]:
 def _settings(entry: Entry, with_graph: bool) -> list[object]:
     verify = entry.verify or Verification()
     graph = entry.source.sha256 if entry.source and with_graph else None
-    return [graph, entry.precision, verify.samples, verify.atol, verify.rtol]
+    evaluation = [verify.evaluation.digest] if verify.evaluation else []
+    return [graph, entry.precision, verify.samples, verify.atol, verify.rtol, *evaluation]
 
 
 def _is_forward(entry: Entry) -> bool:

@@ -100,7 +100,9 @@ class Verdicts:
             if far == OTHER_SETTINGS and has_unproved_flag(entry):
                 continue
             if check.level == "compared" and not compares(far, check):
-                check = check.model_copy(update={"level": "loaded", "errors": {}, "note": _OUTDATED})
+                check = check.model_copy(
+                    update={"level": "loaded", "errors": {}, "scores": (), "note": _OUTDATED}
+                )
             best.setdefault((check.cc, check.version), check)
         return with_checks(entry, best.values())
 

@@ -30,6 +30,13 @@ def cleaned(clean: Callable[[Any], Any]) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
+def _share(value: object) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?)\s*(%?)", str(value).strip())
+    if not match or not 0 < (share := float(match[1]) / (100 if match[2] else 1)) <= 1:
+        raise BadInput(f"{value} is not a share above 0 and up to 1. Write it like 0.99 or 99%.")
+    return round(share, 12)
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str | int | float | os.PathLike) or not str(value).strip():
         raise BadInput("expected one word or name here.")
@@ -213,6 +220,7 @@ _RANGED = _schema(WORD, {"type": "array"}, _RANGE)
 Span = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 Name = Annotated[str, cleaned(clean_name)]
+Share = Annotated[float, cleaned(_share), _schema({"type": ["number", "string"]})]
 Text = Annotated[str, cleaned(_text), _schema(WORD)]
 Texts = Annotated[tuple[str, ...], _each(str, commas=False), _SOME]
 Names = Annotated[tuple[str, ...], _each(clean_name), _SOME]

@@ -1,5 +1,6 @@
 """What a job file says, as typed and frozen configs."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -88,6 +89,47 @@ class VerifyConfig(Config):
     rtol: float | None = Field(None, ge=0)
 
 
+class EvaluateConfig(Config):
+    """Your own measures of an engine against the fp32 graph, each with the least score that passes."""
+
+    data: fields.Text = Field(description="An .npz file with an array for each input, or a folder of them.")
+    top1: fields.Share | None = Field(None, description="The share of top classes that are kept, like 0.99.")
+    cosine: fields.Share | None = Field(None, description="The mean cosine similarity of the rows.")
+    boxes: fields.Share | None = Field(
+        None, description="The share of boxes that match by class and overlap."
+    )
+    labels: fields.Text | None = Field(
+        None,
+        description="The array of right classes. top1 is then the share of fp32's accuracy that is kept.",
+    )
+    function: fields.Text | None = Field(None, description="FILE.py:NAME, of (outputs, reference, data).")
+    limit: float | None = Field(
+        None, description="The least mean that the function has to give. Default: 0.99."
+    )
+    output: fields.Text | None = Field(None, description="The output to measure. Default: the first.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "EvaluateConfig":
+        if self.function and not re.fullmatch(r".+:(?!(top1|cosine|boxes)$)[^\W\d]\w*", self.function):
+            raise ValueError(
+                "has a function that is not FILE.py:NAME, with a name unlike those of the measures."
+            )
+        if not self.limits:
+            raise ValueError("names no measure. Add top1, cosine or boxes with its limit, like top1: 0.99.")
+        if self.labels and self.top1 is None and not self.function:
+            raise ValueError("has labels, which only top1 reads. Add:  top1: 0.99")
+        if self.limit is not None and not self.function:
+            raise ValueError("has a limit, which is a function's. Give a measure its own, like top1: 0.99.")
+        return self
+
+    @property
+    def limits(self) -> dict[str, float]:
+        limits = {"top1": self.top1, "cosine": self.cosine, "boxes": self.boxes}
+        if self.function:
+            limits[self.function.rpartition(":")[2]] = 0.99 if self.limit is None else self.limit
+        return {measure: limit for measure, limit in limits.items() if limit is not None}
+
+
 def _graphs(value: object) -> object:
     if not isinstance(value, dict):
         return str(value) if hasattr(value, "__fspath__") else value
@@ -130,6 +172,7 @@ class ModelConfig(NamedConfig, ProfileConfig):
     files: fields.Texts = Field((), description="Files to ship and pull beside the engine.")
     builder: BuilderConfig = Field(default_factory=BuilderConfig)
     verify: VerifyConfig = Field(default_factory=VerifyConfig)
+    evaluate: EvaluateConfig | None = None
     settings: SkipJsonSchema[dict[str, int]] = {}
     compute: SkipJsonSchema[Callable[[ShapeOptions], Mapping[str, Any]] | None] = Field(None, exclude=True)
 
@@ -152,6 +195,11 @@ class ModelConfig(NamedConfig, ProfileConfig):
     def precisions(self) -> tuple[str, ...]:
         """Preferred first; empty if the graph decides."""
         return self.precision or (tuple(self.onnx) if isinstance(self.onnx, dict) else ())
+
+    @property
+    def baseline_graph(self) -> str | None:
+        """The fp32 graph that `evaluate` measures against, where each precision has a graph of its own."""
+        return self.onnx.get("fp32") if self.evaluate and isinstance(self.onnx, dict) else None
 
     def graph(self, precision: str | None) -> str:
         return self.onnx[str(precision)] if isinstance(self.onnx, dict) else self.onnx

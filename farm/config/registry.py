@@ -155,9 +155,16 @@ def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
     samples = {
         key: local_path(text, folder) for key in ("inputs", "outputs") if (text := getattr(model.verify, key))
     }
+    if evaluate := model.evaluate:
+        code, _, name = (evaluate.function or "").rpartition(":")
+        function = f"{local_path(code, folder)}:{name}" if name else None
+        evaluate = evaluate.model_copy(
+            update={"data": local_path(evaluate.data, folder), "function": function}
+        )
     return model.model_copy(
         update={
             "onnx": onnx,
+            "evaluate": evaluate,
             "files": paths(model.files),
             "calibration": model.calibration and local_path(model.calibration, folder),
             "builder": model.builder.model_copy(update={"plugins": plugins}),

@@ -17,6 +17,7 @@ _NOT_FOR_YAML = {"name", "place", "compute", "settings"}
 _SECTIONS: dict[str, type[models.Config]] = {
     "builder": models.BuilderConfig,
     "verify": models.VerifyConfig,
+    "evaluate": models.EvaluateConfig,
     "profiles": models.ProfileConfig,
 }
 

@@ -1,9 +1,9 @@
 """How far a set of engines has been checked, in numbers and in plain words."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from farm.records import Analysis, Check, Entry, InputKind, Value
+from farm.records import Analysis, Check, Entry, InputKind, Score, Value
 from farm.util.text import precision_title
 
 _INPUTS = {"samples": "real inputs", "synthetic": "synthetic inputs"}
@@ -12,7 +12,8 @@ _INPUTS = {"samples": "real inputs", "synthetic": "synthetic inputs"}
 class CheckSummary(Value):
     """Engines counted by their best check: none, only loaded, or compared on synthetic or real inputs.
 
-    `partly` counts those that have run on some of their compute capabilities, but not on all.
+    `partly` counts those that have run on some of their compute capabilities, but not on all, and
+    `earlier_rule` those that only an earlier release's weaker rule has compared.
     """
 
     engines: int = 0
@@ -21,6 +22,7 @@ class CheckSummary(Value):
     synthetic: int = 0
     samples: int = 0
     partly: int = 0
+    earlier_rule: int = 0
 
     def sentences(self) -> str:
         def some(count: int, one: str, many: str, what: str) -> str:
@@ -33,6 +35,9 @@ class CheckSummary(Value):
             some(self.synthetic, "was", "were", "checked on a GPU with synthetic inputs only"),
             some(self.samples, "was", "were", "checked on a GPU with real inputs"),
             some(self.partly, "has", "have", "not run on every compute capability that gets it"),
+            some(
+                self.earlier_rule, "was", "were", "compared only by an earlier rule, until farm verify runs"
+            ),
         )
         return " ".join(filter(None, said))
 
@@ -48,7 +53,16 @@ def summarize(entries: Iterable[Entry]) -> CheckSummary:
     engines = {(entry.model, entry.sha256): entry for entry in entries}.values()
     counts = Counter(_best(entry) for entry in engines)
     partly = sum(bool(entry.checks and entry.unchecked) for entry in engines)
-    return CheckSummary(engines=len(engines), partly=partly, **counts)
+    earlier = sum(bool(by_earlier_rule(entry)) for entry in engines)
+    return CheckSummary(engines=len(engines), partly=partly, earlier_rule=earlier, **counts)
+
+
+def by_earlier_rule(entry: Entry) -> list[str]:
+    """The CCs on which an engine was compared, but not by today's rule."""
+    renewed = {
+        check.cc for check in entry.checks if check.level == "compared" and not check.is_by_earlier_rule
+    }
+    return list(dict.fromkeys(c.cc for c in entry.checks if c.is_by_earlier_rule and c.cc not in renewed))
 
 
 def _best(entry: Entry) -> str:
@@ -67,7 +81,12 @@ def describe_checks(entry: Entry) -> str:
     return describe_levels(
         {cc: check.level for cc, check in best.items()},
         {cc: inputs_of(check, entry) for cc, check in best.items()},
-    )
+    ) + (" by an earlier rule" if by_earlier_rule(entry) else "")
+
+
+def describe_scores(scores: Mapping[str, Iterable[Score]]) -> str:
+    """Like `top1 0.993 on 1000 samples (CPU)`."""
+    return "; ".join(f"{', '.join(s.describe() for s in each)} ({place})" for place, each in scores.items())
 
 
 def describe_levels(levels: dict[str, str], inputs: dict[str, InputKind]) -> str:
@@ -79,13 +98,22 @@ def describe_levels(levels: dict[str, str], inputs: dict[str, InputKind]) -> str
 
 
 def describe_analysis(analysis: Analysis) -> str:
-    """Like `0.2% off at most on synthetic inputs, 3 nodes kept in fp32`."""
+    """Like `0.2% off at most on 9 synthetic inputs, 3 nodes kept in fp32`."""
     worst = max((error.max_rel for error in analysis.errors.values()), default=None)
+    scores = "".join(f", {score.describe()}" for score in analysis.scores)
     if worst is None:
-        return analysis.note or f"it runs on {_INPUTS[analysis.inputs]}"
+        return analysis.note or f"it runs on {_INPUTS[analysis.inputs]}{scores}"
     count = len(analysis.kept_fp32)
     kept = f", {count} {'node' if count == 1 else 'nodes'} kept in fp32" if count else ""
     if found := analysis.quantisation:
         kept = f", {found.layers} of {found.layers + len(found.unquantised)} layers quantised{kept}"
     note = f". {analysis.note}" if analysis.note else ""
-    return f"{worst:.2%} off at most on {_INPUTS[analysis.inputs]}{kept}{note}"
+    inputs = (
+        _INPUTS[analysis.inputs] if found or analysis.inputs == "synthetic" else "real and synthetic inputs"
+    )
+    extent = (
+        f"at most on {analysis.judged_on} {inputs}"
+        if analysis.judged_on
+        else f"on {inputs}, by an earlier rule"
+    )
+    return f"{worst:.2%} off {extent}{scores}{kept}{note}"

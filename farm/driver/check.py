@@ -9,12 +9,23 @@ from farm.checks.keys import check_basis
 from farm.driver.results import FINISHED, BuildOutcome
 from farm.driver.run import Run
 from farm.graph.accuracy.memory import analysis_memory
-from farm.graph.accuracy.shapes import ANALYSIS_VERSION, COMPARE_VERSION
+from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import Source
 from farm.planner.plan import Build
 from farm.planner.recipe import profile_sizes
 from farm.planner.requirements import Requirements
-from farm.records import Analysis, Blob, CheckRecord, Entry, Profile, Verification, ranges_of
+from farm.records import (
+    COMPARE_VERSION,
+    Analysis,
+    Blob,
+    CheckRecord,
+    Entry,
+    Profile,
+    ReferenceRecord,
+    Verification,
+    ranges_of,
+)
+from farm.store import layout
 from farm.store.logs import note_log
 from farm.util.hashing import hash_value
 from farm.util.progress import Event
@@ -91,10 +102,17 @@ async def _check_on(
             _reference_task(entry.model, source, entry.profiles, entry.verify, entry.ranges)
         )
         reference = made.record.reference if isinstance(made, Completed) else None
+    baseline: tuple[Blob, ...] = ()
+    if source and entry.evaluation:
+        if not (found := await run.stored(ReferenceRecord, layout.reference_key(entry.evaluation.baseline))):
+            return Failed(f"The data of its evaluation is not in {run.store.url}. Submit it again.")
+        baseline = found.needs(True)
     # Checks are short, so they go after any build that wants the same GPU.
     estimate = Estimate(0, _MEMORY_FACTOR * (source or entry).size, source.sha256 if source else "")
     name, earlier = f"{entry.model} {entry.precision} on {gpu.gpu}", tuple(run.verdicts.of(entry))
-    task = CheckTask(key, name, gpu, estimate, source, entry, reference, earlier, run.options.rebuild)
+    task = CheckTask(
+        key, name, gpu, estimate, source, entry, reference, baseline, earlier, run.options.rebuild
+    )
     result = await run.result(task, again=True)
     if isinstance(result, Unschedulable):
         run.progress(Event("note", f"{name} was not checked. {result.error}"))

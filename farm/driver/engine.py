@@ -10,11 +10,12 @@ from farm.driver.run import NOT_RUN, Run
 from farm.driver.tune import is_to_be_tuned, tune, tuned_before
 from farm.driver.versions import Versions, served_by
 from farm.graph.accuracy.memory import analysis_memory
-from farm.graph.accuracy.shapes import ANALYSIS_VERSION, analysis_shapes
+from farm.graph.accuracy.shapes import analysed_profiles
 from farm.graph.info import REWRITE_VERSION
 from farm.planner.plan import Build
+from farm.planner.recipe import profile_sizes
 from farm.planner.requirements import Requirements
-from farm.records import BuildRecord
+from farm.records import Blob, BuildRecord, Verification
 from farm.scheduler.autoscaling import no_node_for
 from farm.store.logs import note_log
 from farm.util.hashing import hash_value
@@ -22,6 +23,7 @@ from farm.util.progress import Event
 from farm.worker.analysis import AnalysisTask
 from farm.worker.build import BuildTask, build_place
 from farm.worker.quantisation import QuantisationTask
+from farm.worker.reference import BaselineTask
 from farm.worker.tasks import Completed, Estimate, Unschedulable
 
 # Builds wait for an analysis, so it goes before them however long they are.
@@ -95,9 +97,13 @@ async def analyse(run: Run, outcome: BuildOutcome) -> BuildOutcome:
     model, recipe = outcome.build.model, outcome.build.recipe
     if outcome.status not in ("to-build", "cached") or recipe is None:
         return outcome
+    baseline = await run.result(baseline_task(outcome.build)) if model.baseline else NOT_RUN
+    if baseline is not NOT_RUN and not isinstance(baseline, Completed):
+        return outcome.ended_by(replace(baseline, error=f"It cannot be evaluated: {baseline.error}"))
     if outcome.analysis and recipe.analysis:  # It chose this engine's types.
         return outcome
-    task = analysis_task(outcome.build) if model.config.analyze else None
+    batches = baseline.record.needs(True) if isinstance(baseline, Completed) else ()
+    task = analysis_task(outcome.build, batches) if model.config.analyze else None
     if task and outcome.analysis and outcome.analysis.key == task.key:
         return outcome
     outcome = outcome.with_analysis(None)
@@ -109,8 +115,10 @@ async def analyse(run: Run, outcome: BuildOutcome) -> BuildOutcome:
         return replace(outcome, refusal=result.record).failed(
             f"The analysis found that {result.record.failure}"
         )
-    if outcome.status == "to-build" and recipe.analysis:
-        way_out = "" if model.calibration else "\nTo build it unmeasured, add:  analyze: false"
+    if model.evaluation or (outcome.status == "to-build" and recipe.analysis):
+        way_out = (
+            "" if model.calibration or model.evaluation else "\nTo build it unmeasured, add:  analyze: false"
+        )
         return outcome.ended_by(
             replace(result, error=f"Its analysis did not finish: {result.error}{way_out}")
         )
@@ -153,15 +161,26 @@ async def build(run: Run, outcome: BuildOutcome) -> BuildOutcome:
     return await run.with_engine(outcome, result.record.engine, wanted.recipe)
 
 
-def analysis_task(wanted: Build) -> AnalysisTask:
-    """Its key is the same for every target, and for all shapes that come to the same small ones."""
+def analysis_task(wanted: Build, baseline: tuple[Blob, ...] = ()) -> AnalysisTask:
+    """Its key is the same for every target."""
     model, recipe, source = wanted.model, wanted.recipe, wanted.model.source
     assert recipe is not None
-    shapes, rewrites = analysis_shapes(source.info, recipe.profiles), recipe.parts["rewrites"]
-    samples = model.verify.private_inputs if model.verify else None
-    parts = [source.sha256, rewrites, shapes, samples and samples.sha256, ANALYSIS_VERSION, REWRITE_VERSION]
-    key = hash_value([*parts, model.calibration.digest] if model.calibration else parts)
+    rewrites, profiles = recipe.parts["rewrites"], recipe.profiles
+    if not model.verify:
+        profiles = analysed_profiles(source.info, recipe.rewrites, profiles)
+    key = hash_value(
+        [source.sha256, rewrites, profile_sizes(profiles), REWRITE_VERSION, *model.analysis_inputs]
+    )
     estimate = Estimate(_BEFORE_ANY_BUILD, analysis_memory(source), source.sha256 + rewrites)
-    name = f"{model.name} {model.precision}"
-    request = (key, name, Requirements(None), estimate, source, recipe.rewrites, shapes, samples)
+    name, verify = f"{model.name} {model.precision}", model.verify or Verification()
+    request = (key, name, Requirements(None), estimate, source, recipe.rewrites, profiles, verify, baseline)
     return QuantisationTask(*request, model.calibration) if model.calibration else AnalysisTask(*request)
+
+
+def baseline_task(wanted: Build) -> BaselineTask:
+    """Its key is the same for every precision."""
+    model, baseline = wanted.model, wanted.model.baseline
+    assert baseline is not None and model.evaluation is not None
+    estimate = Estimate(_BEFORE_ANY_BUILD, analysis_memory(baseline.source), baseline.source.sha256)
+    about = (model.evaluation.baseline, model.name, Requirements(None), estimate, baseline.source)
+    return BaselineTask(*about, model.shapes.profiles, baseline.data)

@@ -90,6 +90,8 @@ def judge(run: Run, outcome: BuildOutcome) -> BuildOutcome:
     if short := short_of(level, entry, ccs, run.verdicts):
         notes = (check.note for check in entry.checks if check.cc in short and check.note)
         cause = next(notes, "No such GPU with this TensorRT was at hand.")
+        if any(check.is_by_earlier_rule for check in entry.checks if check.cc in short):
+            cause = "It passed only by an earlier rule, and no such GPU was at hand to check it again."
         return outcome.failed(f"--require-check {level} is not met on CC {', '.join(short)}. {cause}")
     return replace(outcome, released=left)
 

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from farm.builder.process import LOG_FILE
 from farm.config.addresses import model_path, on_disk
 from farm.config.fields import clean_name
-from farm.config.models import LOCAL, ModelConfig, ShapeOptions
+from farm.config.models import ModelConfig, ShapeOptions
 from farm.config.shapes import require_known_settings, variant_name
-from farm.deploy.names import naming_problem
+from farm.driver.job_files import JobFiles
 from farm.driver.options import SubmitOptions
 from farm.driver.selection import Selection, precisions_of, select
 from farm.errors import BadInput, errors_at
@@ -21,15 +20,12 @@ from farm.graph.info import Source
 from farm.graph.sources.resolve import materialise, resolve
 from farm.planner.dependent_dims import dimension_names
 from farm.planner.plan import Build, ResolvedModel, plan_builds
-from farm.planner.plugins import TargetPlugins, target_plugins
 from farm.planner.profiles import ResolvedProfiles, resolve_profiles
-from farm.planner.quantisation import CALIBRATED, Calibration, can_calibrate
+from farm.planner.quantisation import CALIBRATED
 from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
-from farm.records import Blob, SideFile, Verification
 from farm.store.channels import read_channel
-from farm.store.metadata import METADATA_FILE, split_metadata
+from farm.store.metadata import split_metadata
 from farm.store.store import Store, describe_file
-from farm.util.files import misplaced
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
 from farm.worker.options import RunOptions
@@ -72,7 +68,7 @@ def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: boo
     targets = _resolve_targets(options, selection)
     sources = _pin_graphs(options, selection.models, progress)
     _require_known_dims(shape_options, sources.values(), selection.models)
-    models, files = [], _Files()
+    models, files = [], JobFiles(progress)
     for listed in selection.models:
         config = _with_fp16_as_the_rest(listed, sources, progress)
         own = tuple(target for each in selection.targets[config.name] for target in targets[each.name])
@@ -84,7 +80,8 @@ def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: boo
             shapes = resolve_profiles(config, source.info.inputs, shape_options)
             with _about(config):
                 _require_known_patterns(config, source, options.api_key, progress)
-                verify = files.verification(config, source, shapes)
+                baseline = files.baseline(config, sources.get(config.baseline_graph or "", source))
+                verify = files.verification(config, source, shapes.profiles, baseline)
                 calibration = files.calibration(config, source, precision)
             variant = _variant(options, config, source, shapes)
             ranked = config.precisions or (source.info.precision,)
@@ -92,7 +89,7 @@ def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: boo
             metadata, large = split_metadata(source.info.metadata)
             shipped = (*side_files, files.side_file(large)) if large else side_files
             about = (config, precision, rank, variant, source, shapes, own, shipped, verify, metadata)
-            models.append(ResolvedModel(*about, plugins, calibration))
+            models.append(ResolvedModel(*about, plugins, calibration, baseline))
         if config.calibration and not {*config.precisions, *options.precisions}.intersection(CALIBRATED):
             progress(
                 Event("warning", f"{config.subject} has calibration, but neither int8 nor fp8 in precision.")
@@ -118,7 +115,7 @@ def _require_own_names(models: list[ResolvedModel], options: SubmitOptions, prog
     for model in models:
         graph = str(model.config.onnx)
         places = {model_path(graph), model_path(model.source.address)}
-        held = [(e.model, e.source) for e in current if e.source and e.variant == model.variant]
+        held = [(e.model, e.source) for e in current if e.source]
         namesakes = [source for name, source in held if name == model.name]
         if namesakes and not any(
             source.sha256 == model.source.sha256 or model_path(source.address) in places
@@ -144,9 +141,7 @@ def upload_files(resolved: ResolvedSubmit, store: Store) -> None:
     files = [file for model in resolved.models for file in model.files]
     for plugins in (each for model in resolved.models for each in model.plugins.values()):
         files += (*plugins.for_build, *plugins.shipped)
-    verified = (model.verify for model in resolved.models if model.verify)
-    samples = [blob for each in verified for blob in (each.private_inputs, each.private_outputs) if blob]
-    samples += (blob for model in resolved.models if model.calibration for blob in model.calibration.files)
+    samples = [blob for model in resolved.models for blob in model.private_files]
     for blobs, private in ((files, False), (samples, True)):
         for digest in store.missing(blobs, private=private):
             path = Path(resolved.uploads[digest])
@@ -176,6 +171,7 @@ def _pin_graphs(
     users = {
         model.graph(each): model for model in models for each in precisions_of(model, options.precisions)
     }
+    users |= {model.baseline_graph: model for model in users.values() if model.baseline_graph}
     places = _copies(users, Path(options.onnx_dir).expanduser()) if options.onnx_dir else {}
 
     def pin(address: str) -> Source:
@@ -254,90 +250,3 @@ def _require_possible(builds: list[Build], *, named_targets: bool) -> None:
     skipped = [build for build in builds if build.skipped]
     if skipped and (named_targets or len(skipped) == len(builds)):
         raise BadInput(f"{skipped[0].targets[0].config.subject}: {skipped[0].skipped}.")
-
-
-class _Files:
-    def __init__(self) -> None:
-        self.paths: dict[str, str] = {}
-        self._blobs: dict[str, Blob] = {}
-        self._counts: dict[tuple[str, str], int] = {}
-
-    def _blob(self, path: str) -> Blob:
-        if path not in self._blobs:
-            try:
-                self._blobs[path] = describe_file(Path(path))
-            except OSError as error:
-                advice = misplaced(Path(path)) or ""
-                raise BadInput(f"{path} cannot be read: {error.strerror}.\n{advice}".strip()) from error
-            self.paths[self._blobs[path].sha256] = path
-        return self._blobs[path]
-
-    def side_file(self, path: Path, plugin: bool = False) -> SideFile:
-        return SideFile(**dict(self._blob(str(path))), name=path.name, plugin=plugin)
-
-    def plugins(
-        self, model: ModelConfig, targets: Iterable[ResolvedTarget], local: str | None
-    ) -> dict[str, TargetPlugins]:
-        def describe(paths: tuple[str, ...]) -> tuple[SideFile, ...]:
-            return self.side_files(model, paths)[: len(paths)]
-
-        return {
-            target.config.name: target_plugins(
-                model.builder.plugins,
-                LOCAL if target.config.name == local else target.config.name,
-                target,
-                describe,
-            )
-            for target in targets
-        }
-
-    def side_files(self, model: ModelConfig, plugins: tuple[str, ...] = ()) -> tuple[SideFile, ...]:
-        """The plugins, if any are given, and then the model's files, which all share one folder."""
-        listed = [(path, True) for path in plugins] + [(path, False) for path in model.files]
-        files = tuple(self.side_file(Path(path), plugin) for path, plugin in listed)
-        if problem := naming_problem(model.name, (METADATA_FILE, *(file.name for file in files))):
-            raise BadInput(f"{problem}. Rename it.")
-        if any(file.plugin and file.name == LOG_FILE for file in files):
-            raise BadInput(f'the name "{LOG_FILE}" is taken in the folder of a build. Rename the plugin.')
-        return files
-
-    def calibration(self, model: ModelConfig, source: Source, precision: str) -> Calibration | None:
-        """A file that is there twice counts once, or its samples would be both used and held out."""
-        if not model.calibration or not can_calibrate(source.info, precision):
-            return None
-        from farm.graph.quantisation.data import calibration_files, samples_in
-
-        blobs = {
-            blob.sha256: blob
-            for blob in map(self._blob, map(str, calibration_files(Path(model.calibration))))
-        }
-        for digest in (digest for digest in blobs if (source.sha256, digest) not in self._counts):
-            samples = samples_in(source.info, Path(self.paths[digest]))
-            self._counts[source.sha256, digest] = sum(1 for _ in samples)
-        count = sum(self._counts[source.sha256, digest] for digest in blobs)
-        if count < 2:
-            raise BadInput(
-                f"{model.calibration} holds one sample, and another is needed to judge the result.\n"
-                "Save more rows, or give a folder of files. A few hundred samples are usual."
-            )
-        return Calibration(
-            tuple(map(blobs.__getitem__, sorted(blobs))), count, model.verify.atol, model.verify.rtol
-        )
-
-    def verification(
-        self, model: ModelConfig, source: Source, shapes: ResolvedProfiles
-    ) -> Verification | None:
-        verify = model.verify
-        if verify.inputs is None:
-            plain = verify.atol is None and verify.rtol is None
-            return None if plain else Verification(atol=verify.atol, rtol=verify.rtol)
-        from farm.graph.accuracy.cases import check_samples
-
-        inputs, outputs = Path(verify.inputs), Path(verify.outputs) if verify.outputs else None
-        check_samples(source.info, shapes.profiles, inputs, outputs)
-        return Verification(
-            private_inputs=self._blob(str(inputs)),
-            private_outputs=self._blob(str(outputs)) if outputs else None,
-            atol=verify.atol,
-            rtol=verify.rtol,
-        )

@@ -105,6 +105,10 @@ class Run(Loop):
         self.progress(Event(task.activity, task.name, finished=True, detail=detail))
         return result
 
+    async def stored(self, kind: type[R], place: str) -> R | None:
+        """A record that this run may have written since it was looked for."""
+        return (await self.in_thread(partial(self.cache.read, kind, [place]))).get(place)
+
     def cached(self, kind: type[R], place: str) -> Promise[R | None]:
         return cast(Promise[R | None], self.in_bulk(self.cache.find, (kind, place)))
 

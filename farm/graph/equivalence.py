@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from farm.errors import FarmError
+from farm.graph.accuracy.arrays import Arrays
 from farm.graph.accuracy.cpu import CannotRun
-from farm.graph.accuracy.sample_files import Arrays
 from farm.graph.consistent_shapes import consistent_shapes
 from farm.graph.info import Rewrites, Source
 from farm.graph.read_structure import read_structure

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from farm.graph import lazy_weights
+from farm.graph.accuracy.arrays import Arrays
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
 from farm.graph.accuracy.findings import GraphTooLarge
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
-from farm.graph.accuracy.sample_files import Arrays
 from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import Source
 from farm.graph.passes.mixed_precision import named_nodes

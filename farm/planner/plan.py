@@ -14,6 +14,7 @@ from farm.errors import BadInput
 from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.obstacles import repairs_for
+from farm.planner.data_set import Baseline
 from farm.planner.hot_shapes import hot_profiles
 from farm.planner.plugins import TargetPlugins
 from farm.planner.profiles import ResolvedProfiles
@@ -21,7 +22,7 @@ from farm.planner.quantisation import Calibration, can_calibrate, converts_float
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.planner.requirements import Requirements
 from farm.planner.targets import ResolvedTarget
-from farm.records import RTX, Profile, SideFile, Verification
+from farm.records import RTX, Blob, Evaluation, Profile, SideFile, Verification
 from farm.util.hashing import hash_value
 from farm.util.text import suggest
 
@@ -45,10 +46,30 @@ class ResolvedModel:
     metadata: dict[str, str] = field(default_factory=dict)
     plugins: dict[str, TargetPlugins] = field(default_factory=dict)
     calibration: Calibration | None = None
+    baseline: Baseline | None = None
 
     @property
     def name(self) -> str:
         return self.config.name
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self.verify.evaluation if self.verify else None
+
+    @property
+    def private_files(self) -> Iterator[Blob]:
+        """The user's data and code, which devices must not read."""
+        verify = self.verify or Verification()
+        code = self.evaluation.private_code if self.evaluation else None
+        yield from filter(None, (verify.private_inputs, verify.private_outputs, code))
+        for user in (self.calibration, self.baseline):
+            yield from user.data.files if user else ()
+
+    @property
+    def analysis_inputs(self) -> list[object]:
+        """All that an analysis depends on, but for the graph, its rewrites and its shapes."""
+        data = (each.digest for each in (self.calibration, self.evaluation) if each)
+        return [self.verify.samples[0] if self.verify else None, ANALYSIS_VERSION, *data]
 
     @cached_property
     def hot(self) -> tuple[Profile, ...]:
@@ -191,8 +212,6 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
     wide = info.doubles or any(tensor.dtype == "int64" for tensor in (*info.inputs, *info.outputs))
     ccs = () if target.config.ampere_plus else tuple(sorted({str(each.cc) for each in targets}, key=numbers))
     measured = calibrate or (half == "fp16" and config.analyze)
-    data = [model.calibration.digest] if model.calibration else []
-    samples = model.verify.samples[0] if model.verify else None
     return Recipe(
         graph=model.source.sha256,
         rewrites=Rewrites(
@@ -214,7 +233,7 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
         plugins=model.plugins_of(target).for_build,
         fixed=model.shapes.fixed,
         added=model.hot,
-        analysis=hash_value([samples, ANALYSIS_VERSION, *data]) if measured else None,
+        analysis=hash_value(model.analysis_inputs) if measured else None,
     )
 
 

@@ -5,30 +5,25 @@ from dataclasses import dataclass
 from farm.config.models import ModelConfig
 from farm.errors import BadInput
 from farm.graph.info import GraphInfo
-from farm.records import Blob
+from farm.planner.data_set import DataSet
 from farm.util.hashing import hash_value
 
 # Raise this whenever the same graph and data could get other layers or ranges: it is in keys.
-QUANTISATION_VERSION = 1
+QUANTISATION_VERSION = 2
 CALIBRATED = ("int8", "fp8")
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The data that a graph is quantised with, and the user's tolerance for the result, if any.
+    """The data that a graph is quantised with, and the user's tolerance for the result, if any."""
 
-    `files` are private blobs in the order of their hashes, so their names play no part. They hold
-    `samples` in all.
-    """
-
-    files: tuple[Blob, ...]
-    samples: int
+    data: DataSet
     atol: float | None = None
     rtol: float | None = None
 
     @property
     def digest(self) -> str:
-        return hash_value([[file.sha256 for file in self.files], self.atol, self.rtol, QUANTISATION_VERSION])
+        return hash_value([self.data.digest, self.atol, self.rtol, QUANTISATION_VERSION])
 
 
 def can_calibrate(info: GraphInfo, precision: str) -> bool:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Literal
 
-from farm.records import Entry, Manifest, Slot, Value
+from farm.records import Entry, Manifest, Score, Slot, Value
 from farm.releases.interface import Predecessors, interface_changes, narrowed_inputs
 
 # Fields of an entry under the words that a reader knows them by; the rest count as "details".
@@ -27,6 +27,7 @@ class EngineSummary(Value):
     version: str
     latency_ms: dict[str, float]
     labels: dict[str, str] = {}
+    scores: dict[str, tuple[Score, ...]] = {}
 
 
 class Change(Value):
@@ -81,6 +82,7 @@ def _change(slot: Entry, before: Entry | None, after: Entry | None, predecessor:
 
 def _aspects(before: Entry, after: Entry) -> tuple[str, ...]:
     found = [word for name, word in _ASPECTS.items() if getattr(before, name) != getattr(after, name)]
+    found += ["scores"] if before.scores != after.scores else []
     if interface_changes(before, after):
         found.insert(0, "interface")
     if before.source and after.source and before.source.sha256 != after.source.sha256:
@@ -100,4 +102,5 @@ def _side(entry: Entry) -> EngineSummary:
         version=entry.built_for.version,
         latency_ms=latencies(entry),
         labels=entry.labels,
+        scores=entry.scores,
     )

@@ -24,6 +24,7 @@ _REMEDIES: dict[Cause, str] = {
     "lost-target": "Submit what is missing, or move only some --models.",
     "unchecked": "Check them where such a GPU is:  farm verify",
     "synthetic": "Give the model samples under verify: in its job file, and check it on a GPU.",
+    "unevaluated": "Give the model evaluate: in its job file, and submit it again.",
     "interface": "Publish it under another name, or update the model's callers first.",
     "rolled-back": "Submit a mended model, or move only the other --models.",
     "slower": "See what changed:  farm diff",
@@ -88,8 +89,8 @@ class Gates:
         """The gates that stop this move. The others only warn. A policy adds gates, and takes none away."""
         if self.action == "promote":
             return set(CAUSES)
-        # Only a policy raises these three objections, so they always stop the move.
-        standing = {"unchecked", "synthetic", "slower"}
+        # Only a policy raises these objections, so they always stop the move.
+        standing = {"unchecked", "synthetic", "unevaluated", "slower"}
         if self.channel != DEFAULT_CHANNEL:
             # Not "stale": the machines that build one release submit one after the other.
             standing |= {"failed", "lost-target", "unmeasured", "interface", "rolled-back"}

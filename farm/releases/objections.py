@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from farm.compat.versions import numbers
-from farm.deploy.check_summary import inputs_of
+from farm.deploy.check_summary import by_earlier_rule, inputs_of
 from farm.records import Entry, Level, Manifest, Policy
 from farm.releases.diff import latencies
 from farm.releases.imported import present_graphs
@@ -77,12 +77,16 @@ def unchecked(entry: Entry, level: Level, checked_on: str = "all") -> Iterator[O
     short = sorted((cc for cc in wanted if not entry.reaches(level, cc)), key=numbers)
     if short and (checked_on != "any" or len(short) == len(wanted)):
         yield Objection("unchecked", f"{entry.title}: not {level} on CC {', '.join(short)}")
+    if level == "compared" and (earlier := by_earlier_rule(entry)):
+        yield Objection(None, f"{entry.title}: compared on CC {', '.join(earlier)} only by an earlier rule")
 
 
 def short_of(policy: Policy, entry: Entry) -> Iterator[Objection]:
     """Where an engine's checks fall short of a policy."""
     if policy.require_check:
         yield from unchecked(entry, policy.require_check, policy.checked_on)
+    if policy.require_evaluated and not entry.scores:
+        yield Objection("unevaluated", f"{entry.title}: has no score of your own measure")
     if policy.require_samples:
         compared = [check for check in entry.checks if check.level == "compared"]
         real = {check.cc for check in compared if inputs_of(check, entry) == "samples"}

@@ -217,6 +217,8 @@ def _check(check: Check, entry: Entry) -> _Html:
         facts.append(f"largest error {absolute:.2g} ({relative * 100:.2g}%)")
     if check.level == "compared":
         facts.append("real inputs" if inputs_of(check, entry) == "samples" else "synthetic inputs")
+    facts += ["by an earlier rule"] if check.is_by_earlier_rule else []
+    facts += (score.describe() for score in check.scores)
     facts += [check.note] if check.note else []
     return _tag("div.check", _tag("span.quiet", f"{check.gpu}: "), " · ".join(facts) or check.level)
 

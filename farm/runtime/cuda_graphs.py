@@ -19,7 +19,7 @@ from farm.runtime.program import last_errors
 log = logging.getLogger(__name__)
 
 MAX_GRAPHS = 4  # each keeps a context, which costs device memory
-_CAPTURE_AT_CALL = 3
+CAPTURE_AT_CALL = 3
 _MAX_COUNTED = 1024
 # A graph is replaced only after this many calls without it, or many shapes would cause constant capture.
 _IDLE_CALLS = 1000
@@ -65,7 +65,7 @@ class CudaGraphs:
             self._seen.clear()
         key = _key(sizes, addresses)
         self._seen[key] += 1
-        if not self._enabled or self._seen[key] < _CAPTURE_AT_CALL:
+        if not self._enabled or self._seen[key] < CAPTURE_AT_CALL:
             return False
         return len(self) < MAX_GRAPHS or self._calls - self._graphs[self._oldest()].used >= _IDLE_CALLS
 

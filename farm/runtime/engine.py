@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -117,6 +117,19 @@ class Engine:
             if self._loaded is None:
                 raise BadInput(f"{self.name}: the engine is unloaded. Call its load() first.")
             return self._loaded[1].run(checked, self._stream_handle)
+
+    def _until_replayed(
+        self, inputs: Mapping[str, Any], soil: Callable[[int, int], None]
+    ) -> Iterator[dict[str, Any]]:
+        """For a check: each answer up to one from a CUDA graph. `soil` gets the scratch before each."""
+        from farm.runtime.cuda_graphs import CAPTURE_AT_CALL
+
+        assert self._loaded is not None
+        with current(self.gpu):
+            self._loaded[1].forget_graphs()
+        for _ in range(CAPTURE_AT_CALL + 1):
+            soil(self.scratch._memory.address, self.scratch.size)
+            yield self(inputs)
 
     def load(self) -> None:
         """Put the engine on the GPU, unless it is there."""

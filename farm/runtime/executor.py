@@ -72,6 +72,9 @@ class Executor:
             for profile in range(count or 1):
                 self._context(profile)
 
+    def forget_graphs(self) -> None:
+        self._graphs.clear()
+
     def close(self) -> None:
         self._resources.close()
 

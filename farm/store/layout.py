@@ -42,6 +42,10 @@ def analysis_key(key: str) -> str:
     return f"{ANALYSES}{key}.json"
 
 
+def reference_key(key: str) -> str:
+    return f"{REFERENCES}{key}.json"
+
+
 def build_key(recipe: str, toolchain: str) -> str:
     return f"{BUILDS}{recipe}/{toolchain}.json"
 

@@ -79,7 +79,7 @@ def needed_blobs(record: Record) -> list[tuple[str, Blob]]:
     blobs: Iterable[Blob] = ()
     match record:
         case ReferenceRecord():
-            return [(layout.blob_key(record.reference.sha256, private=True), record.reference)]
+            return [(layout.blob_key(blob.sha256, private=True), blob) for blob in record.needs(True)]
         case LogRecord() if record.private_log:
             return [(layout.blob_key(record.private_log.sha256, private=True), record.private_log)]
         case Manifest():

@@ -15,6 +15,7 @@ Cause = Literal[
     "unmeasured",
     "unchecked",
     "synthetic",
+    "unevaluated",
     "interface",
     "rolled-back",
     "slower",

@@ -13,14 +13,15 @@ from farm.worker.tasks import Completed, Task
 class CheckTask(Task[CheckRecord]):
     """Run an engine and compare it with its graph. Without a `source` it is only loaded and run.
 
-    `reference` is a private blob. Without it, the check works the reference out itself. `earlier` has
-    the engine's records that this check may replace.
+    `reference` is a private blob. Without it, the check works the reference out itself. `baseline` is
+    that of the entry's evaluation. `earlier` has the engine's records that this check may replace.
     """
 
     kind, activity = CheckRecord, "check"
 
     entry: Entry
     reference: Blob | None
+    baseline: tuple[Blob, ...]
     earlier: tuple[CheckRecord, ...]
     recheck: bool
 
@@ -50,4 +51,4 @@ class CheckTask(Task[CheckRecord]):
     def run(self, context: TaskContext) -> CheckRecord:
         from farm.worker.comparison import run_check
 
-        return run_check(self.name, self.entry, self.source, self.reference, context)
+        return run_check(self.name, self.entry, self.source, self.reference, self.baseline, context)

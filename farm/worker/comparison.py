@@ -1,45 +1,63 @@
 """One check: run an engine on the worker's GPU and compare its outputs with the graph's."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (it gives NumPy the names bfloat16 and float8_e4m3fn)
 import numpy as np
-from numpy.typing import NDArray
 
 from farm.builder.process import ENGINE_FILE, LOG_FILE
 from farm.checks.keys import check_basis, check_key
 from farm.compat.profiles import is_exact_profile, opt_shapes, tightest_profile
 from farm.errors import EngineFault
+from farm.graph.accuracy.arrays import Arrays
 from farm.graph.accuracy.cases import Case
 from farm.graph.accuracy.compare import Comparison, compare_case, worst_errors
 from farm.graph.accuracy.findings import GraphTooLarge
 from farm.graph.accuracy.reference import CheckReference, read_reference, without_reference, write_reference
 from farm.graph.info import Source
-from farm.records import RTX, Blob, Check, CheckRecord, Entry, HotLatency, Latency, Shapes, Verification
+from farm.records import (
+    COMPARE_VERSION,
+    RTX,
+    Blob,
+    Check,
+    CheckRecord,
+    Entry,
+    HotLatency,
+    Latency,
+    Shapes,
+    Verification,
+)
 from farm.util.progress import Event
 from farm.worker.engine_requests import call_builder, write_inputs
-from farm.worker.reference import REFERENCE_FILE, fetch_ranges, fetch_samples
+from farm.worker.reference import REFERENCE_FILE, evaluator_for, fetch_baseline, fetch_ranges, fetch_samples
 from farm.worker.task_context import TaskContext
 
-Arrays = dict[str, NDArray[Any]]
 _KERNELS_FILE = "kernel.cache"
 _POINTS = {"min", "opt", "max"}
 
 
 def run_check(
-    name: str, entry: Entry, source: Source | None, stored: Blob | None, context: TaskContext
+    name: str,
+    entry: Entry,
+    source: Source | None,
+    stored: Blob | None,
+    baseline: Sequence[Blob],
+    context: TaskContext,
 ) -> CheckRecord:
     """`stored` is the reference, if the driver had one made."""
     assert context.gpu is not None
-    verify, version = entry.verify or Verification(), context.toolchain.version
+    version = context.toolchain.version
     check = Check(
         key=check_key(check_basis(entry, source is not None), context.gpu.name, version),
         cc=context.gpu.cc,
         gpu=context.gpu.name,
         version=version,
         level="loaded",
+        rule=COMPARE_VERSION,
     )
     context.progress(Event("check", name))
     title = f"# {entry.model} {entry.precision} on {check.gpu} with {context.toolchain.title}\n"
@@ -50,13 +68,19 @@ def run_check(
         reference = _reference(entry, source, stored, context)
         reference = replace(reference, cases=_as_served(entry, reference.cases))
         ran = _run(entry, context, reference.cases)
+        found = [
+            _judge(entry, case, first, others if reference.repeats else [])
+            for case, first, others in zip(reference.cases, ran["cases"], ran["other_answers"], strict=True)
+        ]
+        evaluator = (
+            None
+            if any(each.failure for each in found)
+            else evaluator_for(context, entry.evaluation, baseline)
+        )
+        evaluated = evaluator and evaluator.judge(_answers(entry, context, baseline))
     except EngineFault as error:
         cause = context.settings.redacted(f"It does not run on {context.gpu.name}: {error}")
         return CheckRecord(engine=entry.sha256, check=check, failure=cause)
-    found = [
-        compare_case(case, _read(outputs), entry.precision, atol=verify.atol, rtol=verify.rtol)
-        for case, outputs in zip(reference.cases, ran["cases"], strict=True)
-    ]
     wrong = [
         (case.name, each.failure) for case, each in zip(reference.cases, found, strict=True) if each.failure
     ]
@@ -65,16 +89,19 @@ def run_check(
     failure = (
         f"It gives wrong results on {check.gpu}, for the {wrong[0][0]} case: {wrong[0][1]}" if wrong else None
     )
+    if evaluated and evaluated.cause:
+        failure = f"It fails its evaluation on {check.gpu}: {evaluated.cause}"
     errors = worst_errors(each.errors for each in found)
+    expects = any(case.expected for case in reference.cases)
+    is_compared = evaluated or (errors and reference.tells) or (failure and expects)
     context.free()
     kernels = (
         context.upload(context.folder / _KERNELS_FILE, name) if ran["kernel_cache"] and not failure else None
     )
     findings = {
-        "level": "compared"
-        if errors or (failure and any(case.expected for case in reference.cases))
-        else "loaded",
-        "inputs": reference.inputs,
+        "level": "compared" if is_compared else "loaded",
+        "scores": evaluated.scores if evaluated else (),
+        "inputs": "samples" if evaluated else reference.inputs,
         "errors": errors,
         "latency_ms": Latency(**ran["latency_ms"]) if ran["latency_ms"] else None,
         "hot_latency_ms": tuple(
@@ -89,11 +116,38 @@ def run_check(
         engine=entry.sha256,
         check=check.model_copy(update=findings),
         failure=failure,
-        on_samples="samples" in dict(wrong),
+        on_samples="samples" in dict(wrong) or bool(evaluated and evaluated.cause),
     )
 
 
-def _run(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str, Any]:
+def _judge(entry: Entry, case: Case, first: dict[str, Any], others: list[dict[str, Any]]) -> Comparison:
+    """Every answer has to be right. Where none is known to be, they have to agree."""
+    verify, answer = entry.verify or Verification(), _read(first)
+    judge = partial(compare_case, precision=entry.precision, atol=verify.atol, rtol=verify.rtol)
+    found = judge(case, answer)
+    # Flat inputs with no reference amplify the order of a sum.
+    standards = [case, *([] if case.is_edge and not case.expected else [replace(case, expected=answer)])]
+    for other in () if found.failure else others:
+        for standard in standards:
+            if (again := judge(standard, _read(other["outputs"]))).cause:
+                cause = f"it gives another answer {other['when']}: {again.cause}"
+                return Comparison(
+                    again.errors, cause, "TensorRT is at fault. Try another version or precision."
+                )
+    return found
+
+
+def _answers(entry: Entry, context: TaskContext, baseline: Sequence[Blob]) -> Iterator[tuple[Case, Arrays]]:
+    """The engine's outputs for each batch of the evaluation, under the profile that `farm.load` takes."""
+    for batches in fetch_baseline(context, baseline):
+        served = [
+            replace(b, profile=tightest_profile(entry.profiles, _sizes(entry, b)) or 0) for b in batches
+        ]
+        yield from zip(batches, map(_read, _run(entry, context, served, once=True)["cases"]), strict=True)
+
+
+def _run(entry: Entry, context: TaskContext, cases: list[Case], *, once: bool = False) -> dict[str, Any]:
+    """With `once`, no case is repeated or timed."""
     inputs = write_inputs(entry, context.folder, (case.inputs for case in cases))
     request = {
         "op": "check",
@@ -101,11 +155,12 @@ def _run(entry: Entry, context: TaskContext, cases: list[Case]) -> dict[str, Any
         "cases": [
             {"profile": case.profile, "inputs": files} for case, files in zip(cases, inputs, strict=True)
         ],
+        "once": once,
         "timed_case": _at_opt(entry, cases),
         "hot_cases": _hot(entry, cases),
         "out": str(context.folder),
         "kernel_cache": str(context.folder / _KERNELS_FILE)
-        if entry.built_for.runtime == RTX and cases
+        if entry.built_for.runtime == RTX and cases and not once
         else None,
     }
     return call_builder(entry, context, request)
@@ -127,12 +182,11 @@ def _reference(
     if source is None:
         return CheckReference(_ones(entry), "synthetic", "Not compared: the graph was not at hand.")
     graph, path = context.graph(source), context.folder / REFERENCE_FILE
-    samples = fetch_samples(context, entry.verify or Verification())
+    samples = fetch_samples(context, source, entry.profiles, entry.verify or Verification())
     try:
-        ranges = fetch_ranges(context, entry.ranges)
-        write_reference(graph, source, entry.profiles, path, ranges=ranges, **samples)
+        write_reference(graph, source, entry.profiles, path, samples, fetch_ranges(context, entry.ranges))
     except GraphTooLarge as reason:
-        return without_reference(graph, source, entry.profiles, str(reason), **samples)
+        return without_reference(graph, source, entry.profiles, str(reason), samples)
     return read_reference(path)
 
 
@@ -164,12 +218,16 @@ def _as_served(entry: Entry, cases: list[Case]) -> list[Case]:
     """Each case once more under the profile that `farm.load` would take, unless it runs there already."""
     served = list(cases)
     for case in cases if len(entry.profiles) > 1 else ():
-        profile = tightest_profile(entry.profiles, sizes := _sizes(entry, case))
-        alike = {case.name} if case.name not in _POINTS else _POINTS
-        there = any(c.profile == profile and c.name in alike and _sizes(entry, c) == sizes for c in served)
+        profile = tightest_profile(entry.profiles, _sizes(entry, case))
+        there = any(c.profile == profile and _is_alike(entry, c, case) for c in served)
         if profile is not None and not there:
             served.append(replace(case, profile=profile))
     return served
+
+
+def _is_alike(entry: Entry, one: Case, other: Case) -> bool:
+    are_points = {one.name, other.name} <= _POINTS
+    return one.inputs is other.inputs or (are_points and _sizes(entry, one) == _sizes(entry, other))
 
 
 def _at_opt(entry: Entry, cases: list[Case]) -> int:

@@ -65,12 +65,12 @@ class TimingTask(Task[TimingRecord]):
     def _inputs(self, context: TaskContext) -> list[dict[str, Any]]:
         """A check's ordinary inputs: a graph may refuse zeros, and a GPU runs faster on them."""
         from farm.graph.accuracy.input_ranges import input_domains
-        from farm.graph.accuracy.sample_files import read_inputs
         from farm.graph.accuracy.synthetic import InputMaker
 
-        info, samples = self.source.info, fetch_samples(context, self.entries[0].verify or Verification())
-        given = read_inputs(info, samples["inputs"]) if samples["inputs"] else None
-        maker = InputMaker(info, input_domains(context.graph(self.source)), given)
+        first = self.entries[0]
+        samples = fetch_samples(context, self.source, first.profiles, first.verify or Verification())
+        domains = input_domains(context.graph(self.source))
+        maker = InputMaker(self.source.info, domains, samples[0].inputs if samples else None)
         return [maker.ordinary(shapes) for shapes in self.shapes]
 
 

@@ -79,3 +79,9 @@ def test_a_retrained_or_moved_graph_keeps_its_model(store, path, seed):
 def test_a_graph_that_the_channel_has_under_another_name_is_warned_of(store):
     holding(store, "model", "det/model.onnx")
     assert "--models model=" in planned(store, "det/model.onnx")
+
+
+def test_a_variant_of_another_graph_replaces_no_model_either(store):
+    holding(store, "best", "det/best.onnx")
+    options = ["--models", graphs.matmul(Path("seg/best.onnx"), seed=1), "--variant", "big", "--dim", "n=1"]
+    assert "--models best=" in farm_cli("plan", *options, "--store", store.url, code=2).err

@@ -1,5 +1,6 @@
 """Quantising as part of a submit. ONNX Runtime and TensorRT-RTX are real; a GPU is a stand-in."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from farm.util.hashing import hash_file
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
+from tests.support.networks import FLOAT, Network, ints
 from tests.support.quantisation import convolutions, data, layer_types, perceptron, rms_share, rows
 from tests.support.toolchains import set_all, standin_machine
 
@@ -61,9 +63,9 @@ def test_every_layer_is_quantised_with_fp16_around_it(precision, make, shape, la
     onnx.checker.check_model(report.path, full_check=True)
     assert list(layer_types(report.path).values()) == [("float16", *[TYPES[precision]] * 2)] * layers
     found = report.analysis.quantisation
-    assert (found.layers, found.unquantised, found.calibrated_on, found.judged_on) == (layers, (), 32, 8)
-    error = error_of(report.path, "m.onnx", rows(8, shape, seed=9))
-    assert 0.002 < error < 0.08 and found.rms["y"] == pytest.approx(error, rel=0.4)
+    assert (found.layers, found.unquantised, found.calibrated_on, found.judged_on) == (layers, (), 32, 40)
+    assert 0.002 < error_of(report.path, "m.onnx", rows(8, shape, seed=9)) < 0.08
+    assert found.rms["y"] == pytest.approx(error_of(report.path, "m.onnx", rows(40, shape)), rel=0.1)
 
 
 def test_the_most_harmful_layer_is_left_out_and_any_machine_makes_the_same_graph():
@@ -83,7 +85,10 @@ def test_a_tolerance_that_no_layer_meets_fails_with_the_figures_before_any_build
     job(perceptron(Path("m.onnx")), calibration=data("c.npz"), verify={"rtol": 0.002})
     (build,) = farm.build().builds
     assert build.status == "failed" and build.log is None and entries() == []
-    assert 'With all layers quantised (3): "y" is off by' in build.error and "% in RMS" in build.error
+    assert (
+        'With all layers quantised (3): on 40 samples, "y" is off by' in build.error
+        and "% in RMS" in build.error
+    )
 
 
 def test_held_out_samples_play_no_part_in_the_ranges():
@@ -91,13 +96,95 @@ def test_held_out_samples_play_no_part_in_the_ranges():
     x[2] *= 50
     np.savez("c.npz", x=x)
     job(perceptron(Path("m.onnx")), calibration="../c.npz")
-    assert "int8 is too coarse for the held-out samples" in analysed().error
+    assert "int8 is too coarse for the calibration data" in analysed().error
 
 
-def test_the_samples_of_verify_are_judged_too():
-    np.savez("loud.npz", x=rows(2) * 50)
-    job(perceptron(Path("m.onnx")), calibration=data("c.npz"), verify={"inputs": "../loud.npz"})
-    assert "too coarse" in analysed().error
+@pytest.mark.parametrize("scale", [50, 1 / 255])
+def test_the_samples_of_verify_are_judged_on_their_own_scale(scale):
+    np.savez("other.npz", x=rows(2, (32, 8, 8)) * scale)
+    net = Network()
+    net.Conv("x", net.random(4, 32, 3, 3), out="y")
+    graph = net.save(Path("m.onnx"), {"x": (FLOAT, ["n", 32, 8, 8])}, {"y": (FLOAT, None)})
+    job(graph, calibration=data("c.npz", shape=(32, 8, 8)), verify={"inputs": "../other.npz"})
+    assert "too coarse for the samples of verify" in analysed().error
+
+
+def outputs_of(path, x):
+    return ReferenceEvaluator(str(path)).run(None, {"x": x})[0]
+
+
+def with_outlier(net, name, width):
+    """A layer whose input has a large value that it ignores, so that int8 leaves the others few levels."""
+    weight = net.random(64, width, scale=0.125)
+    weight[0] = 0
+    return net.MatMul(net.Add("x", np.float32([60] + [0] * 63)), weight, name=name)
+
+
+def test_scores_are_not_lost_beside_boxes():
+    net = Network()
+    boxes = net.Add(net.MatMul("x", net.random(64, 4), name="boxes"), 300.0)
+    net.Concat(boxes, net.Sigmoid(net.Mul(with_outlier(net, "scores", 4), 4.0)), axis=1, out="y")
+    job(net.save(Path("m.onnx"), {"x": (FLOAT, ["n", 64])}, {"y": (FLOAT, None)}), calibration=data("c.npz"))
+    assert analysed().analysis.quantisation.unquantised == ("scores",)
+
+
+def test_top_classes_are_kept_under_a_large_offset():
+    net = Network()
+    logits = net.Add(with_outlier(net, "coarse", 10), net.MatMul("x", net.random(64, 10, scale=0.01)))
+    net.Add(logits, 20.0, out="y")
+    graph = net.save(Path("m.onnx"), {"x": (FLOAT, ["n", 64])}, {"y": (FLOAT, None)})
+    job(graph, calibration=data("c.npz", count=300))
+    report, x = analysed(), rows(500, seed=9)
+    assert report.analysis.quantisation.unquantised == ("coarse",)
+    assert (outputs_of(report.path, x).argmax(1) == outputs_of(graph, x).argmax(1)).mean() > 0.97
+
+
+def test_ranked_rows_that_change_places_are_no_error():
+    net = Network()
+    table = net.Reshape(net.MatMul("x", net.random(64, 1200, scale=0.125)), ints(-1, 200, 6))
+    table = net.Mul(net.Sigmoid(table), np.float32([640, 640, 640, 640, 1, 640]))
+    net.nodes.append(graphs.node("TopK", [net.Gather(table, ints(4), axis=2), "k"], ["top", "order"], axis=1))
+    net.nodes.insert(0, graphs.node("Constant", [], ["k"], value_ints=[50]))
+    net.GatherElements(table, net.Tile("order", ints(1, 1, 6)), axis=1, out="y")
+    job(net.save(Path("m.onnx"), {"x": (FLOAT, ["n", 64])}, {"y": (FLOAT, None)}), calibration=data("c.npz"))
+    report = analysed()
+    assert report.analysis.quantisation.layers == 1 and error_of(report.path, "m.onnx", rows(8)) > 0.15
+
+
+@pytest.mark.parametrize("least", [1, 10])
+def test_the_points_of_a_cloud_are_one_sample(least):
+    net = Network()
+    pooled = net.ReduceSum(net.Relu(net.MatMul("x", net.random(64, 32))), ints(0))
+    net.MatMul(pooled, net.random(32, 10), out="y")
+    graph = net.save(Path("m.onnx"), {"x": (FLOAT, ["n", 64])}, {"y": (FLOAT, [1, 10])})
+    for seed in range(10):
+        data(f"clouds/{seed}.npz", count=50 + seed, seed=seed)
+    job(graph, calibration="../clouds", dims={"n": [least, 50, 100]})
+    report = analysed()
+    assert report.analysis.judged_on == 10 and error_of(report.path, graph, rows(55, seed=99)) < 0.05
+
+
+def test_all_of_a_folder_is_read_or_named():
+    data("data/a.npz", count=10), data("elsewhere/b.npz", count=10, seed=1)
+    Path("data/linked").symlink_to("../elsewhere")
+    Path("elsewhere/loop").symlink_to("../data")
+    np.save("data/c.npy", rows(4))
+    job(perceptron(Path("m.onnx")), calibration="../data")
+    shown = farm_cli("analyze")
+    assert "only .npz files are read, and not c.npy" in shown.err and "20 to judge" in shown.out
+    assert "at most on 20 real inputs" in shown.err
+
+
+def test_a_sample_that_the_graph_cannot_take_is_named():
+    net = Network()
+    net.MatMul(net.Sqrt("x"), net.random(64, 8), out="y")
+    x = np.abs(rows(64))
+    x[41] *= -1
+    data("data/a.npz"), np.savez("data/a.npz", x=x)
+    job(net.save(Path("m.onnx"), {"x": (FLOAT, ["n", 64])}, {"y": (FLOAT, None)}), calibration="../data")
+    assert re.search(
+        r'data/a.npz, rows 40 to 4\d: the graph gives NaN in "y", first for row 41', analysed().error
+    )
 
 
 def test_keep_fp32_and_float_precision_choose_the_types():
@@ -117,7 +204,7 @@ def test_a_folder_is_keyed_by_its_content():
     Path("data/._part.npz").write_text("left by an archiver")
     assert farm.plan().builds[0].key == before.key
     found = analysed().analysis.quantisation
-    assert (found.calibrated_on, found.judged_on) == (24, 6)
+    assert (found.calibrated_on, found.judged_on) == (24, 30)
 
 
 def test_calibration_data_is_private_and_lasts_as_long_as_its_engine():

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import farm
-from farm.graph.accuracy.compare import compare
-from tests.graph.accuracy.support import evaluate, log_mel, special_token
+from tests.graph.accuracy.support import evaluate, log_mel, special_token, verdict
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
@@ -59,7 +58,7 @@ def test_from_submit_to_right_answers(here):
         assert {name: array.dtype for name, array in found.items()} == {
             n: a.dtype for n, a in expected.items()
         }
-        assert compare(found, expected, entry.precision).failure is None
+        assert verdict(found, expected, entry.precision).failure is None
         (check,) = entry.checks
         assert (check.gpu, entry.built_for.gpu, entry.unchecked) == (device.gpu, device.gpu, ())
         assert 0 < check.latency_ms.median <= check.latency_ms.p99
@@ -93,7 +92,7 @@ def test_an_edge_that_breaks_fp16_fails_the_check_unless_the_analysis_keeps_its_
     assert statuses(farm.build(require_check="compared")) == ["built", "failed"]
     with farm.load("measured") as engine:
         assert engine.entry.analysis.kept_fp32 and engine.entry.checks[0].inputs == "synthetic"
-        assert compare(engine(**real), {"y": evaluate(path, real)}, "fp16").failure is None
+        assert verdict(engine(**real), {"y": evaluate(path, real)}, "fp16").failure is None
 
 
 def test_load_builds_what_is_missing_and_verify_checks_an_import(here):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import farm
-from farm.graph.accuracy.compare import compare
 from tests.gpu.test_chain import here  # noqa: F401
+from tests.graph.accuracy.support import verdict
 from tests.support.jobs import entries, write_jobs
 from tests.support.networks import bert_like
 
@@ -35,7 +35,7 @@ def test_mixed_traffic_through_a_tuned_engine_is_right(here):  # noqa: F811
         expected = dict(
             zip((each.name for each in session.get_outputs()), session.run(None, feed), strict=True)
         )
-        return not compare(engine(feed), expected, "fp16").failure
+        return not verdict(engine(feed), expected, "fp16").failure
 
     shapes = [(2, 16), (8, 32), (1, 32), (5, 32), (1, 1), (32, 64), (2, 17)] * 20
     with farm.load("bert") as engine, ThreadPoolExecutor(4) as pool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint64, c_void_p
 from typing import Any
 
 from farm.errors import EngineFault
@@ -42,6 +42,9 @@ class CudaDevice:
 
     def download(self, address: int, array: Any) -> None:
         self._copy("cuMemcpyDtoHAsync_v2", c_void_p(array.ctypes.data), c_uint64(address), array.nbytes)
+
+    def fill(self, address: int, size: int, byte: int) -> None:
+        self._copy("cuMemsetD8Async", c_uint64(address), c_ubyte(byte), size)
 
     def wait(self) -> None:
         self._call("cuStreamSynchronize", self._stream)

@@ -1,40 +1,43 @@
 """Run an engine on given inputs in the toolchain that built it, and time it."""
 
 import fcntl
-import math
+import hashlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from farm.builder.child.engine_runner import DIRT, Answer, EngineRunner, load_engine
 from farm.builder.child.gpu import CudaDevice
-from farm.errors import EngineFault
-from farm.system.engine_loader import Errors, LoadedEngine, output_allocator
-from farm.system.tensors import numpy_name
+from farm.errors import BadInput, EngineFault, GpuError
+from farm.system.engine_loader import LoadedEngine
 
 _WARM_UP_SECONDS, _WARM_UP_RUNS = 0.2, 20
 _TIMED_SECONDS, _TIMED_RUNS = 1.8, 1000
-_errors = Errors()
 
 
 def run_engine(request: dict[str, Any]) -> dict[str, Any]:
     """Run every case on device 0. Errors have TensorRT's or CUDA's words.
 
     request: {runtime, engine, host_code, built_for, plugins, lock,
-              cases: [{profile, inputs: {name: {path, shape}}}], timed_case, hot_cases, out, kernel_cache}
-    result:  {cases: [{name: {path, shape, dtype}}], latency_ms: {median, p99}, hot_latency_ms: [the same],
+              cases: [{profile, inputs: {name: {path, shape}}}], once, timed_case, hot_cases, out,
+              kernel_cache}
+    result:  {cases: [{name: {path, shape, dtype}}], other_answers: [[{when, outputs: the same}]],
+              latency_ms: {median, p99}, hot_latency_ms: [the same],
               device_memory, kernel_cache, warnings,
               signature: {inputs, outputs, profiles}, or null if there are cases}
 
-    The files of tensors hold raw bytes in C order, in the engine's types.
+    The files of tensors hold raw bytes in C order, in the engine's types. Unless each case is run only
+    `once`, it is repeated in all the ways that a device runs it, and any other bytes are among its
+    `other_answers`.
     """
-    out = Path(request["out"])
-    out.mkdir(parents=True, exist_ok=True)
+    cases, answers = request["cases"], _Answers(Path(request["out"]), len(request["cases"]))
+    is_check = bool(cases) and not request.get("once")
     with ExitStack() as resources:
         gpu = CudaDevice(resources)
         if request.get("built_for", {}).get("forward_compatible"):
@@ -44,28 +47,100 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
         runner = EngineRunner(loaded, gpu)
         resources.callback(runner.close)
         runner.prepare(Path(request["engine"]), resources)
-        cases = []
-        for index, case in enumerate(request["cases"]):
+        for index, case in enumerate(cases):
             with ExitStack() as buffers:
                 runner.bind(case, buffers)
                 runner.enqueue()
-                cases.append(runner.save_outputs(out, index))
+                answers.add(index, "at first", runner.answer())
+        if is_check:
+            _repeat(runner, cases, answers)
         cached = bool(request["kernel_cache"]) and runner.save_kernels(request["kernel_cache"])
         latencies = {}
-        for index in dict.fromkeys([request["timed_case"], *request.get("hot_cases", ())] if cases else ()):
+        for index in dict.fromkeys(
+            [request["timed_case"], *request.get("hot_cases", ())] if is_check else ()
+        ):
             with ExitStack() as buffers:
                 work = runner.replay(request["cases"][index], buffers)
                 with timing_turn(request):
                     latencies[index] = _latency(gpu, work)
-        return {
+        result = {
             "signature": None if cases else loaded.describe(),
             "warnings": loaded.warnings,
-            "cases": cases,
             "latency_ms": latencies.get(request["timed_case"]),
-            "hot_latency_ms": [latencies[index] for index in request.get("hot_cases", ())],
+            "hot_latency_ms": [latencies[index] for index in request.get("hot_cases", ()) if is_check],
             "device_memory": runner.device_memory,
             "kernel_cache": cached,
         }
+    if is_check:
+        _run_as_loaded(request, cached, answers)
+    firsts = [first["outputs"] for first, *_ in answers.saved]
+    return result | {"cases": firsts, "other_answers": [others for _, *others in answers.saved]}
+
+
+class _Answers:
+    """The distinct answers to each case, as files."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._seen = folder, set[tuple[int, bytes]]()
+        self.saved: list[list[dict[str, Any]]] = [[] for _ in range(count)]
+
+    def add(self, case: int, when: str, answer: Answer) -> None:
+        digest = b"".join(hashlib.sha256(answer[name][2]).digest() for name in sorted(answer))
+        if (case, digest) not in self._seen:
+            self._seen.add((case, digest))
+            outputs = {}
+            for index, (name, (shape, dtype, data)) in enumerate(answer.items()):
+                path = (
+                    self._folder / f"answer{len(self._seen)}-output{index}.bin"
+                )  # a name may be no file name
+                path.write_bytes(data)
+                outputs[name] = {"path": str(path), "shape": shape, "dtype": dtype}
+            self.saved[case].append({"when": when, "outputs": outputs})
+
+
+def _repeat(runner: EngineRunner, cases: list[dict[str, Any]], answers: _Answers) -> None:
+    """Each case follows the one after it this time, so that its shapes change in the other direction."""
+    for index in (*range(len(cases) - 2, -1, -1), len(cases) - 1):
+        with ExitStack() as buffers:
+            runner.bind(cases[index], buffers)
+            runner.soil()
+            runner.enqueue()
+            answers.add(index, "after other inputs, with dirty scratch memory", runner.answer())
+    for index, case in enumerate(cases):
+        with ExitStack() as buffers:
+            # A context must not change once it is captured.
+            buffers.callback(runner.renew_context)
+            replay = runner.replay(case, buffers)
+            answers.add(index, "when it is run again", runner.answer())
+            runner.soil()
+            replay()
+            answers.add(index, "as a CUDA graph", runner.answer())
+
+
+def _run_as_loaded(request: dict[str, Any], has_kernels: bool, answers: _Answers) -> None:
+    """Through the code of `farm.load`, if the toolchain has the packages that it needs."""
+    plugins = [] if request.get("built_for", {}).get("embeds_plugins") else request["plugins"]
+    kernels = request["kernel_cache"] if has_kernels else None
+    try:
+        runtime = import_module("farm.runtime.engine")
+        engine = runtime.Engine(
+            request["engine"], kernel_cache=kernels, plugins=plugins, allow_host_code=True
+        )
+    except (ImportError, BadInput, GpuError) as error:
+        return print(f"Not run as farm.load would: {error}")
+    with ExitStack() as resources:
+        gpu = CudaDevice(resources)
+        resources.callback(engine.unload)
+        types = {tensor.name: tensor.dtype for tensor in engine.inputs}
+        for index, case in enumerate(request["cases"]):
+            given = case["inputs"].items()
+            inputs = {
+                name: np.fromfile(file["path"], types[name]).reshape(file["shape"]) for name, file in given
+            }
+            for outputs in engine._until_replayed(inputs, partial(gpu.fill, byte=DIRT)):
+                answer = {name: (list(a.shape), a.dtype.name, a.tobytes()) for name, a in outputs.items()}
+                answers.add(index, "in farm.load", answer)
 
 
 def _require_embedded_runtime(without_host_code: LoadedEngine) -> None:
@@ -76,13 +151,6 @@ def _require_embedded_runtime(without_host_code: LoadedEngine) -> None:
         raise EngineFault(
             "It is labelled forward-compatible, but embeds no runtime, so a newer TensorRT would refuse it."
         )
-
-
-def load_engine(request: dict[str, Any], host_code: bool) -> LoadedEngine:
-    built_for = request.get("built_for", {})
-    plugins = [] if built_for.get("embeds_plugins") else list(map(Path, request["plugins"]))
-    path, version = Path(request["engine"]), built_for.get("version")
-    return LoadedEngine(path, request["runtime"], plugins, host_code, _errors, "WARNING", version)
 
 
 @contextmanager
@@ -107,164 +175,3 @@ def _latency(gpu: CudaDevice, work: Callable[[], None]) -> dict[str, float]:
     if min(times) < _TIMED_SECONDS * 1000:
         times = sample_times(gpu, work, _TIMED_SECONDS, _TIMED_RUNS)
     return {"median": float(np.median(times)), "p99": float(np.percentile(times, 99))}
-
-
-@dataclass
-class _Output:
-    """An output's place. If its shape depends on the data, an allocator fills this in as the engine runs."""
-
-    shape: tuple[int, ...]
-    address: int = 0
-    size: int = -1
-    allocator: Any = None
-
-
-class EngineRunner:
-    """The only holder of one context of an engine, so that `close` frees it even while a traceback lives."""
-
-    def __init__(self, loaded: LoadedEngine, gpu: CudaDevice) -> None:
-        self._loaded, self._trt, self._gpu = loaded, loaded.trt, gpu
-        self._context: Any = None
-        self._on_host: dict[str, Any] = {}
-        self._outputs: dict[str, _Output] = {}
-        self._scratch = (0, 0)
-        self.device_memory = 0
-
-    @property
-    def _engine(self) -> Any:
-        return self._loaded.engine
-
-    def prepare(self, path: Path, resources: ExitStack, kernels: bytes | None = None) -> None:
-        self._expect(self._engine is not None, "load the engine")
-        if self._loaded.is_rtx:
-            # Check, time and cache the kernels that `farm.load` runs: the general ones, for every shape.
-            self._loaded.configure_rtx(kernels)
-        size = self._loaded.scratch_size
-        if self._loaded.borrows_scratch:
-            self._scratch = self._gpu.allocate(size, resources), size
-        self._renew_context()
-        # Where TensorRT does not tell the size of the weights, the file is the nearest measure.
-        self.device_memory = (self._loaded.weights_size() or path.stat().st_size) + size
-
-    def with_new_context(self) -> "EngineRunner":
-        """Another runner of the engine, which shares this one's scratch memory."""
-        other = EngineRunner(self._loaded, self._gpu)
-        other._scratch = self._scratch
-        other._renew_context()
-        return other
-
-    def _renew_context(self) -> None:
-        self._context = self._loaded.new_context(self._scratch)
-        self._expect(self._context is not None, "prepare the engine")
-
-    def bind(self, case: dict[str, Any], buffers: ExitStack) -> None:
-        if (profile := case["profile"]) != self._context.active_optimization_profile:
-            selected = self._context.set_optimization_profile_async(profile, self._gpu.stream)
-            self._expect(selected, f"select profile {profile}")
-        inputs, outputs = (
-            self._names(self._trt.TensorIOMode.INPUT),
-            self._names(self._trt.TensorIOMode.OUTPUT),
-        )
-        if set(inputs) != set(case["inputs"]):
-            raise RuntimeError(f"The engine takes {inputs}, and was given {list(case['inputs'])}.")
-        for name, given in case["inputs"].items():
-            self._bind_input(name, Path(given["path"]), tuple(given["shape"]), buffers)
-        try:
-            inferred = not self._context.infer_shapes()
-        except RuntimeError:
-            inferred = False
-        self._expect(inferred, "work out the shapes of the outputs")
-        for name in outputs:
-            self._bind_output(name, buffers)
-
-    def _bind_input(self, name: str, path: Path, shape: tuple[int, ...], buffers: ExitStack) -> None:
-        data, size = np.fromfile(path, np.uint8), self._size(name, shape)
-        if data.nbytes != size:
-            raise RuntimeError(f'Input "{name}" {list(shape)} takes {size} bytes, not {data.nbytes}.')
-        self._expect(self._context.set_input_shape(name, shape), f'take {list(shape)} for input "{name}"')
-        if self._lives_on_host(name):
-            self._on_host[name], address = data, data.ctypes.data
-        else:
-            address = self._gpu.allocate(size, buffers)
-            self._gpu.upload(address, data)
-        self._expect(self._context.set_tensor_address(name, address), f'take input "{name}"')
-
-    def _bind_output(self, name: str, buffers: ExitStack) -> None:
-        output = _Output(tuple(self._context.get_tensor_shape(name)))
-
-        def reserve(size: int) -> int:
-            if size > output.size:
-                output.address, output.size = self._gpu.allocate(size, buffers), size
-            return output.address
-
-        if any(extent < 0 for extent in output.shape):
-            output.allocator = output_allocator(self._trt, reserve, partial(setattr, output, "shape"))
-            accepted = self._context.set_output_allocator(name, output.allocator)
-        else:
-            size = self._size(name, output.shape)
-            if self._lives_on_host(name):
-                self._on_host[name] = np.empty(size, np.uint8)
-                output.address = self._on_host[name].ctypes.data
-            else:
-                output.address = self._gpu.allocate(size, buffers)
-            accepted = self._context.set_tensor_address(name, output.address)
-        self._outputs[name] = output
-        self._expect(accepted, f'place output "{name}"')
-
-    def enqueue(self) -> None:
-        self._expect(self._context.execute_async_v3(self._gpu.stream), "run the engine")
-
-    def replay(self, case: dict[str, Any], buffers: ExitStack) -> Callable[[], None]:
-        """A function that runs `case` as a deploy host runs a repeated call: if it can, as a CUDA graph."""
-        self.bind(case, buffers)
-        self.enqueue()
-        if not self._may_be_captured():
-            return self.enqueue
-        replay = self._gpu.capture(self.enqueue)
-        if replay is None:  # the attempt may have left the context half-way through a call
-            self._renew_context()
-            self.bind(case, buffers)
-        return replay or self.enqueue
-
-    def _may_be_captured(self) -> bool:
-        if any(output.allocator or name in self._on_host for name, output in self._outputs.items()):
-            return False
-        if self._loaded.is_rtx:
-            return bool(self._context.is_stream_capturable(self._gpu.stream))
-        return self._loaded.borrows_scratch
-
-    def save_outputs(self, folder: Path, case: int) -> dict[str, Any]:
-        self._gpu.wait()
-        saved = {}
-        for index, (name, output) in enumerate(self._outputs.items()):
-            if (data := self._on_host.get(name)) is None:
-                data = np.empty(self._size(name, output.shape), np.uint8)
-                self._gpu.download(output.address, data)
-            path = folder / f"case{case}-output{index}.bin"  # a tensor's name may be no file name
-            data.tofile(path)
-            dtype = numpy_name(self._engine.get_tensor_dtype(name))
-            saved[name] = {"path": str(path), "shape": list(output.shape), "dtype": dtype}
-        return saved
-
-    def save_kernels(self, path: str) -> bool:
-        data = self._loaded.kernel_cache()
-        if data is not None:
-            Path(path).write_bytes(data)
-        return data is not None
-
-    def close(self) -> None:
-        self._context = None
-
-    def _names(self, mode: Any) -> list[str]:
-        names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
-        return [name for name in names if self._engine.get_tensor_mode(name) == mode]
-
-    def _size(self, name: str, shape: tuple[int, ...]) -> int:
-        return math.ceil(math.prod(shape) * float(self._engine.get_tensor_dtype(name).itemsize))
-
-    def _lives_on_host(self, name: str) -> bool:
-        return bool(self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST)
-
-    def _expect(self, done: bool, action: str) -> None:
-        if not done:
-            raise EngineFault(f"TensorRT cannot {action}: {_errors.take()}")

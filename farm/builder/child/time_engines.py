@@ -7,8 +7,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from farm.builder.child.engine_runner import EngineRunner, load_engine
 from farm.builder.child.gpu import CudaDevice
-from farm.builder.child.run_engine import EngineRunner, load_engine, sample_times, timing_turn
+from farm.builder.child.run_engine import sample_times, timing_turn
 from farm.errors import EngineFault
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 15, 30.0

@@ -16,7 +16,12 @@ def _row(report: AnalysisReport) -> list[object]:
     if (analysis := report.analysis) is None:
         return [*row, "-", "-", "-"]
     errors = ", ".join(f"{name} {error.max_rel:.2%}" for name, error in analysis.errors.items())
-    return [*row, analysis.inputs, len(analysis.kept_fp32), errors or "-"]
+    return [
+        *row,
+        analysis.inputs,
+        len(analysis.kept_fp32),
+        f"{errors} on {analysis.judged_on} inputs" if errors else "-",
+    ]
 
 
 def _listed(nodes: tuple[str, ...]) -> str:
@@ -26,8 +31,8 @@ def _listed(nodes: tuple[str, ...]) -> str:
 
 def _describe(found: Quantisation) -> Iterator[str]:
     yield f"Layers quantised: {found.layers} of {found.layers + len(found.unquantised)}"
-    yield f"Samples: {found.calibrated_on} to calibrate, {found.judged_on} held out"
-    yield f"RMS error on those held out: {', '.join(f'{name} {rms:.2%}' for name, rms in found.rms.items())}"
+    yield f"Samples: {found.calibrated_on} to calibrate, {found.judged_on} to judge"
+    yield f"RMS error: {', '.join(f'{name} {rms:.2%}' for name, rms in found.rms.items())}"
     if found.unquantised:
         yield f"Left unquantised: {_listed(found.unquantised)}"
 
@@ -43,6 +48,7 @@ def analyze_command(result: AnalyzeResult) -> None:
         lines = [
             report.reason and f"Skipped: {report.reason}.",
             report.analysis and report.analysis.note,
+            *(f"Score: {score.describe()}" for score in (report.analysis.scores if report.analysis else ())),
             *(_describe(quantisation) if quantisation else ()),
             kept and f"Kept in fp32: {_listed(kept)}",
             report.path and f"Written to {report.path}",

@@ -9,7 +9,7 @@ from farm.checks.narrowing import what_is_left
 from farm.cli.command import runs
 from farm.cli.display import print_table, say, warn
 from farm.compat.versions import runtime_title
-from farm.deploy.check_summary import describe_checks, describe_precision
+from farm.deploy.check_summary import describe_checks, describe_precision, describe_scores
 from farm.records import Entry
 from farm.releases.objections import weights_unknown
 from farm.store.channels import DEFAULT_CHANNEL
@@ -52,6 +52,7 @@ def _row(entry: Entry) -> tuple[str, ...]:
     }
     if entry.narrowed_from:
         notes[f"a failed check left it only {what_is_left(entry)}"] = True
+    notes[describe_scores(entry.scores)] = bool(entry.scores)
     notes[describe_labels(entry.labels)] = bool(entry.labels)
     return (
         entry.model,

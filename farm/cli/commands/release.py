@@ -21,6 +21,7 @@ from farm.api.release import (
 from farm.api.report import ReportResult, report
 from farm.cli.command import runs
 from farm.cli.display import print_table, say
+from farm.deploy.check_summary import describe_scores
 from farm.deploy.explain import describe_entry
 from farm.records import Entry
 from farm.releases.diff import Change
@@ -131,12 +132,18 @@ def _show_move(result: MoveResult) -> None:
 
 def _show_changes(changes: Sequence[Change]) -> None:
     print_table(("model", "precision", "target", "change", "engine", "size", "latency"), map(_row, changes))
-    for line in dict.fromkeys(filter(None, map(_labels, changes))):
+    for line in dict.fromkeys(filter(None, (*map(_labels, changes), *map(_scores, changes)))):
         say(line)
     for line in dict.fromkeys(f"{change.model}: {each}" for change in changes for each in change.interface):
         say(f"Warning: another interface for {line}.")
     for line in dict.fromkeys(f"{change.model}: {each}" for change in changes for each in change.narrowed):
         say(f"Warning: fewer shapes for {line}.")
+
+
+def _scores(change: Change) -> str:
+    sides = [describe_scores(side.scores) for side in (change.before, change.after) if side]
+    name = f"{change.model} {change.precision} for {change.target}"
+    return f"Scores of {name}: {_arrow([side or 'none' for side in sides])}" if any(sides) else ""
 
 
 def _labels(change: Change) -> str:

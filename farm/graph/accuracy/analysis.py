@@ -1,41 +1,47 @@
 """The analysis of a graph before it is built: whether it runs, and what 16 bits do to its outputs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from farm.graph import lazy_weights
+from farm.graph.accuracy.cases import Case
 from farm.graph.accuracy.compare import Comparison, worst_errors
 from farm.graph.accuracy.cpu import CannotRun
-from farm.graph.accuracy.findings import GraphAnalysis, UnsoundGraph, UnsoundWeights
-from farm.graph.accuracy.fp16_search import keep_in_fp32
+from farm.graph.accuracy.evaluation import Evaluated, Evaluator
+from farm.graph.accuracy.findings import BelowLimit, GraphAnalysis, UnsoundGraph, UnsoundWeights
+from farm.graph.accuracy.fp16_search import Fp16Search
+from farm.graph.accuracy.growth import Growth
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
 from farm.graph.accuracy.rounding_trials import RoundingTrials
-from farm.graph.accuracy.sample_files import Arrays, read_inputs
-from farm.graph.accuracy.shapes import AnalysisShapes
-from farm.graph.accuracy.soundness import refuse_impossible_min, refuse_nan_weights
+from farm.graph.accuracy.shapes import Shapes, one_row, small_shapes
+from farm.graph.accuracy.soundness import refuse_nan_weights
 from farm.graph.accuracy.source_graph import SourceGraph, SourceRun
 from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import GraphInfo, Rewrites, Source
-from farm.graph.passes.mixed_precision import HalfNode, half_nodes, named_nodes
+from farm.graph.passes.mixed_precision import half_nodes, named_nodes
 from farm.graph.passes.pipeline import prepare, rewrite_errors
 from farm.graph.trial import GraphTrial
+from farm.records import Profile
 
 # However costly a graph is, it is not put in fp16 without this many edge inputs.
 _FP16_EDGES = 2
+_GIVE_SAMPLES = "Give real inputs:  verify: {inputs: FILE.npz}"
 
 
 def analyze_graph(
     graph: Path,
     source: Source,
     rewrites: Rewrites,
-    shapes: AnalysisShapes,
+    profiles: Sequence[Profile],
     *,
-    samples: Path | Arrays | None = None,
+    samples: Sequence[Case] = (),
+    evaluator: Evaluator | None = None,
 ) -> GraphAnalysis:
     """Run the graph at `graph` on the CPU. Only with `rewrites.precision` fp16 are any nodes kept.
 
@@ -47,124 +53,179 @@ def analyze_graph(
         try:
             refuse_nan_weights(model, weights)
         except UnsoundWeights as fault:
-            fault.on_samples = isinstance(samples, Path) and _gives_nan(graph, source, samples)
+            fault.on_samples = _gives_nan(graph, source, samples)
             raise
         require_memory(source)
         model = prepare(model, weights, rewrites)
-        named = named_nodes(model)
-        nodes = (
-            half_nodes(model, weights, rewrites.keep_fp32, rewrites.half_norms)
-            if rewrites.precision == "fp16"
-            else []
-        )
+        named, is_fp16 = named_nodes(model), rewrites.precision == "fp16"
+        nodes = half_nodes(model, weights, rewrites.keep_fp32, rewrites.half_norms) if is_fp16 else []
     try:
         original = SourceGraph(named, weights, info, {name for node in nodes for name in node.tensors})
     except CannotRun as reason:
         return GraphAnalysis(note=f"Not analysed: {reason}.", ran=False)
-    result, runs = GraphAnalysis(), []
-    if samples:
-        try:
-            given = read_inputs(info, samples) if isinstance(samples, Path) else samples
-            runs.append(original.run("samples", [given]))
-            result = GraphAnalysis("samples")
-        except CannotRun as reason:
-            result = _noted(result, f"The samples were left out: {reason}.", warns=True)
-    maker = InputMaker(info, input_domains(graph), runs[0].inputs if runs else None)
-    roundings = rounds + bool(original.half_type)
+    trials, roundings = (
+        partial(RoundingTrials, graph, model, weights, original=original),
+        rounds + bool(original.half_type),
+    )
+    analysis = _Analysis(original, info, roundings)
+    analysis.run_samples(samples, "samples")
+    if evaluator and not analysis.runs:
+        analysis.run_samples(list(islice(evaluator.batches(), 1)), "evaluation")
+    maker = InputMaker(info, input_domains(graph), analysis.runs[0].inputs if analysis.runs else None)
+    analysis.run_shapes(maker, profiles)
+    own, rewritten = trials(Rewrites()) if original.half_type else None, trials(rewrites) if rounds else None
+    last = rewritten or own
     try:
-        runs += _ordinary_runs(original, named, info, maker, shapes, prefer_small=bool(roundings))[:1]
+        if last and analysis.runs:
+            analysis.run_edges(maker, least=_FP16_EDGES if nodes else 0, is_converted=rounds)
+            search = Fp16Search(last, nodes, analysis.guesses(maker)) if is_fp16 else None
+            analysis.measure(own, last, search, evaluator, maker)
+        elif evaluator:
+            analysis.score(evaluator.run(original.cpu.run))
     except CannotRun as reason:
-        extent = "Analysed on the samples alone" if runs else "Not analysed"
-        result = _noted(replace(result, ran=bool(runs)), f"{extent}: on synthetic inputs, {reason}.")
-    if runs and roundings:
-        trials = partial(RoundingTrials, graph, model, weights, original=original)
-        base, least = runs[-1], _FP16_EDGES if nodes else 0
-        if not rounds:
-            runs = [
-                r for r in runs if original.budget.allows(f"rounding of the {r.name} inputs", r.inputs, 1)
-            ]
-        runs += original.edges(maker, base, runs_each=1 + roundings, least=least)
-        own = trials(Rewrites()) if original.half_type else None
-        result = _measure(result, own, trials(rewrites) if rounds else None, nodes, runs)
-    return _noted(result, original.budget.note)
+        analysis.note(f"Not analysed{f' in {last.precision}' if last else ''}: {reason}.", ran=False)
+    analysis.note(original.budget.note)
+    return analysis.result
 
 
-def _gives_nan(graph: Path, source: Source, samples: Path) -> bool:
-    """A NaN may lie in a row of a table that no real input reads."""
+def _gives_nan(graph: Path, source: Source, samples: Sequence[Case]) -> bool:
+    """A NaN weight may lie in a row of a table that no real input reads."""
     try:
-        outputs = GraphTrial(graph, source).run(read_inputs(source.info, samples))
+        outputs = GraphTrial(graph, source).run(samples[0].inputs) if samples else {}
     except CannotRun:
         return False
     return any(np.isnan(array).any() for array in outputs.values())
 
 
-def _noted(result: GraphAnalysis, note: str, *, warns: bool = False) -> GraphAnalysis:
-    return replace(result, note=f"{result.note} {note}".strip(), warns=result.warns or warns)
+class _Analysis:
+    """The runs of the source graph, and the `result` so far. Each is rounded in `roundings` ways."""
 
+    def __init__(self, original: SourceGraph, info: GraphInfo, roundings: int) -> None:
+        self._original, self._info, self._roundings = original, info, roundings
+        self.result, self.runs = GraphAnalysis(), list[SourceRun]()
+        self._real = list[SourceRun]()
+        self._small: SourceRun | None = None
 
-def _ordinary_runs(
-    original: SourceGraph,
-    model: onnx.ModelProto,
-    info: GraphInfo,
-    maker: InputMaker,
-    shapes: AnalysisShapes,
-    *,
-    prefer_small: bool,
-) -> list[SourceRun]:
-    """Try the shapes that the graph must take. The first of the runs is the one to measure with."""
-    guessed = [shapes["small"]] if prefer_small else []
-    runs: list[SourceRun] = []
-    failures: list[CannotRun] = []
-    for sizes in (*guessed, *(each for each in shapes["smallest"] if each not in guessed)):
-        is_min = sizes in shapes["smallest"]
-        if not original.budget.allows("min" if is_min else "seeded inputs", maker.ordinary(sizes), 1):
-            continue
-        try:
-            runs.append(original.run("ordinary", maker.attempts(sizes)))
-        except CannotRun as failure:
-            failures.append(failure)
-            if is_min:
-                refuse_impossible_min(model, info, sizes, failure)
-    if failures and not runs:
-        raise failures[-1]
-    return runs
+    def note(self, note: str, *, warns: bool = False, ran: bool = True) -> None:
+        was = self.result
+        self.result = replace(
+            was, note=f"{was.note} {note}".strip(), warns=was.warns or warns, ran=was.ran and ran
+        )
 
+    def run_samples(self, samples: Sequence[Case], name: str) -> None:
+        for case in samples if self._roundings else samples[:1]:
+            try:
+                if self._original.budget.allows("further samples", case.inputs, 1 + self._roundings):
+                    self._real.append(replace(self._original.run(name, [case.inputs]), rows=case.rows))
+            except CannotRun as reason:
+                return self.note(f"The samples were left out: {reason}.", warns=True)
+        self.runs += self._real
+        self.result = replace(self.result, inputs="samples" if self._real else "synthetic")
 
-def _measure(
-    result: GraphAnalysis,
-    own: RoundingTrials | None,
-    rewritten: RoundingTrials | None,
-    nodes: list[HalfNode],
-    runs: list[SourceRun],
-) -> GraphAnalysis:
-    """Round as the graph's `own` 16-bit types do, if it has any, then as a `rewritten` graph does."""
-    trials = rewritten or own
-    assert trials is not None
-    kept: set[str] = set()
-    try:
-        found = own.run((), runs) if own and runs else {}
+    def run_shapes(self, maker: InputMaker, profiles: Sequence[Profile]) -> None:
+        """Each profile's min, which has to work, some small shapes, and from those on its opt and max."""
+        failure, estimated = None, []
+        for profile in profiles:
+            try:
+                shapes, small = self._run_small(maker, profile)
+            except CannotRun as reason:
+                failure = reason
+                continue
+            growth = Growth(self._original, maker, self._info, profile, doublings=2 if self._roundings else 1)
+            self.runs += [*([] if self._small else [small]), *growth.runs(shapes, small)]
+            self._small = self._small or small
+            estimated += growth.estimated
+        if failure and not self._small:
+            extent = "Analysed on the samples alone" if self.runs else "Not analysed"
+            self.note(f"{extent}: on synthetic inputs, {failure}.", ran=bool(self.runs))
+        elif estimated and self._roundings:
+            self.note(
+                f"Not run at the {' and '.join(dict.fromkeys(estimated))}, but estimated from smaller shapes."
+            )
+
+    def _run_small(self, maker: InputMaker, profile: Profile) -> tuple[Shapes, SourceRun]:
+        """The small shapes are a guess, at which the graph may fail. Then the min takes their place."""
+        least = {name: list(allowed.min) for name, allowed in profile.items()}
+        guessed = one_row(self._info, profile, small_shapes(self._info, profile))
+        found, failure = [], CannotRun("it is too costly")
+        for shapes in [guessed, least] if guessed != least else [least]:
+            if self._original.budget.allows(
+                "min" if shapes is least else "small shapes", maker.ordinary(shapes), 1
+            ):
+                try:
+                    found.append((shapes, self._original.run("ordinary", maker.attempts(shapes))))
+                except CannotRun as reason:
+                    failure = reason
+                    if shapes is least:
+                        self._original.refuse_shapes("the profile's min", shapes, reason)
+        if not found:
+            raise failure
+        return found[0]
+
+    def run_edges(self, maker: InputMaker, *, least: int, is_converted: bool) -> None:
+        budget, base = self._original.budget, self._small or self.runs[0]
+        if not is_converted:
+            self.runs = [
+                r for r in self.runs if budget.allows(f"rounding of the {r.name} inputs", r.inputs, 1)
+            ]
+        self.runs += self._original.edges(maker, base, runs_each=1 + self._roundings, least=least)
+
+    def guesses(self, maker: InputMaker) -> list[SourceRun]:
+        """The largest ordinary inputs at the scales of raw pictures and sound. Samples take their place."""
+        ordinary = [run for run in self.runs if not run.is_edge]
+        return [] if self._real or not ordinary else list(self._original.guesses(maker, ordinary[-1]))
+
+    def measure(
+        self,
+        own: RoundingTrials | None,
+        last: RoundingTrials,
+        search: Fp16Search | None,
+        evaluator: Evaluator | None,
+        maker: InputMaker,
+    ) -> None:
+        """Round as the graph's `own` 16-bit types do, if it has any, and then as the `last` rewrite does."""
+        found = own.run((), self.runs) if own else {}
         overflowing = {run: each for run, each in found.items() if each.overflow}
         if own and overflowing:
-            result = _noted(result, _own_overflow(own.precision, overflowing), warns=True)
-        runs = [run for run in runs if run not in overflowing]
-        if rewritten and rewritten.is_fp16:
-            kept, found = keep_in_fp32(rewritten, nodes, runs)
-        elif rewritten:
-            _refuse_overflow(rewritten.precision, found := rewritten.run((), runs))
-    except CannotRun as reason:
-        return _noted(replace(result, ran=False), f"Not analysed in {trials.precision}: {reason}.")
-    # Beside an overflow, the errors of the other inputs would only reassure.
-    errors = {} if overflowing else worst_errors(found[run].errors for run in runs)
-    if wrong := next((run for run in runs if found[run].cause), None):
-        result = _noted(result, f"In {trials.precision}, for the {wrong.name} inputs, {found[wrong].cause}")
-    elif runs and not errors and not overflowing:
-        note = "Not compared: noise moves the outputs for synthetic inputs too far. They are finite."
-        result = _noted(result, note)
-    if kept and all(node.id in kept for node in nodes):
-        note = "Every node stays in fp32, so the engine gains nothing over an fp32 one."
-        result = _noted(result, note, warns=True)
-    ordered = tuple(dict.fromkeys(node.id for node in nodes if node.id in kept))
-    return replace(result, errors=errors, kept_fp32=ordered, ran=bool(runs or overflowing))
+            self.note(_own_overflow(own.precision, overflowing), warns=True)
+        runs = [run for run in self.runs if run not in overflowing]
+        if search:
+            found, evaluated = search.run(runs, evaluator)
+            self.result = replace(self.result, kept_fp32=search.kept)
+            for note, warns in search.notes:
+                self.note(note, warns=warns)
+        else:
+            if last is not own:
+                _refuse_overflow(last.precision, found := last.run((), runs))
+            evaluated = evaluator.run(last.graph(()).run) if evaluator else None
+        if evaluated:
+            self.score(evaluated)
+        # Beside an overflow, the errors of the other inputs would only reassure.
+        if not overflowing:
+            self._report({run: found[run] for run in runs}, last.precision, maker)
+
+    def score(self, evaluated: Evaluated) -> None:
+        if evaluated.cause:
+            raise BelowLimit(f"it fails its evaluation: {evaluated.cause}\nBuild a wider precision.")
+        self.result = replace(self.result, scores=evaluated.scores)
+
+    def _report(self, found: dict[SourceRun, Comparison], precision: str, maker: InputMaker) -> None:
+        compared = [run for run in found if found[run].errors]
+        if wrong := next((run for run in found if found[run].cause), None):
+            self.note(f"In {precision}, for the {wrong.name} inputs, {found[wrong].cause}")
+        elif found and not compared:
+            self.note("Not compared: noise moves the outputs for synthetic inputs too far. They are finite.")
+        telling = next((run for run in compared if self._original.depends_on_inputs(run, maker)), None)
+        if compared and not telling:
+            return self.note(
+                f"Not compared: the outputs do not depend on these inputs. {_GIVE_SAMPLES}", ran=False
+            )
+        if self._real and telling and telling not in self._real:
+            self.result = replace(self.result, inputs="synthetic")
+            self.note("The samples tell nothing: their outputs are empty, or those of any input.", warns=True)
+        errors = worst_errors(found[run].errors for run in compared)
+        self.result = replace(self.result, errors=errors, judged_on=sum(run.rows for run in compared))
+        self.note("", ran=bool(found))
 
 
 def _own_overflow(precision: str, found: dict[SourceRun, Comparison]) -> str:

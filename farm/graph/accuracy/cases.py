@@ -1,63 +1,44 @@
-"""The inputs on which an engine is checked."""
+"""Inputs with the outputs that are right for them, and the file that holds some."""
 
+import json
+import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from farm.errors import BadInput
-from farm.graph.accuracy.input_ranges import input_domains
-from farm.graph.accuracy.sample_files import Arrays, Samples, read_samples
-from farm.graph.accuracy.synthetic import InputMaker
-from farm.graph.info import GraphInfo
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from farm.errors import IntegrityError
+from farm.graph.accuracy.arrays import Arrays, numpy_dtype
 from farm.records import Profile
+from farm.util.files import replacing
 
 
 @dataclass(frozen=True)
 class Case:
     """One run of an engine under the profile of that index, and what to hold its outputs against.
 
-    Outputs that `expected` lacks need only be finite. `sensitivity` tells how far noise moves each row
-    of an expected output. If the graph itself gives NaN, the case is not `judged` at all.
+    Outputs that `expected` lacks need only be finite. If the graph itself gives NaN, the case is not
+    `judged` at all. `sensitivity` tells how far noise moves each value, and `ties` how far near ties may.
+    With `ranked`, the graph picks rows by a score. It holds `rows` samples, with their `extras`, and repeats
+    of them if it `is_filled_up`.
     """
 
     name: str
     profile: int
     inputs: Arrays
     expected: Arrays | None
-    sensitivity: Arrays | None = None
+    sensitivity: Arrays = field(default_factory=dict)
+    ties: Arrays = field(default_factory=dict)
+    ranked: bool = False
     judged: bool = True
     is_edge: bool = False
-
-
-def check_samples(info: GraphInfo, profiles: Sequence[Profile], inputs: Path, outputs: Path | None) -> None:
-    """Refuse sample files that no check could use, before anything is built."""
-    read_samples(info, profiles, inputs, outputs)
-
-
-def user_samples(
-    info: GraphInfo, profiles: Sequence[Profile], inputs: Path | None, outputs: Path | None
-) -> Samples | None:
-    if inputs is None and outputs is not None:
-        raise BadInput(f"{outputs}: expected outputs need their inputs.\nAdd:  verify: {{inputs: FILE.npz}}")
-    return read_samples(info, profiles, inputs, outputs) if inputs else None
-
-
-def make_cases(
-    graph: Path,
-    info: GraphInfo,
-    profiles: Sequence[Profile],
-    *,
-    inputs: Path | None = None,
-    outputs: Path | None = None,
-    seed: int = 0,
-) -> list[Case]:
-    """The user's samples, if any, then each profile's min, opt and max. Every profile has an "opt"."""
-    samples = user_samples(info, profiles, inputs, outputs)
-    cases = [Case("samples", samples.profile, samples.inputs, samples.expected)] if samples else []
-    maker = InputMaker(info, input_domains(graph), samples.inputs if samples else None)
-    return cases + [
-        Case(name, index, maker.ordinary(sizes, seed), None) for name, index, sizes in points(profiles)
-    ]
+    rows: int = 1
+    is_filled_up: bool = False
+    extras: Arrays = field(default_factory=dict)
 
 
 def points(profiles: Sequence[Profile]) -> Iterator[tuple[str, int, dict[str, tuple[int, ...]]]]:
@@ -68,3 +49,45 @@ def points(profiles: Sequence[Profile]) -> Iterator[tuple[str, int, dict[str, tu
             sizes = {name: getattr(allowed, point) for name, allowed in profile.items()}
             if point == "opt" or sizes != optimum:
                 yield point, index, sizes
+
+
+def write_cases(path: Path, cases: Sequence[Case], **about: object) -> None:
+    """An .npz file of plain bytes, which `index` describes: NumPy's format does not know bfloat16."""
+    stored: dict[str, Any] = {}
+
+    def store(array: NDArray[Any]) -> list[Any]:
+        stored[key := str(len(stored))] = np.frombuffer(array.tobytes(), np.uint8)
+        return [
+            key,
+            array.dtype.name if hasattr(ml_dtypes, array.dtype.name) else array.dtype.str,
+            array.shape,
+        ]
+
+    described = [
+        {
+            name: {tensor: store(array) for tensor, array in value.items()}
+            if isinstance(value, dict)
+            else value
+            for name, value in vars(case).items()
+        }
+        for case in cases
+    ]
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, index=np.array(json.dumps({"cases": described, **about})), **stored)
+
+
+def read_cases(path: Path) -> tuple[list[Case], dict[str, Any]]:
+    """The cases, and what was written about them."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            index = json.loads(str(archive["index"]))
+            for arrays in (
+                value for case in index["cases"] for value in case.values() if isinstance(value, dict)
+            ):
+                for name, (key, dtype, shape) in arrays.items():
+                    arrays[name] = archive[key].view(numpy_dtype(dtype)).reshape(shape)
+        return [Case(**case) for case in index.pop("cases")], index
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise IntegrityError(
+            f"{path} is not a reference that this release can read. Run:  farm fsck"
+        ) from error

@@ -6,32 +6,19 @@ docs/verification.md gives the rule in words. A change of verdicts needs a new `
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from farm.graph.accuracy.cases import Case
+from farm.graph.accuracy.float_tests import Rows, Tolerance, float_fault, largest, rms
+from farm.graph.accuracy.parts import is_whole, parts_of
+from farm.graph.accuracy.ranked import Answer, in_reference_order
+from farm.graph.accuracy.ties import TIE_WIDTHS
 from farm.records import Deviation
 
-if TYPE_CHECKING:
-    from farm.graph.accuracy.cases import Case
-
 _Arrays = Mapping[str, NDArray[Any]]
-
-
-class Tolerance(NamedTuple):
-    """How far an output may be off: by `atol` plus `rtol` times its scale.
-
-    That must hold for the largest error against the largest magnitude, and for the root mean squares
-    of both, so that a few large values cannot hide errors in all the others. Of integers and booleans,
-    a share of `rtol` may be off by more than `atol`: rounding decides near ties in an ArgMax.
-    A row may instead be off by `noise` times its sensitivity.
-    """
-
-    atol: float
-    rtol: float
-    noise: float = 0.0
-
 
 # fp32 products run as TF32, which has the mantissa of fp16. bf16 has three bits fewer.
 TOLERANCES = {
@@ -42,14 +29,6 @@ TOLERANCES = {
     "fp8": Tolerance(1e-6, 0.2, 4),
     "fp4": Tolerance(1e-6, 0.4, 4),
 }
-# Up to this many values can all be near zero by chance. Beyond it, statistics hold.
-_FEW_VALUES = 8
-# However sensitive an output is, its RMS error stays within this many times `rtol`.
-_MOST_FOR_NOISE = 2
-# One row's RMS error may be this many times `rtol`, but never so large that another row would pass.
-_ROW_FACTOR, _MOST_FOR_A_ROW = 4, 0.7
-# Rounding errs both ways, so in any precision it scales a whole output by less than this.
-_GAIN = 0.05
 # Values down here are masked-out scores when the rest are far smaller, and must not set the scale.
 _MASKED, _UNMASKED = -1e8, 1e5
 _LARGEST = float(np.finfo(np.float64).max)
@@ -84,110 +63,161 @@ class _Fault(NamedTuple):
     is_overflow: bool = False
 
 
+def tolerance_for(precision: str, atol: float | None = None, rtol: float | None = None) -> Tolerance:
+    """With either of `atol` and `rtol`, the other is 0, and sensitivity earns no allowance."""
+    default = TOLERANCES[precision]
+    if atol is None and rtol is None:
+        return default
+    looser = rtol if rtol and rtol > default.rtol else 0.0
+    return Tolerance(atol or 0.0, rtol or 0.0, gain=max(looser, default.gain))
+
+
 def compare_case(
-    case: "Case", actual: _Arrays, precision: str, *, atol: float | None = None, rtol: float | None = None
+    case: Case, actual: _Arrays, precision: str, *, atol: float | None = None, rtol: float | None = None
 ) -> Comparison:
     """The user's tolerance is for the user's kind of input: an edge case passes by the default too."""
-    if not case.judged:
-        return Comparison({})
-    found = compare(actual, case.expected, precision, atol=atol, rtol=rtol, sensitivity=case.sensitivity)
-    if found.failure and case.is_edge and (atol, rtol) != (None, None):
-        return compare(actual, case.expected, precision, sensitivity=case.sensitivity)
-    return found
+    found = compare(actual, case, precision, tolerance_for(precision, atol, rtol))
+    return compare(actual, case, precision) if found.failure and case.is_edge else found
 
 
 def compare(
-    actual: _Arrays,
-    expected: _Arrays | None,
-    precision: str,
-    *,
-    atol: float | None = None,
-    rtol: float | None = None,
-    sensitivity: _Arrays | None = None,
-    margin: float = 1.0,
+    actual: _Arrays, case: Case, precision: str, tolerance: Tolerance | None = None, *, spare: float = 0.0
 ) -> Comparison:
-    """Either of `atol` and `rtol` replaces the default rule whole: the one left out is then 0.
+    """Hold outputs against what a case expects. A `spare` share of decisions may change without a tie.
 
-    `sensitivity` has the `row_changes` of each output under noise. `margin` scales the default `rtol`.
     A reference with NaN is no reference, and gives neither errors nor a failure.
     """
-    if any(np.isnan(array).any() for array in (expected or {}).values()):
+    expected, tolerance = case.expected or {}, tolerance or TOLERANCES[precision]
+    if not case.judged or any(np.isnan(array).any() for array in expected.values()):
         return Comparison({})
-    default = atol is None and rtol is None
-    tolerance = TOLERANCES[precision] if default else Tolerance(atol or 0.0, rtol or 0.0)
-    tolerance = tolerance._replace(rtol=tolerance.rtol * margin) if default else tolerance
+    if missing := next((name for name in expected if name not in actual), None):
+        return Comparison(
+            {}, f'the engine has no output "{missing}", which the graph has.', "Build it again."
+        )
+    level = int(tolerance.rtol > TIE_WIDTHS[0] and not spare)
+    ties = {name: bounds[level] for name, bounds in case.ties.items() if name in expected}
+    ties = {name: bounds for name, bounds in ties.items() if bounds.shape[1:] == expected[name].shape}
+    ordered, unpaired = actual, None
+    if case.ranked and expected:
+        room = dict(ties)
+        for name, moved in case.sensitivity.items():
+            if name in expected and moved.shape == expected[name].shape:
+                allowed = tolerance.atol + tolerance.noise * moved
+                room[name] = ties.get(name, 0) + np.stack([-allowed, allowed])
+        (ordered,), unpaired = in_reference_order([Answer(actual, expected, room)], tolerance.rtol)
     errors: dict[str, Deviation] = {}
     faults: dict[str, _Fault | None] = {}
-    for name in dict.fromkeys([*(expected or ()), *actual]):
-        if name not in actual:
-            return Comparison(
-                errors, f'the engine has no output "{name}", which the graph has.', "Build it again."
-            )
-        got = np.asarray(actual[name])
-        if expected is None or name not in expected:
-            faults[name] = _not_finite(got, None, precision)
-            continue
-        want = np.asarray(expected[name])
-        if got.shape != want.shape:
-            faults[name] = _Fault(
-                f"has shape {list(got.shape)}, and the reference {list(want.shape)}",
-                f"If its size depends on the data, give clear-cut samples:  {_GIVE_SAMPLES}",
-            )
-            continue
-        with np.errstate(all="ignore"):
-            if got.dtype.kind in "biu":
-                errors[name], fault = _compare_integers(got, want, tolerance)
-            else:
-                rows = _Rows(got, want)
-                errors[name] = _deviation(rows.error, rows.reference)
-                fault = _compare_floats(rows, tolerance, (sensitivity or {}).get(name), precision)
-        faults[name] = _not_finite(got, want, precision) or fault
+    for name, got in actual.items():
+        want, fault = expected.get(name), None
+        if want is not None and ordered[name].shape != want.shape:
+            advice = f"If its size depends on the data, give clear-cut samples:  {_GIVE_SAMPLES}"
+            fault = _Fault(f"has shape {list(got.shape)}, and the reference {list(want.shape)}", advice)
+        elif want is not None:
+            output = _Output(ordered[name], want, case.sensitivity.get(name), ties.get(name))
+            errors[name], fault = output.judge(tolerance, precision, spare)
+        alike = want is not None and want.shape == got.shape
+        faults[name] = _not_finite(got, want if alike else None, precision) or fault
     overflows = {name: f'output "{name}" {f.cause}.' for name, f in faults.items() if f and f.is_overflow}
     errors = {name: error for name, error in errors.items() if name not in overflows}
     for name, fault in faults.items():
         if fault:
             overflow = next(iter(overflows.values()), None)
             return Comparison(errors, f'output "{name}" {fault.cause}.', fault.advice, overflow)
-    return Comparison(errors)
+    return Comparison(errors, unpaired, _advice(precision) if unpaired else "")
 
 
 def worst_errors(each: Iterable[Mapping[str, Deviation]]) -> dict[str, Deviation]:
-    """For every output, the errors of the run in which they were largest."""
+    """For every output, the errors of the run in which they were the largest share."""
     worst: dict[str, Deviation] = {}
     for errors in each:
         for name, deviation in errors.items():
-            worst[name] = max(deviation, worst.get(name, deviation), key=lambda found: found.max_abs)
+            worst[name] = max(deviation, worst.get(name, deviation), key=lambda found: found.max_rel)
     return worst
 
 
-def row_changes(moved: NDArray[Any], want: NDArray[Any]) -> tuple[NDArray[Any], float]:
-    """Each row's largest and RMS change, stacked; and the whole change as a share of the RMS of `want`."""
-    with np.errstate(all="ignore"):
-        rows = _Rows(moved, want)
-        change, scale = _rms(rows.error), _rms(rows.reference)
-        stacked = np.stack([_row_largest(rows.error), _row_rms(rows.error)]).astype(np.float32)
-    return stacked, change / scale if scale else math.inf if change else 0.0
+def rms_share(got: NDArray[Any], want: NDArray[Any], ties: NDArray[Any] | None = None) -> float:
+    """The RMS error of the worst part of an output, as a share of that part's own RMS."""
+    output = _Output(got, want, None, ties)
+    pairs = (
+        (rms(part.of(output.error)), rms(part.of(output.reference))) for part in parts_of(output.reference)
+    )
+    return max(error / scale if scale else math.inf if error else 0.0 for error, scale in pairs)
 
 
-class _Rows:
-    """An output's reference and signed error as rows along the last axis; 0 where either is not finite."""
+class _Output:
+    """An output's reference and signed error, less what near ties explain; 0 where either is not finite."""
 
-    def __init__(self, got: NDArray[Any], want: NDArray[Any]) -> None:
-        self.shape = want.shape
-        rows = (math.prod(want.shape[:-1]), want.shape[-1] if want.shape else 1)
-        self.reference = want.astype(np.float64).reshape(rows)
-        self.error = got.astype(np.float64).reshape(rows) - self.reference
-        left_out = ~(np.isfinite(got) & np.isfinite(want)).reshape(rows)
-        self.reference[left_out] = self.error[left_out] = 0
+    def __init__(
+        self,
+        got: NDArray[Any],
+        want: NDArray[Any],
+        sensitivity: NDArray[Any] | None,
+        ties: NDArray[Any] | None,
+    ) -> None:
+        self._is_integer, self._ties, self._differs = got.dtype.kind in "biu", ties, got != want
+        self._is_zero = got == 0
+        known = sensitivity is not None and sensitivity.shape == want.shape
+        self._sensitivity = sensitivity if known and sensitivity is not None else np.zeros(want.shape)
+        finite = np.isfinite(got) & np.isfinite(want)
+        with np.errstate(all="ignore"):
+            self.reference = np.where(finite, want.astype(np.float64), 0)
+            error = np.where(finite, np.clip(got.astype(np.float64) - self.reference, -_LARGEST, _LARGEST), 0)
+        if self._is_integer:  # float64 cannot tell large neighbours apart.
+            error = np.where(self._differs & (error == 0), 1, error)
+        self.error = np.asarray(error if ties is None else error - np.clip(error, ties[0], ties[1]))
         masked = self.reference < _MASKED
-        if masked.any() and not masked.all() and (rest := _largest(self.reference[~masked])) < _UNMASKED:
+        if masked.any() and not masked.all() and (rest := largest(self.reference[~masked])) < _UNMASKED:
             self.error[masked] *= (rest or 1.0) / -self.reference[masked]
+            self._sensitivity = np.where(masked, 0, self._sensitivity)
             self.reference[masked] = 0
-        np.clip(self.error, -_LARGEST, _LARGEST, out=self.error)
 
-    def place(self, row: int) -> str:
-        index = [int(each) for each in np.unravel_index(row, self.shape[:-1])] if len(self.error) > 1 else []
-        return f" in row {index}" if index else ""
+    def judge(self, tolerance: Tolerance, precision: str, spare: float) -> tuple[Deviation, _Fault | None]:
+        if self._is_integer:
+            return _deviation(self.error, self.reference), self._changed(np.True_, tolerance, spare)
+        decided = self._decided()
+        reference, error = np.where(decided, 0, self.reference), np.where(decided, 0, self.error)
+        deviations, fault = [], self._changed(decided, tolerance, spare) if decided.any() else None
+        # A near tie may turn a value into 0, and that is not a lost row.
+        lost = self._is_zero & ((self.error != 0) | (self.reference == 0))
+        for part in parts_of(reference):
+            rows = Rows(*map(part.of, (reference, error, self._sensitivity, lost)))
+            deviations.append(_deviation(rows.error, rows.reference))
+            if not fault and (cause := float_fault(rows, tolerance)):
+                fault = _Fault(f"{f'{part},'.lstrip()} {cause}" if str(part) else cause, _advice(precision))
+        return max(deviations, key=lambda found: found.max_rel), fault
+
+    def _decided(self) -> NDArray[Any]:
+        """The channels of a float output that hold a decision's whole numbers, such as a class column."""
+        decided = np.zeros(self.reference.shape, bool)
+        if self._ties is not None:
+            whole = is_whole(self.reference) & is_whole(self.error)
+            for axis in {min(1, whole.ndim - 1), whole.ndim - 1} if whole.ndim > 1 else ():
+                others = tuple(other for other in range(whole.ndim) if other != axis)
+                decided |= whole.all(others, keepdims=True) & self.reference.any(others, keepdims=True)
+            decided |= whole.all()
+        return decided
+
+    def _changed(self, decided: Any, tolerance: Tolerance, spare: float) -> _Fault | None:
+        """Whole numbers may differ at near ties. Where those are unknown, a share of `rtol` may."""
+        decided = np.broadcast_to(decided, self.error.shape)
+        count, wrong = int(decided.sum()), int(np.count_nonzero(np.abs(self.error[decided]) > tolerance.atol))
+        advice = f"If that is acceptable, raise atol under verify; if not, {_KEEP_FP32}."
+        if self._ties is not None and wrong > spare * count:
+            return _Fault(f"differs in {wrong} of {count} whole numbers that are no near ties", advice)
+        if self._ties is not None:
+            wrong = int(self._differs[decided].sum()) if not tolerance.noise and tolerance.atol < 1 else 0
+        if wrong <= (allowed := int(tolerance.rtol * count)):
+            return None
+        return _Fault(
+            f"differs in {wrong} of {count} values, over the tolerance of {allowed} "
+            f"(a share of rtol {tolerance.rtol:g})",
+            f"If near ties explain that, raise rtol under verify or give clear-cut samples:  {_GIVE_SAMPLES}",
+        )
+
+
+def _advice(precision: str) -> str:
+    other = "the engine is at fault, or else your expected outputs are" if precision == "fp32" else _KEEP_FP32
+    return f"If that is acceptable, raise atol or rtol under verify; if not, {other}."
 
 
 def _not_finite(got: NDArray[Any], want: NDArray[Any] | None, precision: str) -> _Fault | None:
@@ -207,113 +237,6 @@ def _not_finite(got: NDArray[Any], want: NDArray[Any] | None, precision: str) ->
     return _Fault(f"has NaN or infinity in {count}", advice, is_overflow=True)
 
 
-def _compare_floats(
-    rows: _Rows, tolerance: Tolerance, sensitivity: NDArray[Any] | None, precision: str
-) -> _Fault | None:
-    if not rows.error.any():
-        return None
-    if sensitivity is None or sensitivity.shape != (2, len(rows.error)):
-        sensitivity = np.zeros((2, len(rows.error)))
-    largest, rms = tolerance.noise * sensitivity.astype(np.float64)
-    cause = _largest_error(rows, tolerance, largest) or _rms_error(rows, tolerance, rms)
-    if tolerance.noise:  # The default rule also looks for what no rounding would do.
-        cause = (
-            cause or _wrong_row(rows, tolerance, rms) or _wrong_gain(rows, tolerance, _rms(sensitivity[1]))
-        )
-    other = "the engine is at fault, or else your expected outputs are" if precision == "fp32" else _KEEP_FP32
-    advice = f"If that is acceptable, raise atol or rtol under verify; if not, {other}."
-    return _Fault(cause, advice) if cause else None
-
-
-def _over(allowed: float, tolerance: Tolerance, scale: float) -> str:
-    plain = tolerance.atol + tolerance.rtol * scale
-    how = f"atol {tolerance.atol:g} + rtol {tolerance.rtol:g} x scale {scale:.3g}"
-    return f"over the tolerance of {allowed:.3g} ({'from its sensitivity' if allowed > plain else how})"
-
-
-def _largest_error(rows: _Rows, tolerance: Tolerance, noise: NDArray[Any]) -> str | None:
-    found, scale = _row_largest(rows.error), _largest(rows.reference)
-    allowed = tolerance.atol + np.maximum(tolerance.rtol * scale, noise)
-    row = int(np.argmax(found - allowed))
-    if found[row] <= allowed[row]:
-        return None
-    return f"is off by up to {found[row]:.3g}{rows.place(row)}, {_over(allowed[row], tolerance, scale)}"
-
-
-def _rms_error(rows: _Rows, tolerance: Tolerance, noise: NDArray[Any]) -> str | None:
-    found, scale = _rms(rows.error), _rms(rows.reference)
-    plain, raised = tolerance.rtol * scale, _rms(noise)
-    if rows.error.size > _FEW_VALUES:
-        raised = min(raised, _MOST_FOR_NOISE * plain)
-    allowed = tolerance.atol + max(plain, raised)
-    if found <= allowed:
-        return None
-    return f"has a root mean square error of {found:.3g}, {_over(allowed, tolerance, scale)}"
-
-
-def _wrong_row(rows: _Rows, tolerance: Tolerance, noise: NDArray[Any]) -> str | None:
-    if rows.error.shape[1] <= _FEW_VALUES:
-        return None
-    found, scale = _row_rms(rows.error), np.maximum(_row_rms(rows.reference), _rms(rows.reference))
-    allowed = tolerance.atol + np.maximum(min(_ROW_FACTOR * tolerance.rtol, _MOST_FOR_A_ROW) * scale, noise)
-    row = int(np.argmax(found - allowed))
-    if found[row] <= allowed[row]:
-        return None
-    return (
-        f"has a root mean square error of {found[row]:.3g}{rows.place(row)}, "
-        f"over the tolerance of {allowed[row]:.3g} for a row of scale {scale[row]:.3g}"
-    )
-
-
-def _wrong_gain(rows: _Rows, tolerance: Tolerance, sensitivity: float) -> str | None:
-    """The least-squares factor between the two sides, against what the rest of the error explains."""
-    scale, count = _rms(rows.reference), rows.error.size
-    if _rms(rows.error) <= tolerance.atol or not scale:
-        return None
-    reference, error = rows.reference / scale, rows.error / scale
-    gain = float(np.mean(reference * error))
-    scatter = _rms(error - gain * reference)
-    # A few large values may carry the whole fit, and then it averages over only those.
-    effective = count / float(np.mean(np.square(np.square(reference))))
-    chance = 3 * scatter / math.sqrt(effective) + scatter**2
-    if count <= _FEW_VALUES:
-        chance = max(chance, tolerance.noise * sensitivity / scale)
-    return f"is {1 + gain:.3g} times the reference throughout" if abs(gain) > _GAIN + chance else None
-
-
-def _compare_integers(
-    got: NDArray[Any], want: NDArray[Any], tolerance: Tolerance
-) -> tuple[Deviation, _Fault | None]:
-    reference = want.astype(np.float64)
-    # float64 cannot tell large neighbours apart.
-    error = np.maximum(np.abs(got.astype(np.float64) - reference), got != want)
-    wrong, allowed = int(np.count_nonzero(error > tolerance.atol)), int(tolerance.rtol * got.size)
-    fault = _Fault(
-        f"differs in {wrong} of {got.size} values, over the tolerance of {allowed} "
-        f"(a share of rtol {tolerance.rtol:g})",
-        f"If near ties explain that, raise rtol under verify or give clear-cut samples:  {_GIVE_SAMPLES}",
-    )
-    return _deviation(error, reference), fault if wrong > allowed else None
-
-
-def _largest(values: NDArray[Any]) -> float:
-    return float(np.nan_to_num(np.abs(values).max(initial=0.0)))
-
-
-def _rms(values: NDArray[Any]) -> float:
-    scale = _largest(values)
-    return scale * float(np.sqrt(np.mean(np.square(values / scale)))) if scale else 0.0
-
-
-def _row_largest(rows: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(np.abs(rows).max(axis=1, initial=0.0))
-
-
-def _row_rms(rows: NDArray[Any]) -> NDArray[Any]:
-    scale = _largest(rows) or 1.0
-    return np.asarray(scale * np.sqrt(np.square(rows / scale).sum(axis=1) / max(rows.shape[1], 1)))
-
-
 def _deviation(error: NDArray[Any], reference: NDArray[Any]) -> Deviation:
-    largest = _largest(error)
-    return Deviation(max_abs=largest, max_rel=min(largest / (_largest(reference) or 1.0), _LARGEST))
+    most = largest(error)
+    return Deviation(max_abs=most, max_rel=min(most / (largest(reference) or 1.0), _LARGEST))

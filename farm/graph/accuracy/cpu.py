@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from farm.graph.accuracy.arrays import Arrays
 from farm.graph.accuracy.emulation import HALF_TYPES, Noise, emulate
 from farm.graph.accuracy.findings import GraphTooLarge
-from farm.graph.accuracy.sample_files import Arrays
 from farm.graph.lazy_weights import Weights
 from farm.graph.walk import all_nodes
 from farm.system.host import host_cpus

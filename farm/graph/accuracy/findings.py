@@ -1,19 +1,17 @@
 """What an analysis ends in: a result, or an error."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from farm.errors import FarmError
-from farm.records import Deviation
-
-InputKind = Literal["samples", "synthetic"]
+from farm.records import Deviation, InputKind, Score
 
 
 @dataclass(frozen=True)
 class GraphAnalysis:
     """What running a graph on a CPU showed.
 
-    `errors` has each output's largest error under 16-bit rounding, and is empty if nothing was rounded.
+    `errors` has each output's largest error under 16-bit rounding, over `judged_on` inputs, and is empty if
+    nothing was rounded. `scores` are those of the user's own measures.
     `kept_fp32` has the nodes that measurement keeps out of fp16, in the graph's order. `note` says what
     was left out or is amiss, and with `warns` a submit repeats it. Unless it `ran`, nothing is known.
     """
@@ -24,6 +22,8 @@ class GraphAnalysis:
     note: str = ""
     ran: bool = True
     warns: bool = False
+    judged_on: int = 0
+    scores: tuple[Score, ...] = ()
 
 
 class UnsoundGraph(FarmError):
@@ -39,6 +39,10 @@ class UnsoundGraph(FarmError):
 
 class UnsoundWeights(UnsoundGraph):
     """A verdict against every engine of a graph, whatever its precision and shapes."""
+
+
+class BelowLimit(UnsoundGraph):
+    """A verdict by the user's own measure, which says nothing of an engine that was not asked to meet it."""
 
 
 class GraphTooLarge(FarmError):

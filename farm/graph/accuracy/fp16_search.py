@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from farm.graph.accuracy.compare import Comparison
+from farm.graph.accuracy.evaluation import Evaluated, Evaluator
 from farm.graph.accuracy.findings import UnsoundGraph
 from farm.graph.accuracy.rounding_trials import RoundingTrials
 from farm.graph.accuracy.source_graph import SourceRun
@@ -13,35 +14,114 @@ from farm.graph.passes.mixed_precision import HalfNode
 # A quarter of fp16's range: other inputs reach further than those that were tried.
 _NEAR_OVERFLOW = 16_384
 _NEAR_UNDERFLOW = float(np.finfo(np.float16).smallest_normal)
+# What a guess of scale may keep: the first layers, and beyond those few weights or this share of them.
+_FIRST_LAYERS, _FEW_WEIGHTS, _SHARE_OF_WEIGHTS = 4, 1 << 20, 0.05
+# Each trial of a search for the user's measure reads all their data.
+_EVALUATIONS = 16
 
 
-def keep_in_fp32(
-    trials: RoundingTrials, nodes: Sequence[HalfNode], runs: Sequence[SourceRun]
-) -> tuple[set[str], dict[SourceRun, Comparison]]:
-    """The ids of the nodes to keep, and how every run then compares with the source."""
-    # On a quiet input the first layers of any graph underflow, and seldom does it matter.
-    kept = _near_overflow(nodes, runs) | _near_underflow(nodes, [run for run in runs if not run.is_edge])
-    while True:
-        found = trials.run(kept, runs)
-        wrong = next((run for run in runs if found[run].cause), None)
-        if wrong is None:
-            return kept, found
-        if not (more := _widen(trials, [node for node in nodes if node.id not in kept], kept, wrong)):
-            on_samples = wrong.name == "samples" and bool(found[wrong].overflow)
-            raise UnsoundGraph(_beyond_help(nodes, wrong, found[wrong]), on_samples=on_samples)
-        kept |= more
+class Fp16Search:
+    """The search for one graph. `guesses` are runs at scales that its inputs may have, and never fail it.
 
+    Each of `notes` has whether a submit is to repeat it.
+    """
 
-def _widen(trials: RoundingTrials, left: Sequence[HalfNode], kept: set[str], run: SourceRun) -> set[str]:
-    """The nodes to keep as well, so that `run` comes out right; none if nothing helps."""
-    tiny = _near_underflow(left, [run])
-    # A product is what fp16 speeds up most, so it is the last to go.
-    ordered = [node.id for node in sorted(left, key=lambda node: (node.id not in tiny, node.is_product))]
+    def __init__(
+        self, trials: RoundingTrials, nodes: Sequence[HalfNode], guesses: Sequence[SourceRun]
+    ) -> None:
+        self._trials, self._nodes, self._guesses = trials, nodes, guesses
+        self._kept: set[str] = set()
+        self.notes: list[tuple[str, bool]] = []
 
-    def suffices(more: set[str]) -> bool:
-        return not trials.run(kept | more, [run])[run].cause
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The ids of the nodes to keep, in the graph's order."""
+        return tuple(dict.fromkeys(node.id for node in self._nodes if node.id in self._kept))
 
-    return _fewest(ordered, suffices, trials.most_trials(run)) if left and suffices(set(ordered)) else set()
+    def run(
+        self, runs: Sequence[SourceRun], evaluator: Evaluator | None
+    ) -> tuple[dict[SourceRun, Comparison], Evaluated | None]:
+        """How every run compares with the source in the end, and the scores."""
+        # On a quiet input the first layers of any graph underflow, and seldom does it matter.
+        self._kept = _near_overflow(self._nodes, runs)
+        self._kept |= _near_underflow(self._nodes, [run for run in runs if not run.is_edge])
+        found, before = self._mend(runs), len(self._kept)
+        for guess in self._guesses:
+            self._allow_for(guess)
+        evaluated = self._meet(evaluator) if evaluator else None
+        if self._kept and all(node.id in self._kept for node in self._nodes):
+            self.notes.append(
+                ("Every node stays in fp32, so the engine gains nothing over an fp32 one.", True)
+            )
+        return found if len(self._kept) == before else self._trials.run(self._kept, runs), evaluated
+
+    def _mend(self, runs: Sequence[SourceRun]) -> dict[SourceRun, Comparison]:
+        while True:
+            found = self._trials.run(self._kept, runs)
+            wrong = next((run for run in runs if found[run].cause), None)
+            if wrong is None:
+                return found
+            if not (more := self._for_run(self._kept, wrong)):
+                on_samples = wrong.name == "samples" and bool(found[wrong].overflow)
+                raise UnsoundGraph(_beyond_help(self._nodes, wrong, found[wrong]), on_samples=on_samples)
+            self._kept |= more
+
+    def _allow_for(self, guess: SourceRun) -> None:
+        """A network that is made for a scale tames it in its first layers, which have few of its weights."""
+        more = _near_overflow(self._nodes, [guess]) - self._kept
+        if not self._is_heavy(more) and self._trials.run(self._kept | more, [guess])[guess].cause:
+            more |= self._for_run(self._kept | more, guess)
+        way_out = "Samples under verify would settle that."
+        if more and not self._is_heavy(more):
+            self._kept |= more
+            self.notes.append(
+                (f"In case it takes {guess.name}, {len(more)} of its nodes stay in fp32. {way_out}", False)
+            )
+        elif more and self._trials.run(self._kept, [guess])[guess].overflow:
+            self.notes.append(
+                (f"It does not seem to be made for {guess.name}, and overflows on that. {way_out}", True)
+            )
+
+    def _is_heavy(self, ids: set[str]) -> bool:
+        layers = [node for node in self._nodes if node.is_product and node.weights]
+        later = sum(node.weights for node in layers[_FIRST_LAYERS:] if node.id in ids)
+        return later > max(_FEW_WEIGHTS, _SHARE_OF_WEIGHTS * sum(node.weights for node in layers))
+
+    def _meet(self, evaluator: Evaluator) -> Evaluated:
+        def evaluate(more: set[str]) -> Evaluated:
+            return evaluator.run(self._trials.graph(self._kept | more).run)
+
+        while not (evaluated := evaluate(set())).has_reserve:
+            if batch := evaluated.overflow:
+                run = self._trials.original.run("evaluation", [batch.inputs])
+                more = _near_overflow(self._nodes, [run]) - self._kept or self._for_run(self._kept, run)
+            else:
+                more = self._fewest_more(
+                    self._kept, set(), lambda more: evaluate(more).has_reserve, _EVALUATIONS
+                )
+            if not more:
+                break
+            self._kept |= more
+        return evaluated
+
+    def _for_run(self, kept: set[str], run: SourceRun) -> set[str]:
+        """The nodes to keep as well, so that `run` comes out right; none if nothing helps."""
+
+        def suffices(more: set[str]) -> bool:
+            return not self._trials.run(kept | more, [run])[run].cause
+
+        tiny = _near_underflow(self._nodes, [run])
+        return self._fewest_more(kept, tiny, suffices, self._trials.most_trials(run))
+
+    def _fewest_more(
+        self, kept: set[str], suspects: set[str], suffices: Callable[[set[str]], bool], most_trials: int
+    ) -> set[str]:
+        left = (node for node in self._nodes if node.id not in kept)
+        # A product is what fp16 speeds up most, so it is the last to go.
+        ordered = [
+            node.id for node in sorted(left, key=lambda node: (node.id not in suspects, node.is_product))
+        ]
+        return _fewest(ordered, suffices, most_trials) if ordered and suffices(set(ordered)) else set()
 
 
 def _beyond_help(nodes: Sequence[HalfNode], run: SourceRun, found: Comparison) -> str:
@@ -57,7 +137,12 @@ def _beyond_help(nodes: Sequence[HalfNode], run: SourceRun, found: Comparison) -
 def _touching(
     nodes: Iterable[HalfNode], runs: Iterable[SourceRun], test: Callable[[float], bool]
 ) -> set[str]:
-    tensors = {name for run in runs for name, largest in run.largest.items() if test(largest)}
+    tensors = {
+        name
+        for run in runs
+        for name, largest in run.largest.items()
+        if test(largest) or test(largest * run.growth.get(name, 1))
+    }
     return {node.id for node in nodes if not tensors.isdisjoint(node.tensors)}
 
 

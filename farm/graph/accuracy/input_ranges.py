@@ -17,17 +17,28 @@ _CARRIERS = {
     **dict.fromkeys(("Transpose", "Expand", "Tile", "Slice", "Split", "Pad", "Gather", "Clip"), (0,)),
     "Where": (1, 2),
 }
-_ARITHMETIC = ("Add", "Sub", "Mul", "CumSum", "ReduceSum")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "CumSum", "ReduceSum")
 _INDEXERS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 _NEEDS_POSITIVE = {("Log", 0), ("Sqrt", 0), ("Reciprocal", 0), ("Pow", 0), ("Div", 1), ("Mod", 1)}
+_BOUNDING = {
+    *((name, side) for name in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual") for side in (0, 1)),
+    *(("Range", 1), ("Slice", 2), ("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)),
+}
+_FRAMING = {("Conv", 0), ("STFT", 0), ("DFT", 0)}
 
 
 @dataclass(frozen=True)
 class Domain:
-    """The values that an input may hold. One with a `limit` is an index, and must be in `range(limit)`."""
+    """The values that an input may hold. One with a `limit` is an index, and must be in `range(limit)`.
+
+    One that `bounds` other values, as a length does with positions, is compared with them or ends a range.
+    One that is `framed` goes into a convolution or a Fourier transform.
+    """
 
     limit: int | None = None
     positive: bool = False
+    bounds: bool = False
+    framed: bool = False
 
 
 def input_domains(graph: Path) -> dict[str, Domain]:
@@ -51,7 +62,7 @@ def input_domains(graph: Path) -> dict[str, Domain]:
 def _follow(
     start: str, readers: dict[str, list[tuple[onnx.NodeProto, int]]], shapes: dict[str, list[int]]
 ) -> Domain:
-    limits, positive = [], False
+    limits, positive, uses = [], False, set()
     pending, seen = [(start, False)], set()
     while pending:
         name, changed = state = pending.pop()
@@ -59,6 +70,7 @@ def _follow(
             continue
         seen.add(state)
         for node, index in readers.get(name, ()):
+            uses.add((node.op_type, index))
             if node.op_type in _INDEXERS and index == 1:
                 limits.append(1 if changed else _table_size(node, shapes.get(node.input[0], [])))
             elif (node.op_type, index) in _NEEDS_POSITIVE:
@@ -67,7 +79,7 @@ def _follow(
                 pending += [(output, changed) for output in node.output]
             elif node.op_type in _ARITHMETIC:
                 pending += [(output, True) for output in node.output]
-    return Domain(min(limits, default=None), positive)
+    return Domain(min(limits, default=None), positive, bool(uses & _BOUNDING), bool(uses & _FRAMING))
 
 
 def _table_size(node: onnx.NodeProto, shape: list[int]) -> int:

@@ -1,37 +1,29 @@
 """What the original graph computes on a CPU: the truth that an engine is compared with."""
 
 import contextlib
-import json
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnx
-from numpy.typing import NDArray
 
-from farm.errors import IntegrityError
 from farm.graph import lazy_weights
-from farm.graph.accuracy.cases import Case, make_cases, points, user_samples
+from farm.graph.accuracy.cases import Case, points, read_cases, write_cases
 from farm.graph.accuracy.cpu import CannotRun
-from farm.graph.accuracy.findings import InputKind
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
-from farm.graph.accuracy.sample_files import Samples, numpy_dtype
 from farm.graph.accuracy.shapes import small_shapes
-from farm.graph.accuracy.source_graph import DRAWS, SourceGraph, SourceRun
+from farm.graph.accuracy.source_graph import DRAWS, SourceGraph, SourceRun, selects_rows
 from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.passes.mixed_precision import named_nodes
 from farm.graph.passes.pipeline import rewrite_errors
 from farm.graph.passes.quantise import Quantiser, read_ranges
 from farm.graph.passes.truncate import truncate
-from farm.records import Profile
-from farm.util.files import replacing
-
-_ARRAYS = ("inputs", "expected", "sensitivity")
+from farm.graph.read_structure import read_structure
+from farm.graph.scope import RANDOM_OPERATORS
+from farm.graph.walk import all_nodes
+from farm.records import InputKind, Profile
 
 
 @dataclass(frozen=True)
@@ -39,11 +31,14 @@ class CheckReference:
     """The cases of a check with their right outputs, for an engine of any precision on any GPU.
 
     `inputs` is "samples" if the user's own are among them. `note` says what has no reference, and why.
+    Unless it `tells`, no output depends on the inputs. Unless it `repeats`, two runs may rightly differ.
     """
 
     cases: list[Case]
     inputs: InputKind
     note: str = ""
+    tells: bool = True
+    repeats: bool = True
 
 
 def write_reference(
@@ -51,35 +46,40 @@ def write_reference(
     source: Source,
     profiles: Sequence[Profile],
     path: Path,
-    *,
-    inputs: Path | None = None,
-    outputs: Path | None = None,
+    samples: Sequence[Case] = (),
     ranges: Path | None = None,
 ) -> str:
     """Compute a reference, save it and give its note. Raises `GraphTooLarge` if memory is short here.
 
     With `ranges` it is that of the graph as the farm quantised it, which clips what lies beyond them.
     """
+    try:
+        original = load_source(graph, source, ranges)
+        if _draws_random_numbers(graph):
+            raise CannotRun("the graph draws random numbers")
+    except CannotRun as reason:
+        reference = without_reference(graph, source, profiles, str(reason), samples)
+    else:
+        reference = _compute(original, graph, source.info, profiles, samples)
+    write_cases(path, **vars(reference))
+    return reference.note
+
+
+def read_reference(path: Path) -> CheckReference:
+    cases, about = read_cases(path)
+    return CheckReference(cases, **about)
+
+
+def load_source(graph: Path, source: Source, ranges: Path | None = None) -> SourceGraph:
     require_memory(source)
+    info = source.info
     with rewrite_errors(graph):
         model, weights = lazy_weights.load(graph)
         model = named_nodes(model)
         if ranges:
             precision, layers = read_ranges(ranges)
             model = Quantiser(model, weights, Rewrites(quantised=precision)).quantised(layers)
-            source = replace(source, info=replace(source.info, quantised=(precision,)))
-    try:
-        original = _source_graph(model, weights, source.info)
-    except CannotRun as reason:
-        reference = without_reference(graph, source, profiles, str(reason), inputs=inputs, outputs=outputs)
-    else:
-        samples = user_samples(source.info, profiles, inputs, outputs)
-        reference = _compute(original, graph, source.info, profiles, samples)
-    _save(reference, path)
-    return reference.note
-
-
-def _source_graph(model: onnx.ModelProto, weights: lazy_weights.Weights, info: GraphInfo) -> SourceGraph:
+            info = replace(info, quantised=(precision,))
     try:
         return SourceGraph(model, weights, info)
     except CannotRun:
@@ -89,40 +89,46 @@ def _source_graph(model: onnx.ModelProto, weights: lazy_weights.Weights, info: G
     return SourceGraph(truncate(model), weights, info)
 
 
+def _draws_random_numbers(graph: Path) -> bool:
+    return any(node.op_type.startswith(RANDOM_OPERATORS) for node in all_nodes(read_structure(graph)))
+
+
 def without_reference(
-    graph: Path,
-    source: Source,
-    profiles: Sequence[Profile],
-    reason: str,
-    *,
-    inputs: Path | None = None,
-    outputs: Path | None = None,
+    graph: Path, source: Source, profiles: Sequence[Profile], reason: str, samples: Sequence[Case] = ()
 ) -> CheckReference:
     """The cases for a graph that cannot be run, for `reason`. Only the user's outputs are expected."""
-    cases = make_cases(graph, source.info, profiles, inputs=inputs, outputs=outputs)
-    extent = "Compared only on the samples" if cases[0].expected else "Not compared"
-    return CheckReference(cases, "samples" if inputs else "synthetic", f"{extent}: {reason}")
+    maker = InputMaker(source.info, input_domains(graph), samples[0].inputs if samples else None)
+    made = (Case(name, index, maker.ordinary(sizes), None) for name, index, sizes in points(profiles))
+    ranked = selects_rows(read_structure(graph))
+    cases = [replace(case, ranked=ranked) for case in (*samples, *made)]
+    note = f"{'Compared only on the samples' if cases[0].expected else 'Not compared'}: {reason}"
+    return CheckReference(
+        cases, "samples" if samples else "synthetic", note, repeats=not _draws_random_numbers(graph)
+    )
 
 
 def _compute(
-    original: SourceGraph, graph: Path, info: GraphInfo, profiles: Sequence[Profile], samples: Samples | None
+    original: SourceGraph, graph: Path, info: GraphInfo, profiles: Sequence[Profile], samples: Sequence[Case]
 ) -> CheckReference:
     cases: list[Case] = []
+    runs: list[SourceRun] = []
     missed: dict[str, str] = {}
-    if samples:
+    for given in samples:
         try:
-            sensitivity = original.stability(run := original.run("samples", [samples.inputs])).sensitivity
-            cases.append(
-                Case("samples", samples.profile, run.inputs, samples.expected or run.outputs, sensitivity)
-            )
+            if not original.budget.allows("further samples", given.inputs, 1 + DRAWS):
+                cases.append(given)
+                continue
+            runs.append(original.run("samples", [given.inputs]))
+            case = original.case(runs[-1], given.profile)
+            cases.append(replace(case, expected=given.expected or case.expected, rows=given.rows))
         except CannotRun as reason:
-            if samples.expected:
-                cases.append(Case("samples", samples.profile, samples.inputs, samples.expected))
+            if given.expected:
+                cases.append(given)
             else:
                 missed["samples"] = str(reason)
-    kind: InputKind = "samples" if cases else "synthetic"
     maker = InputMaker(info, input_domains(graph), cases[0].inputs if cases else None)
-    bases: list[SourceRun] = []
+    is_real = bool(cases) and (not runs or any(original.depends_on_inputs(run, maker) for run in runs))
+    blank, runs = bool(cases) and not is_real, []
     finite = True  # whether ordinary inputs have given finite outputs so far
     first_at: dict[object, int] = {}
     for name, index, sizes in points(profiles):
@@ -134,70 +140,37 @@ def _compute(
             cases.append(Case(name, index, inputs, None, judged=finite))
             continue
         try:
-            run = original.run(name, maker.attempts(sizes))
+            runs.append(run := original.run(name, maker.attempts(sizes)))
         except CannotRun as reason:
             missed[name], finite = str(reason), False
             cases.append(Case(name, index, inputs, None, judged=False))
         else:
-            cases.append(Case(name, index, run.inputs, run.outputs, original.stability(run).sensitivity))
+            cases.append(original.case(run, index))
             retried = not all(np.array_equal(run.inputs[key], array) for key, array in inputs.items())
             finite &= not (retried or original.finite_or_not(run))
-            bases += [run] if index == 0 else []
-    small, wrong = small_shapes(info, profiles[0]), []
+    small, wrong, bases = small_shapes(info, profiles[0]), [], runs[:1]
     if original.budget.allows("the edge inputs", maker.ordinary(small), 2 + DRAWS):
         with contextlib.suppress(CannotRun):
-            bases.insert(0, original.run("small", maker.attempts(small)))
+            bases = [original.run("small", maker.attempts(small))]
         for edge in original.edges(maker, bases[0], runs_each=1 + DRAWS) if bases else ():
-            if original.holds_in_own_types(edge):
-                cases.append(_edge_case(original, edge))
-            else:
+            if not original.holds_in_own_types(edge):
                 wrong.append(edge.name)
+            elif original.stability(edge).chaotic:
+                cases.append(replace(original.case(edge), expected=original.finite_or_not(edge) or None))
+            else:
+                cases.append(original.case(edge))
+                runs += [edge] if cases[-1].expected else []
+    tells = is_real or any(original.depends_on_inputs(run, maker) for run in runs)
     extent = f" on {', '.join(missed)}" if any(case.expected for case in cases) else ""
     notes = [f"Not compared{extent}: on the CPU, {reason}." for reason in missed.values()][:1]
+    if runs and not tells:
+        notes.append("Not compared: the outputs do not depend on these inputs.")
+    elif blank:
+        notes.append("The samples tell nothing: their outputs are empty, or those of any input.")
     if wrong:
         notes.append(
             f"Left out, as the graph goes wrong on them in its own {original.half_type}: "
             f"the {', '.join(wrong)} inputs."
         )
-    return CheckReference(cases, kind, " ".join([*notes, original.budget.note]).strip())
-
-
-def _edge_case(original: SourceGraph, run: SourceRun) -> Case:
-    stability = original.stability(run)
-    expected = original.finite_or_not(run) if stability.chaotic else original.expected(run)
-    return Case(run.name, 0, run.inputs, expected or None, stability.sensitivity, is_edge=True)
-
-
-def _save(reference: CheckReference, path: Path) -> None:
-    """An .npz file of plain bytes, which `index` describes: NumPy's format does not know bfloat16."""
-    stored: dict[str, Any] = {}
-
-    def store(array: NDArray[Any]) -> list[Any]:
-        stored[key := str(len(stored))] = array.reshape(-1).view(np.uint8)
-        return [key, array.dtype.name, array.shape]
-
-    cases = [
-        {
-            field: {name: store(array) for name, array in value.items()} if isinstance(value, dict) else value
-            for field, value in vars(case).items()
-        }
-        for case in reference.cases
-    ]
-    index = json.dumps({"cases": cases, "inputs": reference.inputs, "note": reference.note})
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        np.savez(file, index=np.array(index), **stored)
-
-
-def read_reference(path: Path) -> CheckReference:
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            index = json.loads(str(archive["index"]))
-            for case in index["cases"]:
-                for arrays in filter(None, (case[field] for field in _ARRAYS)):
-                    for name, (key, dtype, shape) in arrays.items():
-                        arrays[name] = archive[key].view(numpy_dtype(dtype)).reshape(shape)
-        return CheckReference([Case(**case) for case in index["cases"]], index["inputs"], index["note"])
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise IntegrityError(
-            f"{path} is not a reference that this release can read. Run:  farm fsck"
-        ) from error
+    note = " ".join([*notes, original.budget.note]).strip()
+    return CheckReference(cases, "samples" if is_real else "synthetic", note, tells)

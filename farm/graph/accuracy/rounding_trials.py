@@ -1,11 +1,12 @@
 """The rewritten graph, run with true 16-bit rounding and held against its source."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
-from farm.graph.accuracy.compare import Comparison, compare
+from farm.graph.accuracy.compare import TOLERANCES, Comparison, compare
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
 from farm.graph.accuracy.source_graph import SourceGraph, SourceRun
 from farm.graph.info import Rewrites
@@ -28,32 +29,37 @@ class RoundingTrials:
         self, path: Path, model: onnx.ModelProto, weights: Weights, rewrites: Rewrites, original: SourceGraph
     ) -> None:
         self._path, self._model, self._weights = path, model, weights
-        self._rewrites, self._original = rewrites, original
+        self._rewrites, self.original = rewrites, original
         self.is_fp16 = rewrites.precision == "fp16"
         types = (rewrites.precision, *dict(rewrites.io_types).values(), original.half_type)
         self.precision = rewrites.quantised or ("bf16" if "bf16" in types else "fp16")
+        self._last: tuple[set[str], CpuGraph] | None = None
+
+    def graph(self, kept: Collection[str]) -> CpuGraph:
+        if self._last is None or self._last[0] != set(kept):
+            with rewrite_errors(self._path):
+                model = named_nodes(apply_precision(self._model, self._weights, self._rewrites, kept))
+            self._last = set(kept), CpuGraph(model, self._weights, rounding=True)
+        return self._last[1]
 
     def run(self, kept: Collection[str], runs: Sequence[SourceRun]) -> dict[SourceRun, Comparison]:
-        with rewrite_errors(self._path):
-            model = named_nodes(apply_precision(self._model, self._weights, self._rewrites, kept))
-        rounding = CpuGraph(model, self._weights, rounding=True)
-        return {run: self._compare(rounding, run) for run in runs}
+        return {run: self._compare(self.graph(kept), run) for run in runs}
 
     def most_trials(self, run: SourceRun) -> int:
         """How many a search may take to mend `run`."""
-        return self._original.budget.most_runs(run.inputs, _MOST_TRIALS, _FEWEST_TRIALS)
+        return self.original.budget.most_runs(run.inputs, _MOST_TRIALS, _FEWEST_TRIALS)
 
     def _compare(self, rounding: CpuGraph, run: SourceRun) -> Comparison:
         try:
             actual = rounding.run(run.inputs)
         except CannotRun as failure:
             return Comparison({}, f'node "{failure.node}" fails: {failure}.')
-        original, expected = self._original, self._original.expected(run)
-        found = compare(actual, expected, self.precision, margin=_MARGIN)
+        original, usual = self.original, TOLERANCES[self.precision]
+        tolerance = usual._replace(rtol=usual.rtol * _MARGIN)
+        found = compare(actual, original.case(run, sensitive=False), self.precision, tolerance)
         if not found.cause:  # Sensitivity takes several more runs, and could only raise the tolerance.
             return found
-        sensitivity = original.stability(run).sensitivity
-        found = compare(actual, expected, self.precision, sensitivity=sensitivity, margin=_MARGIN)
+        found = compare(actual, case := original.case(run), self.precision, tolerance)
         if found.cause and run.name != "samples" and original.is_chaotic_in_inputs(run):
-            return compare(actual, original.finite_or_not(run), self.precision, sensitivity=sensitivity)
+            return compare(actual, replace(case, expected=original.finite_or_not(run)), self.precision)
         return found

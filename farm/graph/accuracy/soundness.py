@@ -47,13 +47,16 @@ def refuse_nan_weights(model: onnx.ModelProto, weights: Weights) -> None:
             )
 
 
-def refuse_impossible_min(model: onnx.ModelProto, info: GraphInfo, sizes: Shapes, failure: CannotRun) -> None:
-    """Raise if `sizes`, a profile's min, are why the run failed."""
+def refuse_shapes(
+    model: onnx.ModelProto, info: GraphInfo, what: str, sizes: Shapes, failure: CannotRun
+) -> None:
+    """Raise if `sizes`, which are `what` a profile asks for, are why the run failed."""
     if _blames_shapes(model, [tensor.name for tensor in info.inputs if not tensor.shape_tensor], failure):
         given = ", ".join(f'"{name}" {shape}' for name, shape in sizes.items())
         raise UnsoundGraph(
-            f"the graph cannot take the profile's min: with {given}, "
-            f'node "{failure.node}" fails: {failure}.\nGive shapes that the graph takes.'
+            f"the graph cannot take {what}: with {given}, "
+            f'node "{failure.node}" fails: {failure}.\n'
+            "Give shapes that the graph takes, or export it without that size built in."
         )
 
 

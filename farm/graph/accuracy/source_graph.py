@@ -1,19 +1,26 @@
 """The user's graph as the judge of inputs: which ones it takes, and what it gives for them."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from farm.graph.accuracy.compare import compare, row_changes
+from farm.graph.accuracy.arrays import Arrays, is_float, is_signal
+from farm.graph.accuracy.cases import Case
+from farm.graph.accuracy.compare import compare, rms_share
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
 from farm.graph.accuracy.emulation import Noise, own_half_type
-from farm.graph.accuracy.sample_files import Arrays, is_float
-from farm.graph.accuracy.synthetic import InputMaker, is_signal
+from farm.graph.accuracy.ranked import Answer, in_reference_order
+from farm.graph.accuracy.shapes import Shapes
+from farm.graph.accuracy.soundness import refuse_shapes
+from farm.graph.accuracy.synthetic import InputMaker
+from farm.graph.accuracy.ties import NearTies
 from farm.graph.accuracy.work_budget import WorkBudget
 from farm.graph.info import GraphInfo
 from farm.graph.lazy_weights import Weights
@@ -31,21 +38,31 @@ _SELECTORS = ("TopK", "NonMaxSuppression", "NonZero", "Unique")
 
 @dataclass(eq=False)
 class SourceRun:
-    """Inputs that the graph takes, its outputs for them, and the largest magnitude in each probed tensor."""
+    """Inputs that the graph takes, its outputs for them, and the largest magnitude in each probed tensor.
+
+    It holds `rows` samples. If it stands for larger shapes, `growth` has the factors by which those would
+    grow.
+    """
 
     name: str
     inputs: Arrays
     outputs: Arrays
     largest: dict[str, float]
     is_edge: bool = False
+    rows: int = 1
+    growth: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Stability:
-    """How noise moves a run's outputs: for each row in `sensitivity`, and whether too far to compare."""
+    """How noise moves a run's outputs: for each value in `sensitivity`, and whether too far to compare."""
 
     sensitivity: Arrays
     chaotic: bool
+
+
+def selects_rows(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in _SELECTORS or "NMS" in node.op_type for node in all_nodes(model))
 
 
 class SourceGraph:
@@ -58,19 +75,55 @@ class SourceGraph:
         self, model: onnx.ModelProto, weights: Weights, info: GraphInfo, probed: Collection[str] = ()
     ) -> None:
         self._model, self._weights, self._info = model, weights, info
-        self._cpu = CpuGraph(model, weights, probed=probed)
-        self._selects = any(node.op_type in _SELECTORS for node in all_nodes(model))
+        self.cpu = CpuGraph(model, weights, probed=probed)
+        self._selects, self._near_ties = selects_rows(model), NearTies(model, weights)
         self.budget, self.half_type = WorkBudget(), own_half_type(model)
         self._stability: dict[SourceRun, Stability] = {}
+        self._ties: dict[SourceRun, Arrays] = {}
 
     def run(self, name: str, attempts: Iterable[Arrays]) -> SourceRun:
-        """The first of `attempts` that gives no NaN."""
+        """The first of `attempts` that runs and gives no NaN."""
+        failures = []
         for inputs in attempts:
-            outputs, largest, multiplications = self._cpu.measure(inputs)
+            try:
+                outputs, largest, multiplications = self.cpu.measure(inputs)
+            except CannotRun as failure:
+                failures.append(failure)
+                continue
             self.budget.record(inputs, multiplications)
             if not _any(np.isnan, outputs):
                 return SourceRun(name, inputs, outputs, largest)
-        raise CannotRun("the graph gives NaN")
+            failures.append(CannotRun("the graph gives NaN"))
+        raise failures[-1]
+
+    def refuse_shapes(self, what: str, shapes: Shapes, failure: CannotRun) -> None:
+        refuse_shapes(self._model, self._info, what, shapes, failure)
+
+    def guesses(self, maker: InputMaker, base: SourceRun) -> Iterator[SourceRun]:
+        for name, inputs in maker.guesses(base.inputs):
+            with suppress(CannotRun):
+                if self.budget.allows(name, inputs, 2):
+                    yield replace(self.run(name, [inputs]), growth=base.growth)
+
+    def depends_on_inputs(self, run: SourceRun, maker: InputMaker) -> bool:
+        """Whether its outputs hold anything, and some other inputs of its shapes give others."""
+        others = chain([maker.redrawn(run.inputs)], (inputs for _, inputs in maker.edges(run.inputs)))
+        for inputs in others if any(array.any() for array in run.outputs.values()) else ():
+            with suppress(CannotRun):
+                outputs = self.cpu.run(inputs)
+                if not all(np.array_equal(outputs[name], array) for name, array in run.outputs.items()):
+                    return True
+        return False
+
+    def case(self, run: SourceRun, profile: int = 0, *, sensitive: bool = True) -> Case:
+        """What an engine has to give for a run's inputs."""
+        if run not in self._ties:
+            self._ties[run] = self._near_ties.of(run.inputs, self._expected(run), flat=run.is_edge)
+        sensitivity = self.stability(run).sensitivity if sensitive else {}
+        leeway = (sensitivity, self._ties[run], self._selects)
+        return Case(
+            run.name, profile, run.inputs, self._expected(run), *leeway, is_edge=run.is_edge, rows=run.rows
+        )
 
     def edges(
         self, maker: InputMaker, base: SourceRun, *, runs_each: int, least: int = 0
@@ -87,7 +140,7 @@ class SourceGraph:
             if _any(np.isinf, base.outputs) or not _any(np.isinf, run.outputs):
                 yield run
 
-    def expected(self, run: SourceRun) -> Arrays:
+    def _expected(self, run: SourceRun) -> Arrays:
         """The outputs that a right engine must agree with. At an edge, ties decide the others."""
         if not run.is_edge:
             return run.outputs
@@ -115,8 +168,7 @@ class SourceGraph:
             rounded = self._rounding.run(run.inputs)
         except CannotRun:
             return False
-        sensitivity = self.stability(run).sensitivity
-        return not compare(rounded, self.expected(run), self._info.precision, sensitivity=sensitivity).failure
+        return not compare(rounded, self.case(run), self._info.precision).failure
 
     @cached_property
     def _rounding(self) -> CpuGraph:
@@ -131,7 +183,7 @@ class SourceGraph:
         return CpuGraph(self._model, self._weights, noise=Noise(_NOISE, _PRODUCT_NOISE))
 
     def _measure_stability(self, run: SourceRun, noisy: CpuGraph) -> Stability:
-        expected, rng = self.expected(run), np.random.default_rng(0)
+        expected, rng = self._expected(run), np.random.default_rng(0)
         limit = _CHAOTIC_IF_QUANTISED if self._info.quantised else _CHAOTIC
         sensitivity: Arrays = {}
         chaotic = False
@@ -140,17 +192,21 @@ class SourceGraph:
                 moved = noisy.run(self._noisy(run, rng))
             except CannotRun:
                 return Stability({}, chaotic=True)
+            ties = {name: bounds[0] for name, bounds in self.case(run, sensitive=False).ties.items()}
+            if self._selects:
+                (ordered,), unpaired = in_reference_order([Answer(moved, expected, ties)], limit)
+                moved, chaotic = dict(ordered), chaotic or bool(unpaired)
             for name, want in expected.items():
                 if moved[name].shape != want.shape:
                     chaotic = True
                 elif is_float(want.dtype):
-                    rows, share = row_changes(moved[name], want)
-                    sensitivity[name] = np.maximum(rows, sensitivity.get(name, rows))
-                    chaotic |= share > limit
-                else:
+                    change = _change(moved[name], want, ties.get(name))
+                    sensitivity[name] = np.maximum(change, sensitivity.get(name, change))
+                    chaotic |= rms_share(moved[name], want, ties.get(name)) > limit
+                elif name not in ties:
                     chaotic |= int(np.count_nonzero(moved[name] != want)) > limit * want.size
         if run.is_edge:
-            sensitivity = {name: _pooled(rows, expected[name]) for name, rows in sensitivity.items()}
+            sensitivity = {name: _pooled(moved_by, expected[name]) for name, moved_by in sensitivity.items()}
         return Stability(sensitivity, chaotic)
 
     def _noisy(self, run: SourceRun, rng: np.random.Generator) -> Arrays:
@@ -165,11 +221,18 @@ class SourceGraph:
         return inputs
 
 
-def _pooled(rows: NDArray[Any], want: NDArray[Any]) -> NDArray[Any]:
+def _change(moved: NDArray[Any], want: NDArray[Any], ties: NDArray[Any] | None) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        change = np.nan_to_num(moved.astype(np.float32) - want.astype(np.float32), posinf=0, neginf=0)
+    return np.asarray(np.abs(change if ties is None else change - np.clip(change, ties[0], ties[1])))
+
+
+def _pooled(moved_by: NDArray[Any], want: NDArray[Any]) -> NDArray[Any]:
     """On flat inputs all rows are alike. If some are ill-conditioned, rounding may tip any of them."""
-    worst = rows.max(axis=1, keepdims=True, initial=0)
     scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-    return np.repeat(worst, rows.shape[1], axis=1) if worst[0, 0] > _CHAOTIC * scale else rows
+    if want.ndim < 2 or moved_by.max(initial=0) <= _CHAOTIC * scale:
+        return moved_by
+    return np.array(np.broadcast_to(moved_by.max(tuple(range(want.ndim - 1))), want.shape))
 
 
 def _any(test: np.ufunc, outputs: Arrays) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from farm.graph.accuracy import lifelike
+from farm.graph.accuracy.arrays import Arrays, is_float, is_mask, is_signal, numpy_dtype
 from farm.graph.accuracy.input_ranges import Domain
-from farm.graph.accuracy.sample_files import Arrays, is_float, numpy_dtype
 from farm.graph.info import GraphInfo, GraphTensor, names_batch
 
 _Sizes = Mapping[str, Sequence[int]]
@@ -21,21 +22,6 @@ _LEVELS = {"loud": 10.0, "very quiet": 1e-5, "quiet": 1e-3}
 _SPECIAL_IDS = 4
 
 
-def is_mask(tensor: GraphTensor) -> bool:
-    return "mask" in tensor.name.lower()
-
-
-def is_signal(tensor: GraphTensor) -> bool:
-    """Whether an input holds measurements, rather than a mask or a setting such as a time step."""
-    return is_float(numpy_dtype(tensor.dtype)) and not is_mask(tensor) and not _is_setting(tensor)
-
-
-def _is_setting(tensor: GraphTensor) -> bool:
-    if tensor.shape is None or len(tensor.shape) > 1:
-        return False
-    return all(size == 1 or names_batch(size) for size in tensor.shape)
-
-
 class InputMaker:
     """A source of seeded inputs for one graph. Ordinary ones are cut from `samples`, if there are any."""
 
@@ -43,6 +29,10 @@ class InputMaker:
         self._inputs = info.inputs
         self._domains = {tensor.name: domains.get(tensor.name, Domain()) for tensor in info.inputs}
         self._samples = {name: array for name, array in (samples or {}).items() if array.size}
+        self._measured = [t for t in info.inputs if _may_have_a_length(t)]
+        self._lengths = {
+            t.name for t in info.inputs if self._measured and _is_length(t, self._domains[t.name])
+        }
 
     def ordinary(self, sizes: _Sizes, seed: int = 0) -> Arrays:
         rng = np.random.default_rng(seed)
@@ -50,6 +40,8 @@ class InputMaker:
         def make(tensor: GraphTensor, shape: _Shape) -> NDArray[Any]:
             if tensor.shape_tensor:
                 return np.array(shape).reshape(() if tensor.shape == () else -1)
+            if tensor.name in self._lengths:
+                return np.full(shape, _true_length(tensor, self._measured, sizes))
             if tensor.name in self._samples:
                 return _resized(tensor, self._samples[tensor.name], shape)
             return _seeded(tensor, self._domains[tensor.name], shape, rng)
@@ -57,12 +49,39 @@ class InputMaker:
         return self._typed({tensor.name: make(tensor, tuple(sizes[tensor.name])) for tensor in self._inputs})
 
     def attempts(self, sizes: _Sizes) -> Iterator[Arrays]:
-        """Ordinary inputs, then others to try while the graph gives NaN."""
+        """Ordinary inputs, then others to try while the graph fails or gives NaN."""
         yield (first := self.ordinary(sizes))
+        if self._lengths:  # They may be something else, such as a place in a cache.
+            given = (t for t in self._inputs if t.name in self._lengths and t.name in self._samples)
+            real = {t.name: _resized(t, self._samples[t.name], first[t.name].shape) for t in given}
+            yield self._typed(first | {name: np.ones_like(first[name]) for name in self._lengths} | real)
         rng = np.random.default_rng(0)
         floats = [t.name for t in self._inputs if is_float(first[t.name].dtype) and not is_mask(t)]
         for low, high in _OTHER_RANGES if floats else ():
             yield self._typed(first | {name: rng.uniform(low, high, first[name].shape) for name in floats})
+
+    def redrawn(self, base: Arrays) -> Arrays:
+        """Other values of the same shapes and lengths."""
+        rng = np.random.default_rng(2)
+        drawn = (t for t in self._inputs if not (t.shape_tensor or t.name in self._lengths))
+        return self._typed(
+            base | {t.name: _seeded(t, self._domains[t.name], base[t.name].shape, rng) for t in drawn}
+        )
+
+    def guesses(self, base: Arrays) -> Iterator[tuple[str, Arrays]]:
+        """Ordinary inputs at the scale of raw pictures or sound, which a float input may or may not take."""
+        signals = [tensor for tensor in self._inputs if is_signal(tensor)]
+        pictures = [t.name for t in signals if lifelike.picture_axes(t)]
+        sounds = [t.name for t in signals if lifelike.time_axis(t, self._domains[t.name]) is not None]
+        for label, names, scale in (
+            ("pixels from 0 to 255", pictures, lifelike.as_pixels),
+            ("16-bit sound", sounds, lifelike.as_16_bit_sound),
+        ):
+            if names:
+                yield (
+                    label,
+                    self._typed(base | {name: scale(base[name].astype(np.float32)) for name in names}),
+                )
 
     def edges(self, base: Arrays) -> Iterator[tuple[str, Arrays]]:
         """Named variations of ordinary inputs, the most telling first. Each changes one kind of input."""
@@ -94,6 +113,7 @@ class InputMaker:
                     planted = {name: _planted(base[name], ids % limit, rng) for name, limit in limits.items()}
                     yield f"{end} ids" + (f" {start // room + 1}" if start else ""), full | planted
         padded = {name: base[name] * _unpadded(base[name].shape) for name in limits}
+        padded |= {name: np.maximum(base[name] // 4, 1) for name in self._lengths}
         yield "padding", padded | {t.name: _marked(t, _unpadded(base[t.name].shape)) for t in masks}
 
     def _signals(self, base: Arrays, rng: np.random.Generator) -> Iterator[tuple[str, Arrays]]:
@@ -111,6 +131,39 @@ class InputMaker:
         yield "zeros", {name: np.zeros(shape) for name, shape in (shapes | pixels).items()}
         white = {name: np.full(shape, 255) for name, shape in pixels.items()}
         yield "constant", {name: np.ones(shape) for name, shape in shapes.items()} | white
+
+
+def _is_one_for_each(tensor: GraphTensor) -> bool:
+    return tensor.shape is not None and all(size == 1 for size in tensor.shape[1:]) and len(tensor.shape) < 3
+
+
+def _may_have_a_length(tensor: GraphTensor) -> bool:
+    return tensor.shape is not None and not (tensor.shape_tensor or _is_one_for_each(tensor))
+
+
+def _is_length(tensor: GraphTensor, domain: Domain) -> bool:
+    """Whether an input says how much of each row of another is not padding."""
+    if tensor.shape_tensor or domain.limit is not None or is_mask(tensor) or not _is_one_for_each(tensor):
+        return False
+    if is_float(numpy_dtype(tensor.dtype)):
+        return bool(re.search(r"len(gth)?s?$", tensor.name.lower()))
+    named = re.search(r"len(gth)?s?(\b|_)", tensor.name.lower())
+    return tensor.dtype != "bool" and bool(named or domain.bounds)
+
+
+def _true_length(length: GraphTensor, inputs: Sequence[GraphTensor], sizes: _Sizes) -> int:
+    """That of the input whose name starts alike, else of the largest, along its dynamic or longest axis."""
+    tensor = max(
+        inputs, key=lambda t: (t.name.split("_")[0] == length.name.split("_")[0], np.prod(sizes[t.name]))
+    )
+    declared = enumerate(tensor.shape or ())
+    has_batch_name = any(map(names_batch, tensor.shape or ()))
+    dynamic = [
+        sizes[tensor.name][axis]
+        for axis, size in declared
+        if not (isinstance(size, int) or names_batch(size)) and (axis or has_batch_name)
+    ]
+    return max(dynamic or sizes[tensor.name][1:])
 
 
 def _planted(array: NDArray[Any], ids: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
@@ -154,16 +207,25 @@ def _seeded(tensor: GraphTensor, domain: Domain, shape: _Shape, rng: np.random.G
     dtype = numpy_dtype(tensor.dtype)
     if is_mask(tensor):
         return _marked(tensor, _mask(shape, rng))
+    if is_float(dtype) and (domain.positive or not shape):
+        return rng.uniform(0.5, 1.5, shape)
+    if domain.limit is None and 0 not in shape:
+        if (axes := lifelike.picture_axes(tensor)) and (is_float(dtype) or dtype == np.uint8):
+            values = lifelike.picture(shape, axes, rng)
+            return values if is_float(dtype) else lifelike.as_pixels(values)
+        if (axis := lifelike.time_axis(tensor, domain)) is not None and (
+            is_float(dtype) or dtype == np.int16
+        ):
+            values = lifelike.sound(shape, axis, rng)
+            return values if is_float(dtype) else lifelike.as_16_bit_sound(values)
     if is_float(dtype):
-        if domain.positive or not shape:
-            return rng.uniform(0.5, 1.5, shape)
         return rng.standard_normal(shape, dtype=np.float32)
     if dtype.kind not in "iu":
         return rng.integers(0, 2, shape)
     highest = int(np.iinfo(dtype).max)
     if domain.limit is not None:
         return rng.integers(0, min(domain.limit - 1, highest), shape, dtype=dtype, endpoint=True)
-    if domain.positive or not shape or re.search(r"len(gth)?s?(\b|_)", tensor.name.lower()):
+    if domain.positive or not shape:
         return np.ones(shape, dtype)
     # Bytes are pixels. Of other integers nothing is known, and 0 and 1 suit the most uses.
     return rng.integers(0, highest if dtype.itemsize == 1 else 1, shape, dtype=dtype, endpoint=True)

@@ -3,7 +3,10 @@
 Work is counted in multiplications and never in seconds, so every machine leaves out the same runs.
 """
 
-from farm.graph.accuracy.sample_files import Arrays
+import math
+from collections.abc import Mapping
+
+from farm.graph.accuracy.arrays import Arrays
 
 MULTIPLICATIONS = 2e13
 
@@ -17,11 +20,11 @@ class WorkBudget:
         self._measured: list[tuple[dict[str, int], int]] = []
 
     def record(self, inputs: Arrays, multiplications: int) -> None:
-        self._measured.append(({name: array.size for name, array in inputs.items()}, multiplications))
+        self._measured.append((_sizes(inputs), multiplications))
 
     def allows(self, name: str, inputs: Arrays, runs: int, *, regardless: bool = False) -> bool:
         """Set aside that many runs, if they fit. Until one has been made, nothing is refused."""
-        cost = runs * self._estimate(inputs)
+        cost = runs * self.estimate(_sizes(inputs))
         if cost and cost > self._left and not regardless:
             self.left_out.append(name)
             return False
@@ -30,19 +33,22 @@ class WorkBudget:
 
     def most_runs(self, inputs: Arrays, wanted: int, least: int) -> int:
         """How many of `wanted` runs a whole budget would hold, and at least `least`."""
-        return max(least, min(wanted, int(MULTIPLICATIONS / max(self._estimate(inputs), 1))))
+        return max(least, min(wanted, int(MULTIPLICATIONS / max(self.estimate(_sizes(inputs)), 1))))
 
     @property
     def note(self) -> str:
         names = ", ".join(dict.fromkeys(self.left_out))
         return f"Too costly to run on a CPU, and left out: {names}." if names else ""
 
-    def _estimate(self, inputs: Arrays) -> float:
-        """Work grows at most as the input that grows most, near enough."""
-        return min(
-            (
-                work * max((inputs[name].size / size for name, size in sizes.items() if size), default=1)
-                for sizes, work in self._measured
-            ),
-            default=0,
-        )
+    def estimate(self, sizes: Mapping[str, int]) -> float:
+        """The work for inputs of so many values: that of the nearest run, times the most that one grows."""
+        grown = [
+            (max((size / known[name] for name, size in sizes.items() if known[name]), default=1), work)
+            for known, work in self._measured
+        ]
+        times, work = min(grown, key=lambda each: abs(math.log(each[0] or 1)), default=(0, 0))
+        return times * work
+
+
+def _sizes(inputs: Arrays) -> dict[str, int]:
+    return {name: array.size for name, array in inputs.items()}

@@ -27,11 +27,15 @@ KEEP = "farm.keep_fp32"
 
 @dataclass(frozen=True)
 class HalfNode:
-    """A node that the rules put in fp16, with the computed tensors whose values must then fit in it."""
+    """A node that the rules put in fp16, with the computed tensors whose values must then fit in it.
+
+    `weights` counts the stored values that it reads.
+    """
 
     id: str
     tensors: tuple[str, ...]
     is_product: bool
+    weights: int
 
 
 def to_half(
@@ -77,7 +81,9 @@ def half_nodes(
             if value is not None and tensor_dtype(value) == _FLOAT
             if value not in masked and constant(value) is None
         )
-        nodes.append(HalfNode(name, tensors, operator(node) in PRODUCTS))
+        stored = (constant(value) for value in inputs if value is not None)
+        count = sum(tensor.size for tensor in stored if tensor is not None)
+        nodes.append(HalfNode(name, tensors, operator(node) in PRODUCTS, count))
     return nodes
 
 

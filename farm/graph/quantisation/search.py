@@ -1,28 +1,38 @@
-"""Calibrating a graph, and choosing the layers that can be quantised within a tolerance."""
+"""Calibrating a graph, and choosing the layers that can be quantised and still give its answers."""
 
+import bisect
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
+from farm.errors import BadInput
 from farm.graph import lazy_weights
 from farm.graph.accuracy.analysis import analyze_graph
-from farm.graph.accuracy.compare import Comparison, compare, row_changes
+from farm.graph.accuracy.baseline import has_batch, require_numbers
+from farm.graph.accuracy.cases import Case
+from farm.graph.accuracy.compare import TOLERANCES
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
+from farm.graph.accuracy.data_files import Batch, DataFile, batch_inputs, batch_range
+from farm.graph.accuracy.evaluation import Evaluated, Evaluator
 from farm.graph.accuracy.findings import GraphAnalysis, UnsoundGraph
+from farm.graph.accuracy.float_tests import Tolerance
 from farm.graph.accuracy.memory import require_memory
-from farm.graph.accuracy.sample_files import Arrays, read_inputs
-from farm.graph.accuracy.shapes import AnalysisShapes
-from farm.graph.info import Rewrites, Source
+from farm.graph.accuracy.source_graph import selects_rows
+from farm.graph.accuracy.ties import NearTies
+from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.passes.io_precision import set_io_types
 from farm.graph.passes.mixed_precision import named_nodes
 from farm.graph.passes.pipeline import prepare, rewrite_errors
 from farm.graph.passes.quantise import Quantiser
-from farm.graph.quantisation.data import held_out, samples_in
+from farm.graph.quantisation.samples import Judgement, Spool, judge
+from farm.records import Profile
 
-# Each layer is quantised alone and run on this many of the calibration samples, to rank it.
+# One batch in so many, and at most so many, play no part in the ranges: they show what clipping costs.
+_ONE_IN, _MOST_HELD_OUT = 5, 32
+# Rows are run together for speed, but in at least so many batches, each of up to so many rows and values.
+_FEWEST_BATCHES, _MOST_ROWS, _MOST_VALUES = 16, 16, 1 << 21
+# Each layer is quantised alone and run on this many samples, to rank it.
 _RANKING_SAMPLES = 4
 
 
@@ -30,8 +40,7 @@ _RANKING_SAMPLES = 4
 class QuantisedLayers:
     """A choice of layers that passed. `ranges` has those to quantise, as `Quantiser` takes them.
 
-    `unquantised` has the others, the most harmful first. The errors in `analysis`, and `rms` as a share
-    of each output's own, are those on the held-out samples.
+    `unquantised` has the others, the most harmful first. `rms` is each output's error as a share of its own.
     """
 
     analysis: GraphAnalysis
@@ -39,38 +48,37 @@ class QuantisedLayers:
     unquantised: tuple[str, ...]
     rms: dict[str, float]
     calibrated_on: int
-    judged_on: int
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a graph is quantised with: `files` of `rows` in all, and what else it is judged by."""
+
+    files: Iterable[DataFile]
+    rows: int
+    samples: Sequence[Case]
+    tolerance: Tolerance
+    evaluator: Evaluator | None
 
 
 def quantise_graph(
-    graph: Path,
-    source: Source,
-    rewrites: Rewrites,
-    shapes: AnalysisShapes,
-    files: Iterable[Path],
-    count: int,
-    *,
-    samples: Path | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
+    graph: Path, source: Source, rewrites: Rewrites, profiles: Sequence[Profile], data: Data, folder: Path
 ) -> QuantisedLayers:
-    """`files` hold `count` samples in all, and each is read once. Raises `UnsoundGraph` with the figures."""
+    """`folder` takes the samples with their outputs. Raises `UnsoundGraph` with the figures."""
     require_memory(source)
     precision = str(rewrites.quantised)
     with rewrite_errors(graph):
         model, weights = lazy_weights.load(graph)
-        model = prepare(model, weights, rewrites)
-        quantiser = Quantiser(model, weights, rewrites)
+        quantiser = Quantiser(prepare(model, weights, rewrites), weights, rewrites)
     try:
-        stream = (sample for file in files for sample in samples_in(source.info, file))
-        ranges, ranking, judging = _calibrate(quantiser, weights, stream, held_out(count))
-        calibrated_on = count - len(judging)
-        judging += [read_inputs(source.info, samples)] if samples else []
+        calibration = _Calibration(quantiser, weights, folder)
+        calibration.run(source.info, profiles, data)
         # What fp16 needs is settled first, so that no layer is blamed for an overflow.
         plain = replace(rewrites, quantised=None, calibrate=False)
-        floats = analyze_graph(graph, source, plain, shapes, samples=judging[-1])
-        trials = _Trials(graph, quantiser, weights, rewrites, floats.kept_fp32, judging, atol, rtol)
-        left_out, found = _search(trials, ranges, ranking, precision)
+        floats = analyze_graph(graph, source, plain, profiles, samples=[calibration.loudest(), *data.samples])
+        trials = _Trials(graph, calibration, rewrites, floats.kept_fp32, data)
+        ranges, calibrated_on = calibration.ranges()
+        left_out, found = trials.search(ranges)
     except CannotRun as reason:
         raise UnsoundGraph(
             f"the graph cannot be calibrated on the CPU: {reason}.\nGive calibration data that it takes, "
@@ -79,58 +87,104 @@ def quantise_graph(
     chosen = _without(ranges, left_out)
     few = 2 * len(chosen) < len(quantiser.layers)
     note = f"Only {len(chosen)} of {len(quantiser.layers)} layers are in {precision}." if few else ""
-    notes = " ".join(filter(None, [note, floats.note]))
-    return QuantisedLayers(
-        GraphAnalysis("samples", found.comparison.errors, floats.kept_fp32, notes),
-        chosen,
-        (*left_out, *(layer for layer in quantiser.layers if layer not in ranges)),
-        found.rms,
-        calibrated_on,
-        len(judging),
+    analysis = replace(
+        floats,
+        errors=found.judgement.comparison.errors,
+        note=f"{note} {floats.note}".strip(),
+        warns=floats.warns and not floats.ran,
+        judged_on=found.judgement.samples,
+        scores=found.evaluated.scores if found.evaluated else (),
     )
+    unquantised = (*left_out, *(layer for layer in quantiser.layers if layer not in ranges))
+    return QuantisedLayers(analysis, chosen, unquantised, found.judgement.rms, calibrated_on)
 
 
-def _calibrate(
-    quantiser: Quantiser, weights: lazy_weights.Weights, samples: Iterable[Arrays], held: set[int]
-) -> tuple[dict[str, float], list[Arrays], list[Arrays]]:
-    """The range of each layer that has one, a few of the samples that gave them, and the held-out ones."""
-    cpu = CpuGraph(quantiser.model, weights, probed=set(quantiser.layers.values()))
-    largest = dict.fromkeys(quantiser.layers.values(), 0.0)
-    ranking: list[Arrays] = []
-    judging: list[Arrays] = []
-    for index, sample in enumerate(samples):
-        if index in held:
-            judging.append(sample)
-            continue
-        found = cpu.measure(sample)
-        _refuse_nan(found.outputs)
-        for name, value in found.largest.items():
-            largest[name] = max(largest[name], value)
-        if len(ranking) < _RANKING_SAMPLES:
-            ranking.append(sample)
-    ranges = {
-        layer: largest[name] for layer, name in quantiser.layers.items() if 0 < largest[name] < math.inf
-    }
-    return ranges, ranking, judging
+def held_out(count: int) -> set[int]:
+    """Which of so many batches give no ranges: some from all over, since data is often sorted."""
+    wanted = min(max(count // _ONE_IN, 1), _MOST_HELD_OUT)
+    return {(2 * index + 1) * count // (2 * wanted) for index in range(wanted)}
 
 
-def _refuse_nan(outputs: Arrays) -> None:
-    if any(np.isnan(array).any() for array in outputs.values()):
-        raise CannotRun("it gives NaN for a sample")
+class _Calibration:
+    """The fp32 graph's run on each batch of the data: its outputs, and how large each layer's input gets."""
+
+    def __init__(self, quantiser: Quantiser, weights: lazy_weights.Weights, folder: Path) -> None:
+        self.quantiser, self.weights, self.cases = quantiser, weights, Spool(folder)
+        self._cpu = CpuGraph(quantiser.model, weights, probed=set(quantiser.layers.values()))
+        self._ties, self._ranked = NearTies(quantiser.model, weights), selects_rows(quantiser.model)
+        self._largest: list[dict[str, float]] = []
+        self.rows: list[int] = []
+
+    def run(self, info: GraphInfo, profiles: Sequence[Profile], data: Data) -> None:
+        for batch in self._batches(info, profiles, data):
+            case, largest = self.measure(batch)
+            self.cases.add(case)
+            self._largest.append(largest)
+            self.rows.append(batch.rows)
+        if self.cases.count < 2:
+            raise BadInput(
+                "The graph mixes the rows of a file, so the calibration data is one sample.\n"
+                "Give a folder with a file for each sample."
+            )
+
+    def measure(self, batch: Batch) -> tuple[Case, dict[str, float]]:
+        try:
+            outputs, largest, _ = self._cpu.measure(batch.inputs)
+        except CannotRun as reason:
+            raise CannotRun(f"for {batch.place}, {reason}") from reason
+        ties = self._ties.of(batch.inputs, require_numbers(outputs, batch))
+        return Case(
+            batch.place, 0, batch.inputs, outputs, ties=ties, ranked=self._ranked, rows=batch.rows
+        ), largest
+
+    def _batches(self, info: GraphInfo, profiles: Sequence[Profile], data: Data) -> Iterator[Batch]:
+        """The data need not fit a profile, but the graph may rely on the rows that one allows."""
+        least, most = batch_range(info, profiles[0])[0], max(batch_range(info, each)[2] for each in profiles)
+        fixed, independent = max(batch_inputs(info).values(), default=1), None
+        for file in data.files:
+            independent = has_batch(self._cpu, info, file) if independent is None else independent
+            if not independent:
+                yield from (replace(batch, rows=1) for batch in file.batches(least, most))
+                continue
+            values = max(math.prod(file.shapes[tensor.name][1:]) for tensor in info.inputs) or 1
+            rows = min(data.rows // _FEWEST_BATCHES, _MOST_ROWS, _MOST_VALUES // values, most)
+            yield from file.batches(fixed, fixed if fixed > 1 else max(rows, 1))
+
+    def loudest(self) -> Case:
+        return self.cases[
+            max(range(self.cases.count), key=lambda n: max(self._largest[n].values(), default=0))
+        ]
+
+    def ranges(self) -> tuple[dict[str, float], int]:
+        """The range of each layer that has one, and the number of samples that gave them."""
+        used = sorted(set(range(self.cases.count)) - held_out(self.cases.count))
+        found = {
+            layer: max(self._largest[n][name] for n in used) for layer, name in self.quantiser.layers.items()
+        }
+        return {layer: most for layer, most in found.items() if 0 < most < math.inf}, sum(
+            self.rows[n] for n in used
+        )
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    """How one choice of layers did on the held-out samples."""
+    """How one choice of layers did. `data` names the samples that it was last judged on."""
 
-    comparison: Comparison
-    rms: dict[str, float]
+    judgement: Judgement
+    data: str
+    evaluated: Evaluated | None = None
+
+    @property
+    def cause(self) -> str | None:
+        return self.judgement.comparison.cause or (self.evaluated.cause if self.evaluated else None)
+
+    @property
+    def is_good(self) -> bool:
+        return not self.cause and (self.evaluated is None or self.evaluated.has_reserve)
 
     def __str__(self) -> str:
-        return "; ".join(
-            f'"{name}" is off by {error.max_rel:.2%} at most and {self.rms[name]:.2%} in RMS'
-            for name, error in self.comparison.errors.items()
-        )
+        scores = self.evaluated.scores if self.evaluated else ()
+        return ", ".join(score.describe() for score in scores) or str(self.judgement)
 
 
 class _Trials:
@@ -139,91 +193,88 @@ class _Trials:
     def __init__(
         self,
         path: Path,
-        quantiser: Quantiser,
-        weights: lazy_weights.Weights,
+        calibration: _Calibration,
         rewrites: Rewrites,
         kept_fp32: tuple[str, ...],
-        judging: list[Arrays],
-        atol: float | None,
-        rtol: float | None,
+        data: Data,
     ) -> None:
-        self._path, self._quantiser, self._weights, self._rewrites = path, quantiser, weights, rewrites
-        self._kept, self._judging, self._atol, self._rtol = kept_fp32, judging, atol, rtol
-        self._expected = _pooled(CpuGraph(quantiser.model, weights), judging)
-        _refuse_nan(self._expected)
+        self._path, self._calibration, self._rewrites, self._kept = path, calibration, rewrites, kept_fp32
+        self._quantiser, self._weights, self._data = calibration.quantiser, calibration.weights, data
+        self._precision = str(rewrites.quantised)
+        given = (Batch("the samples of verify", 0, case.rows, case.inputs, {}) for case in data.samples)
+        self._samples = [calibration.measure(batch)[0] for batch in given]
 
-    def judge(self, ranges: Mapping[str, float]) -> _Outcome:
-        """Run the very graph that TensorRT would be given, with true rounding."""
+    def search(self, ranges: dict[str, float]) -> tuple[list[str], _Outcome]:
+        """The layers to leave out, and how the graph does without them."""
+        if not ranges:
+            raise UnsoundGraph(
+                f"the graph has no layer for {self._precision}: no Conv, Gemm or MatMul outside keep_fp32 "
+                "multiplies stored weights by values that the calibration data makes other than 0.\n"
+                "Build fp16."
+            )
+        outcomes = {0: self._judge(ranges)}
+        if outcomes[0].is_good:
+            return [], outcomes[0]
+        order = self._by_harm(ranges)
+
+        def outcome(count: int) -> _Outcome:
+            if count not in outcomes:
+                outcomes[count] = self._judge(_without(ranges, order[:count]))
+            return outcomes[count]
+
+        count = bisect.bisect_left(range(len(order)), True, lo=1, key=lambda count: outcome(count).is_good)
+        # With no choice that leaves a reserve, any that meets the limits will do.
+        passed = [count] if count < len(order) else sorted(n for n in outcomes if not outcomes[n].cause)
+        if passed:
+            return order[: passed[0]], outcomes[passed[0]]
+        best = outcome(len(order) - 1)
+        raise UnsoundGraph(
+            f"{self._precision} is too coarse for {best.data}: {best.cause}\n"
+            f"With all layers quantised ({len(order)}): {outcomes[0]}.\n"
+            f'With only the least harmful, "{order[-1]}": {best}.\n'
+            "Give calibration data that is like your real inputs, a measure under evaluate, or build fp16."
+        )
+
+    def _judge(self, ranges: Mapping[str, float]) -> _Outcome:
+        """Run the very graph that TensorRT would be given, with true rounding, until some samples fail."""
         with rewrite_errors(self._path):
             model = self._quantiser.rewrite(ranges, self._kept)
             if self._rewrites.io_types:
                 model = set_io_types(model, dict(self._rewrites.io_types))
-        actual = _pooled(CpuGraph(named_nodes(model), self._weights, rounding=True), self._judging)
-        precision = str(self._rewrites.quantised)
-        found = compare(actual, self._expected, precision, atol=self._atol, rtol=self._rtol)
-        return _Outcome(found, _rms(actual, self._expected))
+        run = CpuGraph(named_nodes(model), self._weights, rounding=True).run
+        evaluator, tolerance = self._data.evaluator, self._data.tolerance
+        # The user's measure takes the place of the default rule, but not of a tolerance that they gave.
+        measured = evaluator and tolerance == TOLERANCES[self._precision]
+        exempt = evaluator.reads(value.name for value in model.graph.output) if evaluator and measured else ()
+        # The samples of verify may be of another scale than the rest, so they are judged apart.
+        groups = [("the samples of verify", iter(self._samples), ())] if self._samples else []
+        found, name = None, ""
+        for name, cases, spared in (
+            *groups,
+            *(("the calibration data", g, exempt) for g in self._calibration.cases.groups()),
+        ):
+            each = judge(run, cases, self._precision, tolerance, spared)
+            found = found.and_also(each) if found else each
+            if each.comparison.cause:
+                return _Outcome(found, name)
+        assert found is not None
+        return _Outcome(found, "its evaluation", evaluator.run(run)) if evaluator else _Outcome(found, name)
 
-    def by_harm(self, ranges: Mapping[str, float], samples: Sequence[Arrays]) -> list[str]:
+    def _by_harm(self, ranges: Mapping[str, float]) -> list[str]:
         """The layers, first the one that alone moves an output furthest."""
-        expected = _pooled(CpuGraph(self._quantiser.model, self._weights), samples)
+        spool, rows = self._calibration.cases, self._calibration.rows
+        wanted = min(math.ceil(_RANKING_SAMPLES / rows[0]), spool.count)
+        groups = [[spool[n * spool.count // wanted] for n in range(wanted)], self._samples[:1]]
 
         def harm(layer: str) -> float:
-            alone = CpuGraph(self._quantiser.quantised({layer: ranges[layer]}), self._weights)
-            return max(_rms(_pooled(alone, samples), expected).values())
+            run = CpuGraph(self._quantiser.quantised({layer: ranges[layer]}), self._weights).run
+            found = (
+                judge(run, cases, self._precision, TOLERANCES[self._precision]) for cases in groups if cases
+            )
+            return max(share for each in found for share in each.rms.values())
 
         return sorted(ranges, key=harm, reverse=True)
 
 
-def _search(
-    trials: _Trials, ranges: dict[str, float], ranking: list[Arrays], precision: str
-) -> tuple[list[str], _Outcome]:
-    """The layers to leave out, and how the graph does without them."""
-    if not ranges:
-        raise UnsoundGraph(
-            f"the graph has no layer for {precision}: no Conv, Gemm or MatMul outside keep_fp32 multiplies "
-            "stored weights by values that the calibration data makes other than 0.\nBuild fp16."
-        )
-    whole = trials.judge(ranges)
-    if not whole.comparison.cause:
-        return [], whole
-    order = trials.by_harm(ranges, ranking)
-    too_few, enough = 0, len(order) - 1
-    best = trials.judge(_without(ranges, order[:enough])) if enough else whole
-    if cause := best.comparison.cause:
-        raise UnsoundGraph(
-            f"{precision} is too coarse for the held-out samples: {cause}\n"
-            f"With all layers quantised ({len(order)}): {whole}.\n"
-            f'With only the least harmful, "{order[-1]}": {best}.\n'
-            "Give calibration data that covers more, raise atol or rtol under verify, or build fp16."
-        )
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        if (found := trials.judge(_without(ranges, order[:middle]))).comparison.cause:
-            too_few = middle
-        else:
-            enough, best = middle, found
-    return order[:enough], best
-
-
 def _without(ranges: Mapping[str, float], layers: Sequence[str]) -> dict[str, float]:
     return {layer: largest for layer, largest in ranges.items() if layer not in layers}
-
-
-def _pooled(cpu: CpuGraph, samples: Sequence[Arrays]) -> Arrays:
-    """Each output of all samples as one array of rows. Alone, a sample's output may be near 0 by chance."""
-    runs = [cpu.run(sample) for sample in samples]
-    pooled = {}
-    for name in runs[0]:
-        widths = {run[name].shape[-1:] for run in runs}
-        row = widths.pop() if len(widths) == 1 and runs[0][name].size else ()
-        pooled[name] = np.concatenate([run[name].reshape(-1, *row) for run in runs])
-    return pooled
-
-
-def _rms(actual: Arrays, expected: Arrays) -> dict[str, float]:
-    """An output of another shape, or one that should be all zeros and is not, counts as wholly off."""
-    shares = {
-        name: row_changes(actual[name], want)[1] if actual[name].shape == want.shape else math.inf
-        for name, want in expected.items()
-    }
-    return {name: share if math.isfinite(share) else 1.0 for name, share in shares.items()}

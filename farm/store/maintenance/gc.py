@@ -90,7 +90,7 @@ def _summary(info: ObjectInfo, record: Record) -> _Cached:
         case LogRecord():
             subject = blob_key(record.engine) if record.engine else _about(record.key)
         case ReferenceRecord():
-            subject = _about(record.source, record.samples)
+            subject = _about(record.key) if record.data else _about(record.source, record.samples)
         case AnalysisRecord() | TimingRecord():
             subject = next((blob_key(ranges.sha256) for ranges in record.needs(False)), _about(record.source))
     return _Cached(info, subject, tuple(names))
@@ -119,6 +119,8 @@ class _Marker:
     def _subjects(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             self.live.add(_about(entry.key))
+            if entry.evaluation:
+                self.live.add(_about(entry.evaluation.baseline))
             if entry.source:
                 samples = entry.verify.samples[0] if entry.verify else None
                 self.live.update((_about(entry.source.sha256), _about(entry.source.sha256, samples)))

@@ -4,8 +4,12 @@ import numpy as np
 from onnx.reference import ReferenceEvaluator
 
 from farm.graph.accuracy.analysis import analyze_graph
+from farm.graph.accuracy.cases import Case, points
+from farm.graph.accuracy.compare import compare, tolerance_for
+from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.reference import read_reference, write_reference
-from farm.graph.accuracy.shapes import analysis_shapes
+from farm.graph.accuracy.samples import read_samples
+from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import Rewrites, Source, SourceFile
 from farm.graph.inspect import inspect_graph
 from farm.graph.rewrite_cache import rewritten
@@ -43,14 +47,30 @@ def saved(path, arrays):
 
 def analyze(path, rewrites=FP16, samples=None, **dims):
     source = source_of(path)
-    shapes = analysis_shapes(source.info, [profile_of(source.info, **dims)])
-    return analyze_graph(path, source, rewrites, shapes, samples=saved(path, samples))
+    profiles = [profile_of(source.info, **dims)]
+    given = read_samples(source.info, profiles, saved(path, samples))
+    return analyze_graph(path, source, rewrites, profiles, samples=given)
 
 
 def reference(path, samples=None, **dims):
     source, file = source_of(path), path.parent.parent / "reference.npz"
-    write_reference(path, source, [profile_of(source.info, **dims)], file, inputs=saved(path, samples))
+    profiles = [profile_of(source.info, **dims)]
+    write_reference(path, source, profiles, file, read_samples(source.info, profiles, saved(path, samples)))
     return read_reference(file)
+
+
+def cases_of(path, *profiles, inputs=None, outputs=None, seed=0):
+    """The samples, and made-up inputs at each min, opt and max."""
+    info = inspect_graph(path)
+    samples = read_samples(info, profiles, inputs, outputs)
+    maker = InputMaker(info, input_domains(path), samples[0].inputs if samples else None)
+    return samples + [Case(name, n, maker.ordinary(sizes, seed), None) for name, n, sizes in points(profiles)]
+
+
+def verdict(actual, expected, precision="fp16", *, atol=None, rtol=None, **leeway):
+    return compare(
+        actual, Case("", 0, {}, expected, **leeway), precision, tolerance_for(precision, atol, rtol)
+    )
 
 
 def evaluate(path, inputs):

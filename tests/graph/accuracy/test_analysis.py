@@ -8,8 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from farm.errors import FarmError
 from farm.graph.accuracy.analysis import analyze_graph
+from farm.graph.accuracy.compare import compare_case
 from farm.graph.accuracy.findings import GraphAnalysis, GraphTooLarge, UnsoundGraph
-from farm.graph.accuracy.shapes import analysis_shapes
 from farm.graph.info import Rewrites, SourceFile
 from farm.graph.passes.mixed_precision_patterns import unmatched_patterns
 from farm.graph.rewrite_cache import rewritten
@@ -17,6 +17,7 @@ from farm.util.hashing import hash_file
 from tests.graph.accuracy.support import (
     FP16,
     analyze,
+    evaluate,
     fp16_error,
     log_mel,
     profile_of,
@@ -66,8 +67,9 @@ def test_samples_reach_what_synthetic_inputs_miss(path):
     assert result.inputs == "samples" and fp16_error(path, sentence, result.kept_fp32) < 0.02
 
 
-def test_quiet_sound_keeps_only_the_node_that_underflows(path):
-    assert analyze(log_mel(path)).kept_fp32 == ("mel",)
+def test_quiet_sound_keeps_the_node_that_underflows(path):
+    ordinary = {"x": np.random.default_rng(3).standard_normal((1, 1, 512), dtype=np.float32)}
+    assert analyze(log_mel(path), samples=ordinary).kept_fp32 == ("mel",)
     quiet = {"x": np.random.default_rng(3).standard_normal((1, 1, 512), dtype=np.float32) * 4e-5}
     assert fp16_error(path, quiet, ["mel"]) < 0.02 < fp16_error(path, quiet)
 
@@ -226,12 +228,125 @@ def test_nan_as_a_filler_is_no_weight(path):
     assert analyze(rows(net, path), Rewrites()) == GraphAnalysis()
 
 
-def test_a_baked_batch_is_refused_where_the_min_needs_another(path):
+def test_a_batch_that_is_built_in_is_refused(path):
     net = Network()
     dense(net, net.Reshape("x", ints(1, 64), name="/Reshape"), out="y")
     assert analyze(rows(net, path), batch=(1, 1, 1)).note == ""
     with pytest.raises(UnsoundGraph, match=r'profile\'s min.*"x" \[3, 64\], node "/Reshape"'):
         analyze(path, batch=(3, 3, 8))
+    for rewrites in (FP16, Rewrites()):
+        with pytest.raises(UnsoundGraph, match=r'a batch within the profile.*"x" \[2, 64\], node "/Reshape"'):
+            analyze(path, rewrites, batch=(1, 8, 32))
+
+
+def test_a_max_beyond_a_table_of_positions_is_refused(path):
+    net = Network()
+    length = net.Gather(net.Shape("x"), np.int64(1))
+    net.Add("x", net.Gather(net.random(512, 8), net.Range(np.int64(0), length, np.int64(1))), out="y")
+    net.save(path, *({name: (FLOAT, [1, "n", 8])} for name in "xy"))
+    assert analyze(path, n=(1, 8, 512)).ran
+    with pytest.raises(UnsoundGraph, match="cannot take the profile's max"):
+        analyze(path, n=(1, 8, 600))
+
+
+def gram(path, axis="tokens"):
+    """Its sums grow with the rows, and pass fp16's range at some 70,000 of them."""
+    net = Network()
+    features = net.MatMul("x", net.random(64, 64, scale=0.125), name="features")
+    net.Tanh(net.Mul(net.MatMul(net.Transpose(features), features, name="sum"), 1e-4), out="y")
+    return net.save(path, {"x": (FLOAT, [axis, 64])}, {"y": (FLOAT, [64, 64])})
+
+
+@pytest.mark.parametrize("axis", ["tokens", "batch"])
+@pytest.mark.parametrize(("most", "kept"), [(1000, False), (100_000, True), (100_000_000, True)])
+def test_values_that_grow_with_a_size_are_measured_or_estimated_at_its_max(
+    path, axis, most, kept, monkeypatch
+):
+    monkeypatch.setattr("farm.graph.accuracy.growth._FOR_LENGTHS", 1e7)
+    monkeypatch.setattr("farm.graph.accuracy.growth._FOR_THE_BATCH", 1e7)
+    result = analyze(gram(path, axis), **{axis: (2, 64, most)})
+    assert ("sum" in result.kept_fp32) == kept and "features" not in result.kept_fp32
+    assert ("Not run at the max, but estimated" in result.note) == (kept and axis == "tokens")
+
+
+def raw_signal(path, shape, gain):
+    net, kernel = Network(), (8,) * (len(shape) - 2)
+    first = net.Conv("x", np.abs(net.random(4, shape[1], *kernel)) * gain, strides=kernel, name="first")
+    net.Conv(
+        net.Log(net.Add(net.Abs(first), 10.0 * gain)),
+        net.random(4, 4, *[1] * len(kernel)),
+        name="head",
+        out="y",
+    )
+    return net.save(path, {"x": (FLOAT, shape)}, {"y": (FLOAT, None)})
+
+
+@pytest.mark.parametrize(("shape", "gain", "peak"), [([1, 3, 32, 32], 4.0, 255), ([1, 1, 1024], 1.0, 30000)])
+def test_a_guess_of_scale_keeps_nodes_and_samples_replace_it(path, shape, gain, peak):
+    raw = {"x": np.full(shape, peak, np.float32)}
+    result = analyze(raw_signal(path, shape, gain))
+    assert (
+        "first" in result.kept_fp32 and "head" not in result.kept_fp32 and "In case it takes" in result.note
+    )
+    assert fp16_error(path, raw, result.kept_fp32) < 0.02 < fp16_error(path, raw)
+    assert analyze(path, samples={"x": raw["x"] / peak}).kept_fp32 == ()
+
+
+def test_a_guess_of_scale_fails_no_engine(path):
+    net = Network()
+    net.Conv("x", np.full((2, 1, 8), 4, np.float32), out="y")
+    net.save(path, {"x": (FLOAT, [1, 1, 1024])}, {"y": (FLOAT, None)})
+    assert analyze(path, Rewrites("fp16", io_types=(("y", "fp16"),))).errors
+    assert all(np.abs(case.inputs["x"]).max() < 100 for case in reference(path).cases)
+
+
+def test_a_vector_of_features_is_not_taken_for_sound(path):
+    net = Network()
+    net.MatMul("x", net.random(1024, 8), out="y")
+    assert analyze(net.save(path, {"x": (FLOAT, ["batch", 1024])}, {"y": (FLOAT, None)})).kept_fp32 == ()
+
+
+def test_outputs_that_do_not_depend_on_the_inputs_prove_nothing(path):
+    net = Network()
+    net.Add(net.Relu(net.Sub(dense(net), 500.0)), 1.0, out="y")
+    result, cases = analyze(rows(net, path)), reference(path)
+    assert not (result.ran or result.errors or cases.tells)
+    assert "do not depend on these inputs" in result.note and "do not depend" in cases.note
+    real = {"x": X["x"] * 400}
+    assert analyze(path, samples=real).errors and reference(path, real).tells
+
+
+def test_samples_in_which_nothing_is_found_do_not_count_as_samples(path):
+    net = Network()
+    net.Relu(net.Sub(dense(net), 1.0), out="y")
+    faint = {"x": X["x"] / 100}
+    result = analyze(rows(net, path), samples=faint)
+    assert result.inputs == reference(path, faint).inputs == "synthetic" and result.warns
+
+
+def classes(path, offset=0.0, as_column=False):
+    net = Network()
+    logits = net.Add(net.MatMul("x", net.random(64, 10, scale=0.125), name="layer"), offset, name="offset")
+    best = net.ArgMax(logits, axis=2, out=None if as_column else "y")
+    if as_column:
+        net.Concat(net.Mul("x", 300.0), net.Cast(best, to=FLOAT), axis=2, out="y")
+    return net.save(path, {"x": (FLOAT, [1, 3000, 64])}, {"y": (FLOAT if as_column else INT64, None)})
+
+
+@pytest.mark.parametrize("as_column", [False, True])
+def test_a_class_may_change_at_a_near_tie_and_nowhere_else(path, as_column):
+    assert analyze(classes(path, as_column=as_column)).kept_fp32 == ()
+    (case, *_) = reference(path).cases
+    noise = np.random.default_rng(0).normal(1, 0.002, case.inputs["x"].shape)
+    rounded = evaluate(path, {"x": np.float32(case.inputs["x"] * noise)})
+    assert (rounded[..., -1] != case.expected["y"][..., -1]).any()
+    assert not compare_case(case, {"y": rounded}, "fp16").failure
+    clear = np.flatnonzero(~case.ties["y"][0, :, 0, :, -1].any(axis=0))[0]
+    rounded[0, clear, -1] += 1
+    assert (
+        "1 of 3000 whole numbers that are no near ties" in compare_case(case, {"y": rounded}, "fp16").failure
+    )
+    assert "offset" in analyze(classes(path, 1000.0, as_column)).kept_fp32
 
 
 @pytest.mark.parametrize("rewrites", [Rewrites(), FP16])
@@ -257,7 +372,7 @@ def test_a_graph_too_large_for_this_machine(path):
     source = source_of(overflowing(path))
     huge = replace(source, files=(*source.files, SourceFile("weights", "0" * 64, 1 << 50)))
     with pytest.raises(GraphTooLarge, match="needs about"):
-        analyze_graph(path, huge, FP16, analysis_shapes(source.info, [profile_of(source.info)]))
+        analyze_graph(path, huge, FP16, [profile_of(source.info)])
 
 
 def test_a_nan_weight_is_found_in_a_graph_too_large_to_run(path, monkeypatch):

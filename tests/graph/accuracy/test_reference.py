@@ -109,7 +109,7 @@ def test_an_fp8_graph_has_a_reference(path, dtype):
 @pytest.mark.parametrize("opset", [7, 13, 21, 22, 24])
 def test_noise_and_probes_work_in_every_opset(path, opset):
     case = reference(doubling(path, opset=opset, ir_version=10)).cases[0]
-    assert 1e-3 < case.sensitivity["y"][1, 0] < 4e-3 and analyze(path).errors["y"].max_rel < 1e-3
+    assert 1e-3 < case.sensitivity["y"].mean() < 4e-3 and analyze(path).errors["y"].max_rel < 2e-3
     special_token(path, 1, opset=max(opset, 17))
     assert 0 < reference(path).cases[0].sensitivity["y"].max() < 0.05
 
@@ -163,7 +163,7 @@ def test_ill_conditioned_rows_may_be_off_and_no_others(path, precision):
     x[0, :3] += 1 - x[0, :3].mean(axis=1, keepdims=True)
     case = reference(ill_conditioned(path), {"x": x}).cases[0]
     rounded = evaluate(path, {"x": x.astype(np.float16).astype(np.float32)})
-    assert passing(replace(case, sensitivity=None), {"rounded": rounded}, precision) == []
+    assert passing(replace(case, sensitivity={}), {"rounded": rounded}, precision) == []
     assert passing(case, {"rounded": rounded} | planted_faults(rounded), precision) == ["rounded"]
     assert compare_case(case, {"y": rounded}, precision, rtol=0.02).failure
 

@@ -1,41 +1,43 @@
-import json
 import subprocess
 import sys
 
-from farm.graph.accuracy.shapes import analysis_shapes
-from farm.graph.info import GraphInfo, GraphTensor
+from farm.graph.accuracy.shapes import analysed_profiles, doubled, one_row, small_shapes
+from farm.graph.info import GraphInfo, GraphTensor, Rewrites
 from farm.records import Range
 from tests.graph.accuracy.support import profile_of
 
 TEXT = GraphInfo((GraphTensor("ids", "int64", ("batch", "sequence")),), ())
+CACHE = GraphInfo(tuple(GraphTensor(name, "int64", ("batch", name)) for name in ("new", "past", "total")), ())
 
 
-def shapes(info, **dims):
-    return json.loads(json.dumps(analysis_shapes(info, [profile_of(info, **dims)])))
+def test_only_an_analysis_that_rounds_nothing_serves_every_opt():
+    profiles = [[profile_of(TEXT, sequence=(1, length, 256))] for length in (64, 65)]
+    for rewrites, is_shared in ((Rewrites(), True), (Rewrites("fp16"), False)):
+        first, second = (analysed_profiles(TEXT, rewrites, each) for each in profiles)
+        assert (first == second) == is_shared
 
 
-def test_larger_batches_and_lengths_share_one_analysis():
-    wanted = {"smallest": [{"ids": [1, 1]}], "small": {"ids": [1, 16]}}
-    for batch in ((1, 8, 32), (1, 1, 2)):
-        for length in range(64, 88):
-            assert shapes(TEXT, batch=batch, sequence=(1, length, 256)) == wanted
-
-
-def test_a_fixed_batch_is_run_once_and_measured_on_one_row():
-    wanted = {"smallest": [{"ids": [32, 128]}], "small": {"ids": [1, 128]}}
-    assert shapes(TEXT, batch=(32, 32, 32), sequence=(128, 128, 512)) == wanted
+def test_lengths_double_on_one_row_and_then_the_batch_does():
+    profile = profile_of(TEXT, batch=(4, 4, 6), sequence=(1, 50, 256))
+    start = one_row(TEXT, profile, small_shapes(TEXT, profile))
+    assert start == {"ids": [1, 16]}
+    assert [each["ids"] for each in doubled(TEXT, profile, start, "opt", batch=False)] == [[1, 32], [1, 50]]
+    assert [each["ids"][0] for each in doubled(TEXT, profile, start, "max", batch=True)] == [2, 4, 6]
 
 
 def test_a_dimension_that_is_the_sum_of_two_stays_so():
-    inputs = (GraphTensor(name, "int64", ("batch", name)) for name in ("new", "past", "total"))
-    found = shapes(GraphInfo(tuple(inputs), ()), new=(1, 1, 9), past=(0, 64, 255), total=(1, 65, 264))
-    assert found["small"] == {"new": [1, 9], "past": [1, 16], "total": [1, 25]}
+    profile = profile_of(CACHE, new=(1, 1, 9), past=(0, 64, 255), total=(1, 65, 264))
+    start = small_shapes(CACHE, profile)
+    assert start == {"new": [1, 9], "past": [1, 16], "total": [1, 25]}
+    steps = list(doubled(CACHE, profile, start, "max", batch=False))
+    assert all(each["new"][1] + each["past"][1] == each["total"][1] for each in steps)
+    assert steps[-1]["total"] == [1, 264]
 
 
 def test_a_shape_tensor_is_no_batch():
     info = GraphInfo((GraphTensor("size", "int64", (2,), shape_tensor=True),), ())
-    found = analysis_shapes(info, [{"size": Range(min=(1, 32), opt=(9, 50), max=(99, 64))}])
-    assert found == {"smallest": [{"size": [1, 32]}], "small": {"size": [16, 32]}}
+    profile = {"size": Range(min=(1, 32), opt=(9, 50), max=(99, 64))}
+    assert one_row(info, profile, small_shapes(info, profile)) == {"size": [16, 32]}
 
 
 def test_planning_loads_no_numerical_library():

@@ -5,7 +5,6 @@ from onnx import TensorProto
 from farm.graph import lazy_weights
 from farm.graph.accuracy import work_budget
 from farm.graph.accuracy.cpu import CpuGraph
-from farm.graph.accuracy.findings import GraphAnalysis
 from farm.graph.info import Rewrites
 from tests.graph.accuracy.support import analyze, reference, rows, special_token
 from tests.support.networks import FLOAT, Network
@@ -31,11 +30,11 @@ def test_multiplications_are_counted(path):
 
 def test_a_costly_graph_that_is_not_converted_runs_once(path, monkeypatch):
     monkeypatch.setattr(work_budget, "MULTIPLICATIONS", ROW / 2)
-    assert analyze(path, Rewrites()) == GraphAnalysis()
+    assert analyze(path, Rewrites()).note.endswith("left out: larger shapes.")
     net = Network()
     net.MatMul("x", net.random(64, 64).astype(np.float16), out="y")
     result = analyze(rows(net, path, dtype=TensorProto.FLOAT16), Rewrites())
-    assert not result.ran and "left out: rounding of the ordinary inputs, loud" in result.note
+    assert not result.ran and "left out: larger shapes, rounding of the ordinary inputs, loud" in result.note
 
 
 def test_a_costly_fp16_conversion_still_meets_its_special_tokens(path, monkeypatch):

@@ -8,14 +8,13 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from farm.errors import BadInput, FarmError
-from farm.graph.accuracy.cases import make_cases
-from farm.graph.accuracy.compare import compare
 from farm.graph.info import Rewrites
 from farm.graph.inspect import inspect_graph
 from farm.graph.rewrite_cache import rewritten
 from farm.graph.walk import all_graphs, all_nodes
 from farm.records import Range
 from farm.util.hashing import hash_file
+from tests.graph.accuracy.support import cases_of, verdict
 from tests.support.networks import FLOAT, INT64, Network, bert_like, ints, overflowing, resnet_like
 
 HALF = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -56,14 +55,14 @@ def types(path, op_type):
 
 def assert_right(path, precision, inputs, runner=evaluate):
     result = halved(path, precision)
-    assert compare(runner(result, inputs), run(path, inputs), precision).failure is None
+    assert verdict(runner(result, inputs), run(path, inputs), precision).failure is None
     return result
 
 
 def seeded(path, *shape):
     info = inspect_graph(path)
     profile = {tensor.name: Range(min=shape, opt=shape, max=shape) for tensor in info.inputs}
-    return make_cases(path, info, [profile])[0].inputs
+    return cases_of(path, profile)[0].inputs
 
 
 def dense(net, x="x", scale=0.125, **options):
@@ -97,11 +96,11 @@ def test_a_real_overflow_shows_until_its_nodes_are_kept(tmp_path):
     path = overflowing(tmp_path / "m.onnx")
     inputs = seeded(path, 1, 64)
     expected = run(path, inputs)
-    assert "overflows in fp16" in compare(evaluate(halved(path), inputs), expected, "fp16").failure
-    assert compare(evaluate(halved(path, "bf16"), inputs), expected, "bf16").failure is None
+    assert "overflows in fp16" in verdict(evaluate(halved(path), inputs), expected, "fp16").failure
+    assert verdict(evaluate(halved(path, "bf16"), inputs), expected, "bf16").failure is None
     kept = halved(path, "fp16", "/MatMul_[24]", "Relu")
     assert types(kept, "MatMul") == [TensorProto.FLOAT16, FLOAT, FLOAT]
-    assert compare(evaluate(kept, inputs), expected, "fp16").failure is None
+    assert verdict(evaluate(kept, inputs), expected, "fp16").failure is None
     with pytest.raises(BadInput, match=r'"Matmul" matches no .* Did you mean "MatMul"'):
         halved(path, "fp16", "Matmul")
 

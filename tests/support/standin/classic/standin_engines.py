@@ -1,13 +1,15 @@
 """The runtime of the stand-in TensorRT. It runs an engine's graph with onnx.reference, so fp16 overflows.
 
 If `STANDIN_TROUBLE` says "cannot load", "cannot run" or "cannot be captured", that step fails with it.
-An exact profile after the first takes half the time, and with "wrong when exact" it gives zeros.
+An exact profile after the first takes half the time, and with "wrong when exact" it gives zeros. So does an
+engine that is "wrong when captured", "wrong with dirty scratch" or "wrong on its fifth run" of an input.
 """
 
 import ctypes
 import json
 import math
 import os
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -17,6 +19,7 @@ import tensorrt_rtx as trt
 from standin_cuda import driver
 
 _MILLISECONDS = 0.25
+_runs = Counter()
 
 
 def _trouble(step):
@@ -138,9 +141,10 @@ class Context:
         self.engine, self.has_scratch = engine, has_scratch
         self.inputs = [name for name in engine.tensors if name not in engine.outputs]
         self.shapes = {name: engine.tensors[name][1] for name in self.inputs}
-        self.addresses, self.allocators, self.last = {}, {}, (None, None)
+        self.addresses, self.allocators, self.last, self.scratch = {}, {}, (None, None), None
 
     def set_device_memory(self, address, size):
+        self.scratch = address
         self.has_scratch = size >= self.engine.device_memory_size_v2 and driver.on_device(address, size)
 
     def set_optimization_profile_async(self, profile, stream):
@@ -188,7 +192,7 @@ class Context:
         values = {n: self._read(n, shapes, addresses) for n in self.inputs if self.engine.tensors[n][2]}
         index = self.active_optimization_profile
         exact = index and all(low == high for low, _, high in self.engine.profiles[index].values())
-        driver.submit(stream, partial(self._run, shapes, addresses, values, exact))
+        driver.submit(stream, partial(self._run, shapes, addresses, values, exact, captured))
         return True
 
     def _read(self, name, shapes, addresses):
@@ -200,16 +204,23 @@ class Context:
     def _checked(self, name, address, size):
         return address if self.engine.tensors[name][2] else driver.on_device(address, size)
 
-    def _run(self, shapes, addresses, values, exact):
+    def _run(self, shapes, addresses, values, exact, captured):
         feeds = {n: values[n] if n in values else self._read(n, shapes, addresses) for n in self.inputs}
         # A check repeats one call a thousand times to time it.
         if (key := [(array.shape, array.tobytes()) for array in feeds.values()]) != self.last[0]:
             with np.errstate(all="ignore"):
                 self.last = key, self.engine.evaluator.run(None, feeds)
         driver.milliseconds += _MILLISECONDS / 2 if exact else _MILLISECONDS
+        _runs[inputs := hash(tuple(key))] += 1
+        wrong = {
+            "wrong when exact": exact,
+            "wrong when captured": captured,
+            "wrong with dirty scratch": self.scratch and any(ctypes.string_at(self.scratch, 16)),
+            "wrong on its fifth run": _runs[inputs] == 5,
+        }
         for name, array in zip(self.engine.outputs, self.last[1], strict=True):
             data = np.asarray(array, self.engine.dtype(name)).tobytes()
-            data = bytes(len(data)) if exact and _trouble("wrong when exact") else data
+            data = bytes(len(data)) if any(_trouble(step) for step in wrong if wrong[step]) else data
             if -1 in shapes[name] or name not in addresses:
                 allocator = self.allocators[name]
                 address = allocator.reallocate_output(name, 0, len(data), 256)

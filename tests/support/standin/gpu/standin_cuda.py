@@ -103,6 +103,9 @@ class Driver:
     def cuMemcpyDtoHAsync(self, target, source, size, stream):
         self.submit(stream, lambda: ctypes.memmove(target, self.on_device(source, size), size))
 
+    def cuMemsetD8Async(self, target, byte, size, stream):
+        self.submit(stream, lambda: ctypes.memset(self.on_device(target, size), byte, size))
+
     def cuStreamCreate(self, flags):
         return next(self.handles)
 

@@ -4,9 +4,10 @@ import pytest
 from onnx import TensorProto
 
 from farm.errors import BadInput
-from farm.graph.accuracy.cases import check_samples, make_cases
+from farm.graph.accuracy.samples import read_samples
 from farm.graph.inspect import inspect_graph
 from farm.records import Range
+from tests.graph.accuracy.support import cases_of
 from tests.support import graphs
 from tests.support.networks import FLOAT, INT64, Network, bert_like, ints
 
@@ -16,10 +17,6 @@ PROFILE = dict.fromkeys(NAMES, Range(min=(1, 1), opt=(4, 16), max=(8, 64)))
 
 def fixed(*shape):
     return Range(min=shape, opt=shape, max=shape)
-
-
-def cases_of(path, *profiles, **options):
-    return make_cases(path, inspect_graph(path), profiles, **options)
 
 
 @pytest.fixture
@@ -96,6 +93,52 @@ def test_the_users_samples_come_first_and_fill_every_shape(bert, tmp_path):
     assert (samples.inputs["attention_mask"] == left_padded).all()
 
 
+def test_more_rows_than_a_batch_are_run_in_batches(bert, tmp_path):
+    given = tokens((17, 5), hidden=np.arange(17.0)[:, None, None] * np.ones((5, 64)))
+    profile = dict.fromkeys(NAMES, Range(min=(2, 1), opt=(4, 16), max=(8, 64)))
+    cases = read_samples(inspect_graph(bert), [profile], npz(tmp_path / "s.npz", given))
+    assert [(case.rows, len(case.inputs["input_ids"])) for case in cases] == [(8, 8), (8, 8), (1, 2)]
+    for case in cases:
+        assert (case.inputs["input_ids"][:, 0] == 5 * case.expected["hidden"][:, 0, 0]).all()
+
+
+@pytest.mark.parametrize(
+    ("signal", "length", "sizes", "wanted"),
+    [
+        ([1, 800], "length", (1, 800), 800),
+        (["batch", 80, "frames"], "valid", (2, 80, 30), 30),
+        (["batch", "frames", 80], "speech_lens", (2, 30, 80), 30),
+    ],
+)
+def test_a_length_is_that_of_its_signal(tmp_path, signal, length, sizes, wanted):
+    net = Network()
+    net.Less(ints(0), net.Div(length, ints(4)), out="y")
+    path = net.save(
+        tmp_path / "m.onnx", {"x": (FLOAT, signal), length: (INT64, signal[:1])}, {"y": (FLOAT, None)}
+    )
+    (case,) = cases_of(path, {"x": fixed(*sizes), length: fixed(sizes[0])})
+    assert case.inputs[length].tolist() == [wanted] * sizes[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "axis", "peak"),
+    [
+        (FLOAT, (1, 3, 64, 64), 2, None),
+        (TensorProto.UINT8, (1, 64, 64, 3), 1, 255),
+        (FLOAT, (1, 16000), 1, None),
+        (TensorProto.INT16, (1, 16000), 1, 30000),
+    ],
+)
+def test_pictures_are_smooth_and_sound_has_tones(tmp_path, dtype, shape, axis, peak):
+    net = Network()
+    net.Identity("x", out="y")
+    path = net.save(tmp_path / "m.onnx", {"x": (dtype, shape)}, {"y": (dtype, shape)})
+    x = cases_of(path, {"x": fixed(*shape)})[0].inputs["x"].astype(float)
+    start = np.moveaxis(x, axis, 0)[:2000]
+    assert np.corrcoef(start[1:].ravel(), start[:-1].ravel())[0, 1] > 0.8
+    assert x.max() >= peak if peak else x.max() < 8
+
+
 def test_expected_outputs_may_have_a_file_of_their_own(bert, tmp_path):
     inputs, outputs = (
         npz(tmp_path / "i.npz", tokens()),
@@ -106,8 +149,6 @@ def test_expected_outputs_may_have_a_file_of_their_own(bert, tmp_path):
     assert list(case.expected) == ["hidden"] and case.inputs["attention_mask"].dtype == np.int64
     with pytest.raises(BadInput, match='no array for output "hidden"'):
         cases_of(bert, PROFILE, inputs=inputs, outputs=npz(tmp_path / "e.npz", {}))
-    with pytest.raises(BadInput, match="need their inputs"):
-        cases_of(bert, PROFILE, outputs=outputs)
 
 
 @pytest.mark.parametrize("saved", [np.float64, ml_dtypes.bfloat16])
@@ -124,7 +165,7 @@ def test_bf16_samples(tmp_path, saved):
         (tokens(token_type_ids=None), 'no array for input "token_type_ids"'),
         (tokens(input_id=ints(1)), 'Did you mean "input_ids"'),
         (tokens(input_ids=ints(1)), r"the input is \[batch, sequence\]"),
-        (tokens((9, 5)), r"shape \[9, 5\], outside \[1, 1\] to \[8, 64\]"),
+        (tokens((2, 65)), r"shape \[2, 65\], outside \[1, 1\] to \[8, 64\]"),
         (tokens(input_ids=np.full((2, 5), 0.5)), "int64 cannot hold"),
         (tokens(input_ids=np.full((2, 5), 2**63, np.uint64)), "int64 cannot hold"),
         (tokens(input_ids=np.full((2, 5), "word")), "Save it as int64"),
@@ -135,7 +176,7 @@ def test_bf16_samples(tmp_path, saved):
 )
 def test_unusable_samples_are_refused(bert, tmp_path, arrays, message):
     with pytest.raises(BadInput, match=message):
-        check_samples(inspect_graph(bert), [PROFILE], npz(tmp_path / "s.npz", arrays), None)
+        read_samples(inspect_graph(bert), [PROFILE], npz(tmp_path / "s.npz", arrays), None)
 
 
 def test_files_that_are_not_npz_are_refused(bert, tmp_path):
@@ -146,4 +187,4 @@ def test_files_that_are_not_npz_are_refused(bert, tmp_path):
         ("gone", "cannot be read"),
     ):
         with pytest.raises(BadInput, match=message):
-            check_samples(inspect_graph(bert), [PROFILE], tmp_path / name, None)
+            read_samples(inspect_graph(bert), [PROFILE], tmp_path / name, None)

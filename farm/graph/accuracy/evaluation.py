@@ -1,0 +1,168 @@
+"""The user's own measures of an engine against the fp32 graph, on their data."""
+
+import inspect
+import runpy
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from farm.errors import BadInput
+from farm.graph.accuracy.arrays import Arrays, is_float
+from farm.graph.accuracy.boxes import matched_boxes
+from farm.graph.accuracy.cases import Case
+from farm.graph.accuracy.parts import is_share
+from farm.records import Evaluation, Score
+
+# A GPU rounds in other places than the CPU does, so a search leaves this share of the permitted loss unused.
+_RESERVE = 0.25
+_NOTHING_TO_MEASURE = {
+    "boxes": "the fp32 graph finds no box with a score over 0.25",
+    "top1": "the fp32 graph gets no label right",
+}
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The score of each measure. There are none if an output is not finite for the batch `overflow`."""
+
+    scores: tuple[Score, ...]
+    overflow: Case | None = None
+
+    @property
+    def cause(self) -> str | None:
+        """Why it fails, if it does."""
+        if self.overflow:
+            return f"an output has NaN or infinity for {self.overflow.name}."
+        low = next((score for score in self.scores if not score.value >= score.limit), None)
+        return f"{low.describe()} is below the limit of {low.limit:g}." if low else None
+
+    @property
+    def has_reserve(self) -> bool:
+        goals = (score.value >= score.limit + _RESERVE * max(1 - score.limit, 0) for score in self.scores)
+        return not self.overflow and all(goals)
+
+
+class Evaluator:
+    """`batches` gives the data with the fp32 graph's outputs, anew for each pass. `code` has the function."""
+
+    def __init__(self, asked: Evaluation, batches: Callable[[], Iterator[Case]], code: Path | None) -> None:
+        self._asked, self.batches = asked, batches
+        self._function = _load_function(code, asked.function) if code and asked.function else None
+
+    def reads(self, outputs: Iterable[str]) -> set[str]:
+        """The outputs that the measures look at."""
+        names = list(outputs)
+        if self._function or ("boxes" in self._asked.limits and not self._asked.output):
+            return set(names)
+        return {self._asked.output or names[0]}
+
+    def run(self, graph: Callable[[Arrays], Arrays]) -> Evaluated:
+        return self.judge((batch, graph(batch.inputs)) for batch in self.batches())
+
+    def judge(self, answers: Iterable[tuple[Case, Arrays]]) -> Evaluated:
+        """Each measure is one sum over all batches, as a share of another."""
+        sums, samples = {name: np.zeros(2) for name in self._asked.limits}, 0
+        for batch, outputs in answers:
+            assert batch.expected is not None
+            actual = {name: outputs[name].astype(want.dtype) for name, want in batch.expected.items()}
+            if any(_spoilt(actual[name]) > _spoilt(want) for name, want in batch.expected.items()):
+                return Evaluated((), batch)
+            arrays = [
+                _without_repeats(batch, each)
+                for each in (actual, batch.expected, batch.inputs | batch.extras)
+            ]
+            for name in sums:
+                sums[name] += self._measure(name, batch, *arrays)
+            samples += batch.rows
+        for name in (name for name, (_, whole) in sums.items() if not whole):
+            cause = _NOTHING_TO_MEASURE.get(name, "there are no values")
+            raise BadInput(
+                f"evaluate: {name} tells nothing, as {cause} in these {samples} samples.\nCheck the data."
+            )
+        scores = (
+            Score(measure=name, value=float(part / whole), limit=self._asked.limits[name], samples=samples)
+            for name, (part, whole) in sums.items()
+        )
+        return Evaluated(tuple(scores))
+
+    def _measure(
+        self, name: str, batch: Case, actual: Arrays, expected: Arrays, data: Arrays
+    ) -> tuple[float, float]:
+        asked = self._asked
+        if self._function and name == asked.function:
+            return _call(self._function, batch, actual, expected, data) * batch.rows, batch.rows
+        output = asked.output or next(iter(expected))
+        if name == "boxes":
+            return matched_boxes(actual, {output: expected[output]} if asked.output else expected)
+        got, want = actual[output], expected[output]
+        if got.shape != want.shape:
+            return 0, batch.rows
+        return (
+            _cosine(got, want) if name == "cosine" else _top1(got, want, data.get(asked.labels or ""), batch)
+        )
+
+
+def _spoilt(array: NDArray[Any]) -> int:
+    return int(np.count_nonzero(~np.isfinite(array)))
+
+
+def _without_repeats(batch: Case, arrays: Arrays) -> Arrays:
+    filled = max((len(array) for array in batch.inputs.values() if array.ndim), default=0)
+    cut = {name: array[: batch.rows] for name, array in arrays.items() if array.shape[:1] == (filled,)}
+    return arrays | cut if batch.is_filled_up else arrays
+
+
+def _cosine(got: NDArray[Any], want: NDArray[Any]) -> tuple[float, float]:
+    a, b = (np.nan_to_num(np.atleast_1d(each).astype(np.float64), posinf=0, neginf=0) for each in (got, want))
+    lengths = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
+    cosines = np.where(lengths > 0, (a * b).sum(-1) / np.where(lengths > 0, lengths, 1), (a == b).all(-1))
+    return float(np.minimum(cosines, 1).sum()), cosines.size
+
+
+def class_axis(array: NDArray[Any]) -> int:
+    """The last, but for a map of classes over a picture."""
+    return 1 if array.ndim > 3 else -1
+
+
+def _top1(
+    got: NDArray[Any], want: NDArray[Any], labels: NDArray[Any] | None, batch: Case
+) -> tuple[float, float]:
+    def classes(array: NDArray[Any]) -> NDArray[Any]:
+        if not is_float(want.dtype):
+            return array
+        if array.ndim > 1 and array.shape[class_axis(array)] > 1:
+            return np.asarray(array.argmax(class_axis(array)))
+        return np.asarray(array > (0.5 if is_share(want) else 0))
+
+    ours, theirs = classes(got).ravel(), classes(want).ravel()
+    if labels is None:
+        return int((ours == theirs).sum()), theirs.size
+    if labels.size != theirs.size or labels.dtype.kind not in "biuf":
+        raise BadInput(
+            f"evaluate: {batch.name} has labels of {labels.dtype} {list(labels.shape)}, and the output has "
+            f"{theirs.size} top classes.\nSave the number of the right class for each."
+        )
+    return int((ours == labels.ravel()).sum()), int((theirs == labels.ravel()).sum())
+
+
+def _load_function(code: Path, name: str) -> Callable[..., Any]:
+    try:
+        function: Callable[..., Any] = runpy.run_path(str(code))[name]
+    except Exception as error:
+        raise BadInput(f"evaluate: the function {name} cannot be loaded: {error!r}") from error
+    return function
+
+
+def _call(function: Callable[..., Any], batch: Case, *arrays: Arrays) -> float:
+    """The function may leave out its last parameter, and may give a number for each row."""
+    try:
+        value = float(np.mean(function(*arrays[: max(len(inspect.signature(function).parameters), 2)])))
+    except Exception as error:
+        raise BadInput(f"evaluate: the function fails for {batch.name}: {error!r}") from error
+    if not np.isfinite(value):
+        raise BadInput(f"evaluate: the function gives {value} for {batch.name}. It has to give a number.")
+    return value
