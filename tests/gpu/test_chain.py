@@ -12,6 +12,7 @@ from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
 from tests.support.networks import bert_like, overflowing, resnet_like
+from tests.support.quantisation import perceptron, rows
 
 pytestmark = pytest.mark.gpu
 PRECISIONS = ["fp32", "fp16", "bf16"]
@@ -93,6 +94,18 @@ def test_an_edge_that_breaks_fp16_fails_the_check_unless_the_analysis_keeps_its_
     with farm.load("measured") as engine:
         assert engine.entry.analysis.kept_fp32 and engine.entry.checks[0].inputs == "synthetic"
         assert verdict(engine(**real), {"y": evaluate(path, real)}, "fp16").failure is None
+
+
+def test_an_evaluation_and_samples_of_many_batches(here):
+    np.savez("val.npz", x=rows(50))
+    keys = {
+        "evaluate": {"data": "../val.npz", "top1": 0.9, "cosine": 0.999},
+        "verify": {"inputs": "../val.npz"},
+    }
+    write_jobs({"m": model(perceptron(Path("m.onnx")), precision="fp16", **keys)}, {"local": here})
+    assert farm.build(require_check="compared").ok
+    scores = farm.ls().engines[0].scores[farm.device().gpu]
+    assert [(score.measure, score.samples) for score in scores] == [("top1", 50), ("cosine", 50)]
 
 
 def test_load_builds_what_is_missing_and_verify_checks_an_import(here):
