@@ -28,7 +28,7 @@ _SHOWN = 5
 
 
 class JobFiles:
-    """`paths` has each file that was asked for, by its hash."""
+    """The files of one submit. `paths` has each that was asked for, by its hash."""
 
     def __init__(self, progress: Progress) -> None:
         self.paths: dict[str, str] = {}

@@ -23,7 +23,9 @@ class Calibration:
 
     @property
     def digest(self) -> str:
-        return hash_value([self.data.digest, self.atol, self.rtol, QUANTISATION_VERSION])
+        return hash_value(
+            [[file.sha256 for file in self.data.files], self.atol, self.rtol, QUANTISATION_VERSION]
+        )
 
 
 def can_calibrate(info: GraphInfo, precision: str) -> bool:

@@ -45,10 +45,11 @@ def overflowing_output(path):
     return graphs.save(path, [graphs.node("MatMul", ["x", "w"], ["y"])], [x], [y], {"w": weight})
 
 
-def test_one_analysis_serves_every_target_and_shape_and_is_cached():
+def test_one_analysis_serves_every_target_and_is_cached():
     graph = overflowing(Path("m.onnx"))
     models = {
-        name: model(graph, precision="fp16", dims={"n": [1, 2, most]}) for name, most in (("a", 4), ("b", 8))
+        name: model(graph, precision="fp16", builder={"optimization_level": level})
+        for level, name in enumerate("ab")
     }
     write_jobs(models, DESKTOP | {"arm": {"runtime": "rtx", "cc": 8.9, "external": True}})
     plan, ended = run(farm.plan)

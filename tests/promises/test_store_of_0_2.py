@@ -91,7 +91,21 @@ def test_its_logs_can_be_read():
     assert "NaN or infinity" in farm_cli("logs", "overflowing").out
 
 
-def test_fsck_finds_nothing_and_gc_takes_only_what_no_release_needs():
+@pytest.fixture
+def its_analysis(monkeypatch):
+    """A new rule of the analysis is all that has changed a key."""
+    monkeypatch.setattr("farm.planner.plan.ANALYSIS_VERSION", 1)
+    monkeypatch.setattr("farm.planner.quantisation.QUANTISATION_VERSION", 1)
+
+
+def test_the_engines_whose_types_its_analysis_chose_are_built_again():
+    builds = farm_cli("plan", *JOB, "--models", ",".join(MODELS), "--json", *TRUST).json["builds"]
+    again = [build for build in builds if build["status"] != "cached"]
+    assert again and all("analysis" in build["reason"] for build in again)
+    assert all(build["precision"] != "fp32" for build in again)
+
+
+def test_fsck_finds_nothing_and_gc_takes_only_what_no_release_needs(its_analysis):
     assert farm_cli("fsck", "--json", *TRUST).json["problems"] == []
     before = files()
     farm_cli("gc", "--grace", "0s", "--yes")
@@ -146,10 +160,10 @@ def test_its_failed_checks_still_stand(signed):
     [("latest", MODELS), ("empty", ["quantised", "tiny", "wide"])],  # with no GPU, a new channel is not tuned
     ids=["by its manifest", "by its task records"],
 )
-def test_its_engines_are_cached_and_the_tuned_one_stays_tuned(channel, models, signed):
+def test_its_engines_are_cached_and_the_tuned_one_stays_tuned(channel, models, signed, its_analysis):
     """No classic TensorRT is at hand here, so nothing could be built again."""
     before = [(entry.sha256, entry.tuning) for entry in entries() if entry.model in models]
     job = (*JOB, "--models", ",".join(models), "--channel", channel)
     assert set(statuses(farm_cli("plan", *job, *TRUST).json)) == {"cached"}
-    assert set(statuses(farm_cli("submit", *job, *signed, process=True).json)) == {"cached"}
+    assert set(statuses(farm_cli("build", *job, *signed).json)) == {"cached"}
     assert [(entry.sha256, entry.tuning) for entry in entries(channel=channel)] == before

@@ -18,7 +18,7 @@ def release(store, monkeypatch):
 
     monkeypatch.setenv("FARM_STORE", store.url)
     errors = {"y": Deviation(max_abs=1, max_rel=0.002)}
-    analysis = Analysis(key="a", inputs="synthetic", errors=errors, kept_fp32=("n",))
+    analysis = Analysis(key="a", inputs="synthetic", errors=errors, kept_fp32=("n",), judged_on=9)
     wide = make_entry(
         store, b"3", model="seeded", checks=compared("synthetic"), built_for={"cc": ("8.6", "8.9")}
     )
@@ -47,6 +47,6 @@ def test_a_pull_speaks_only_of_what_it_pulled():
 def test_the_report_and_ls_show_the_analysis_the_inputs_and_what_a_failure_left():
     farm_cli("report", "--out", "report.html")
     page, left = Path("report.html").read_text(), "a failed check left it only CC 8.9"
-    assert "0.20% off at most on synthetic inputs, 1 node kept in fp32" in page
+    assert "0.20% off at most on 9 synthetic inputs, 1 node kept in fp32" in page
     assert "L4: </span>real inputs" in page and "L4: </span>synthetic inputs" in page
     assert left in page and left in farm_cli("ls").out

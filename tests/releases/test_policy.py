@@ -4,7 +4,18 @@ import pytest
 
 import farm
 from farm.errors import BadInput
-from farm.records import Analysis, Check, Deviation, Latency, Manifest, Range, SideFile, SourceRef, Tensor
+from farm.records import (
+    COMPARE_VERSION,
+    Analysis,
+    Check,
+    Deviation,
+    Latency,
+    Manifest,
+    Range,
+    SideFile,
+    SourceRef,
+    Tensor,
+)
 from farm.store import layout
 from farm.store.signing import load_keys
 from farm.store.step_notes import CAUSES
@@ -20,7 +31,16 @@ MEASURED = Analysis(key="a", inputs="synthetic", errors={"y": Deviation(max_abs=
 
 def ran(cc="8.9", level="compared", inputs="samples", ms=1.0, gpu="L4"):
     latency = Latency(median=ms, p99=ms)
-    return Check(key="k", cc=cc, gpu=gpu, version="1.7.1.116", level=level, inputs=inputs, latency_ms=latency)
+    return Check(
+        key="k",
+        cc=cc,
+        gpu=gpu,
+        version="1.7.1.116",
+        level=level,
+        inputs=inputs,
+        latency_ms=latency,
+        rule=COMPARE_VERSION,
+    )
 
 
 def checked(*checks, **fields):
@@ -175,9 +195,9 @@ def test_a_new_variant_may_have_other_shapes_but_no_other_names(store):
 def test_a_gate_of_a_later_release_is_not_passed_over(store):
     stage(store, {}, {})
     held = farm.ls(channel="prod").engines
-    write_as_older_farm(store, "prod", Manifest(engines=held), policy={"require_evaluated": True})
-    assert "require_evaluated" in farm_cli("promote", "latest", "prod", code=2).err
-    write_as_older_farm(store, "prod", Manifest(engines=held), policy={"require_evaluated": False})
+    write_as_older_farm(store, "prod", Manifest(engines=held), policy={"require_blessing": True})
+    assert "require_blessing" in farm_cli("promote", "latest", "prod", code=2).err
+    write_as_older_farm(store, "prod", Manifest(engines=held), policy={"require_blessing": False})
     assert farm.promote("latest", "prod").moved
 
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from farm.records import Check, Entry, Part, SideFile
+from farm.records import COMPARE_VERSION, Check, Entry, Part, SideFile
 from farm.store.signing import load_keys, write_key_pair
 from farm.util.hashing import hash_bytes
 
@@ -24,7 +24,7 @@ def classic(target="l4", *, fields=None, **built_for):
 
 
 def check(level="compared", cc="8.9", version="1.7.1.116", **fields):
-    return Check(key="k", cc=cc, gpu="some GPU", version=version, level=level, **fields)
+    return Check(key="k", cc=cc, gpu="some GPU", version=version, level=level, rule=COMPARE_VERSION, **fields)
 
 
 def side_file(store, name, data=b"cat\ndog\n", **fields):

@@ -88,6 +88,8 @@ def compare(
     A reference with NaN is no reference, and gives neither errors nor a failure.
     """
     expected, tolerance = case.expected or {}, tolerance or TOLERANCES[precision]
+    # On a flat input, rounding may tip a whole ill-conditioned row. Zeros still fail.
+    tolerance = tolerance._replace(is_capped=not case.is_edge)
     if not case.judged or any(np.isnan(array).any() for array in expected.values()):
         return Comparison({})
     if missing := next((name for name in expected if name not in actual), None):
@@ -113,7 +115,7 @@ def compare(
             advice = f"If its size depends on the data, give clear-cut samples:  {_GIVE_SAMPLES}"
             fault = _Fault(f"has shape {list(got.shape)}, and the reference {list(want.shape)}", advice)
         elif want is not None:
-            output = _Output(ordered[name], want, case.sensitivity.get(name), ties.get(name))
+            output = _Errors(ordered[name], want, case.sensitivity.get(name), ties.get(name))
             errors[name], fault = output.judge(tolerance, precision, spare)
         alike = want is not None and want.shape == got.shape
         faults[name] = _not_finite(got, want if alike else None, precision) or fault
@@ -137,14 +139,14 @@ def worst_errors(each: Iterable[Mapping[str, Deviation]]) -> dict[str, Deviation
 
 def rms_share(got: NDArray[Any], want: NDArray[Any], ties: NDArray[Any] | None = None) -> float:
     """The RMS error of the worst part of an output, as a share of that part's own RMS."""
-    output = _Output(got, want, None, ties)
+    output = _Errors(got, want, None, ties)
     pairs = (
         (rms(part.of(output.error)), rms(part.of(output.reference))) for part in parts_of(output.reference)
     )
     return max(error / scale if scale else math.inf if error else 0.0 for error, scale in pairs)
 
 
-class _Output:
+class _Errors:
     """An output's reference and signed error, less what near ties explain; 0 where either is not finite."""
 
     def __init__(

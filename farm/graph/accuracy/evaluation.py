@@ -47,7 +47,10 @@ class Evaluated:
 
 
 class Evaluator:
-    """`batches` gives the data with the fp32 graph's outputs, anew for each pass. `code` has the function."""
+    """The measures of one model.
+
+    `batches` gives the data with the fp32 graph's outputs, anew for each pass. `code` has the function.
+    """
 
     def __init__(self, asked: Evaluation, batches: Callable[[], Iterator[Case]], code: Path | None) -> None:
         self._asked, self.batches = asked, batches

@@ -19,7 +19,8 @@ _NEGLIGIBLE = 1e-3
 class Tolerance(NamedTuple):
     """How far values may be off: by `atol` plus `rtol` times their scale.
 
-    A row may instead be off by `noise` times its sensitivity. Rounding errs both ways, so in any precision it
+    A row may instead be off by `noise` times its sensitivity, which `is_capped` below the row's own size.
+    Rounding errs both ways, so in any precision it
     scales a whole output by less than `gain`. No limit falls as one of these rises.
     """
 
@@ -27,6 +28,7 @@ class Tolerance(NamedTuple):
     rtol: float
     noise: float = 0.0
     gain: float = 0.05
+    is_capped: bool = True
 
 
 class Rows:
@@ -80,7 +82,7 @@ def _over(allowed: float, tolerance: Tolerance, scale: float) -> str:
 def _largest_error(rows: Rows, tolerance: Tolerance) -> str | None:
     found, scale = _row_largest(rows.error), largest(rows.reference)
     raised = tolerance.noise * _row_largest(rows.sensitivity)
-    if not rows.are_few:
+    if tolerance.is_capped and not (rows.are_few or rows.are_wide):  # A wide row has its cap in RMS.
         raised = np.minimum(raised, _MOST_FOR_A_ROW * _row_largest(rows.reference))
     allowed = tolerance.atol + np.maximum(tolerance.rtol * scale, raised)
     row = int(np.argmax(found - allowed))
@@ -104,7 +106,8 @@ def _wrong_row(rows: Rows, tolerance: Tolerance) -> str | None:
     found, own = _row_rms(rows.error), _row_rms(rows.reference)
     scale = np.maximum(own, rms(rows.reference))
     plain = max(min(_ROW_FACTOR * tolerance.rtol, _MOST_FOR_A_ROW), tolerance.rtol) * scale
-    raised = np.minimum(tolerance.noise * _row_rms(rows.sensitivity), _MOST_FOR_A_ROW * own)
+    raised = tolerance.noise * _row_rms(rows.sensitivity)
+    raised = np.minimum(raised, _MOST_FOR_A_ROW * own) if tolerance.is_capped else raised
     allowed = tolerance.atol + np.maximum(plain, raised)
     row = int(np.argmax(found - allowed))
     if found[row] <= allowed[row]:

@@ -20,33 +20,33 @@ _LEAST_SHARE = 1 / 16
 _SLACK = 1e-6
 
 
-class Part(NamedTuple):
-    """Some channels along an axis of an output or, with no `channels`, all of it."""
+class Channels(NamedTuple):
+    """One part of an output: some channels along an axis or, with no `indices`, all of it."""
 
     axis: int = 0
-    channels: NDArray[Any] | None = None
+    indices: NDArray[Any] | None = None
 
     def of(self, array: NDArray[Any]) -> NDArray[Any]:
-        return array if self.channels is None else np.take(array, self.channels, self.axis)
+        return array if self.indices is None else np.take(array, self.indices, self.axis)
 
     def __str__(self) -> str:
         """Words that follow an output's name, like ` in channels 4 to 83 of axis 1`."""
-        if self.channels is None:
+        if self.indices is None:
             return ""
-        runs = [[n for _, n in run] for _, run in groupby(enumerate(self.channels), lambda p: p[1] - p[0])]
+        runs = [[n for _, n in run] for _, run in groupby(enumerate(self.indices), lambda p: p[1] - p[0])]
         listed = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs[:3])
         more = ", ..." * (len(runs) > 3)
-        return f" in channel{'s' * (len(self.channels) > 1)} {listed}{more} of axis {self.axis}"
+        return f" in channel{'s' * (len(self.indices) > 1)} {listed}{more} of axis {self.axis}"
 
 
-def parts_of(reference: NDArray[Any]) -> list[Part]:
+def parts_of(reference: NDArray[Any]) -> list[Channels]:
     """The kinds of channel along the shortest axis that has several. `reference` is finite."""
     for axis in sorted(range(1, reference.ndim), key=lambda axis: reference.shape[axis]):
         if reference.shape[axis] > 1 and reference.size >= _LEAST_VALUES * reference.shape[axis]:
             channels = np.moveaxis(reference, axis, 0).reshape(reference.shape[axis], -1)
             if len(kinds := [kind for kind in _kinds(channels) if kind.size]) > 1:
-                return [Part(axis, np.sort(kind)) for kind in kinds]
-    return [Part()]
+                return [Channels(axis, np.sort(kind)) for kind in kinds]
+    return [Channels()]
 
 
 def is_share(values: NDArray[Any], axis: int | None = None) -> Any:

@@ -142,7 +142,7 @@ def _changed_classes(name: str, got: NDArray[Any], want: NDArray[Any], spare: fl
         return None
     got, want = (np.nan_to_num(each.astype(np.float32), posinf=0, neginf=0) for each in (got, want))
     for part in parts_of(want):
-        axis = class_axis(want) if part.channels is None else part.axis
+        axis = class_axis(want) if part.indices is None else part.axis
         ours, theirs = (np.moveaxis(part.of(each), axis, -1) for each in (got, want))
         if theirs.shape[-1] <= (_COLOURS if want.ndim > 3 else 1):
             continue
