@@ -1,6 +1,6 @@
 """Walks over every part of an ONNX model: subgraphs and local functions too."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
@@ -25,6 +25,13 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from graph.node
     for function in model.functions:
         yield from function.node
+
+
+def nodes_within(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those of their subgraphs."""
+    yield from nodes
+    for graph in _within(nodes):
+        yield from graph.node
 
 
 def all_attributes(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.AttributeProto]]:

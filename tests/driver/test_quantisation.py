@@ -16,7 +16,7 @@ from farm.util.hashing import hash_file
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
-from tests.support.networks import FLOAT, Network, ints
+from tests.support.networks import FLOAT, INT64, Network, ints
 from tests.support.quantisation import convolutions, data, layer_types, perceptron, rms_share, rows
 from tests.support.toolchains import set_all, standin_machine
 
@@ -137,6 +137,33 @@ def test_top_classes_are_kept_under_a_large_offset():
     report, x = analysed(), rows(500, seed=9)
     assert report.analysis.quantisation.unquantised == ("coarse",)
     assert (outputs_of(report.path, x).argmax(1) == outputs_of(graph, x).argmax(1)).mean() > 0.97
+
+
+@pytest.mark.parametrize("head", ["logits", "one logit", "class number", "top 3", "found", "channels first"])
+def test_only_the_layer_that_changes_decisions_is_left_out(head):
+    net = Network()
+    hidden = net.Add(net.Relu(net.MatMul("x", net.random(64, 64, scale=0.18))), np.float32([70] + [0] * 63))
+    weight = net.random(64, {"one logit": 1, "found": 200, "channels first": 200}.get(head, 10), scale=0.18)
+    weight[0] = 0
+    if head == "one logit":
+        weight[1:] -= weight[1:].mean()
+    logits, outputs = net.MatMul(hidden, weight, name="coarse"), {"y": (FLOAT, None)}
+    if head == "class number":
+        net.Cast(net.ArgMax(logits, axis=1), to=FLOAT, out="y")
+    elif head == "top 3":
+        net.TopK(logits, ints(3), out=["y", "classes"])
+        outputs["classes"] = (INT64, None)
+    elif head in ("found", "channels first"):
+        scores = net.Sigmoid(net.Sub(net.Mul(logits, 4.0), 6.0))
+        table = net.Concat(np.float32([np.arange(200) * 3.1]), scores, axis=0)
+        kept = net.Squeeze(net.NonZero(net.Greater(net.Squeeze(scores), 0.25)), ints(0))
+        net.Identity(net.Gather(net.Transpose(table), kept) if head == "found" else table, out="y")
+    else:
+        net.Identity(logits, out="y")
+    graph = net.save(Path("m.onnx"), {"x": (FLOAT, [1, 64])}, outputs)
+    write_jobs({"m": {"onnx": str(graph), "precision": "int8", "calibration": data("c.npz", 200)}}, ADA)
+    report = analysed()
+    assert not report.error and report.analysis.quantisation.unquantised == ("coarse",)
 
 
 def test_ranked_rows_that_change_places_are_no_error():

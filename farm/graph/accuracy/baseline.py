@@ -68,6 +68,8 @@ def has_batch(cpu: CpuGraph, info: GraphInfo, file: DataFile) -> bool:
     leading = [tensor.shape[0] for tensor in info.inputs if tensor.shape and tensor.name in batched]
     if all(isinstance(size, int) or names_batch(size) for size in leading):
         return True
+    if not file.batched:
+        return False
     several = next(file.batches(1, 4)).inputs
     try:
         together, alone = cpu.run(several), cpu.run(several | {name: several[name][-1:] for name in batched})

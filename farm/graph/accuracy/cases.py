@@ -23,8 +23,8 @@ class Case:
 
     Outputs that `expected` lacks need only be finite. If the graph itself gives NaN, the case is not
     `judged` at all. `sensitivity` tells how far noise moves each value, and `ties` how far near ties may.
-    With `ranked`, the graph picks rows by a score. It holds `rows` samples, with their `extras`, and repeats
-    of them if it `is_filled_up`.
+    The `ranked` outputs depend on a choice of rows. It holds `rows` samples, with their `extras`, and
+    repeats of them if it `is_filled_up`.
     """
 
     name: str
@@ -33,7 +33,7 @@ class Case:
     expected: Arrays | None
     sensitivity: Arrays = field(default_factory=dict)
     ties: Arrays = field(default_factory=dict)
-    ranked: bool = False
+    ranked: Sequence[str] = ()
     judged: bool = True
     is_edge: bool = False
     rows: int = 1

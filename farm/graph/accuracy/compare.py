@@ -106,7 +106,9 @@ def compare(
             if name in expected and moved.shape == expected[name].shape:
                 allowed = tolerance.atol + tolerance.noise * moved
                 room[name] = ties.get(name, 0) + np.stack([-allowed, allowed])
-        (ordered,), unpaired = in_reference_order([Answer(actual, expected, room)], tolerance.rtol)
+        (ordered,), unpaired = in_reference_order(
+            [Answer(actual, expected, room)], case.ranked, tolerance.rtol
+        )
     errors: dict[str, Deviation] = {}
     faults: dict[str, _Fault | None] = {}
     for name, got in actual.items():

@@ -3,9 +3,10 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -51,26 +52,33 @@ class DataFile:
         with self._archive() as archive:
             return np.asarray(np.lib.format.read_array(archive.open(f"{name}.npy"), allow_pickle=False))
 
-    def count(self) -> int:
-        """Its rows along the batch; 1 if the graph has no batch along its first axis."""
-        batched = batch_inputs(self._info)
+    @cached_property
+    def batched(self) -> dict[str, int]:
+        """The inputs that have a row for each sample, and their rows. With none, the file is one sample."""
+        fewest = batch_inputs(self._info)
         for tensor in self._info.inputs:
-            self.require(tensor, "input", self._info.inputs, from_axis=int(tensor.name in batched))
-        rows = {name: self.shapes[name][0] for name in batched}
+            self.require(tensor, "input", self._info.inputs, from_axis=int(tensor.name in fewest))
+        rows = {name: self.shapes[name][0] for name in fewest}
+        leads = [tensor.shape[0] for tensor in self._info.inputs if tensor.shape and tensor.name in rows]
+        if len(set(rows.values())) > 1:
+            if isinstance(leads[0], int):  # An array that has the graph's own size serves every batch.
+                rows = {name: count for name, count in rows.items() if count != leads[0]}
+            elif not names_batch(leads[0]) and (None in leads or len(set(leads)) > 1):
+                return {}  # They count unlike things, such as the nodes and edges of a mesh.
         if len(set(rows.values())) > 1:
             listed = ", ".join(f'{length} of "{name}"' for name, length in rows.items())
             raise BadInput(f"{self.shown}: its arrays differ in their rows: {listed}.\nSave as many of each.")
         if 0 in rows.values():
             raise BadInput(f"{self.shown}: has no rows.\nRemove it, or save some.")
-        return max(rows.values(), default=1)
+        return rows
+
+    def count(self) -> int:
+        return max(self.batched.values(), default=1)
 
     def batches(self, least: int, most: int, *, extras: bool = False) -> Iterator[Batch]:
         """`most` rows at a time. A last batch of fewer than `least` is filled up with its own rows."""
-        count, batched, tensors = (
-            self.count(),
-            batch_inputs(self._info),
-            {t.name: t for t in self._info.inputs},
-        )
+        count, batched = self.count(), self.batched
+        tensors = {tensor.name: tensor for tensor in self._info.inputs}
         others = [name for name in self.shapes if name not in tensors and name not in self._pickled]
         names = [*tensors, *(others if extras else ())]
         cut = [
@@ -92,9 +100,9 @@ class DataFile:
 
     def profile_for(self, profiles: Sequence[Profile]) -> tuple[int, tuple[int, int, int]]:
         """The profile that takes it whole, else in batches, and the min, opt and max rows of those."""
-        batched, reasons = batch_inputs(self._info), []
+        batched, reasons = self.batched, []
         for in_batches in (False, True):
-            reasons = [self._misfit(profile, batched if in_batches else {}) for profile in profiles]
+            reasons = [self._misfit(profile, batched if in_batches else ()) for profile in profiles]
             if None in reasons:
                 return (index := reasons.index(None)), batch_range(self._info, profiles[index])
         listed = "".join(f"\n  profile {index}: {reason}" for index, reason in enumerate(reasons))
@@ -164,7 +172,7 @@ class DataFile:
             )
             raise BadInput(f'{self.shown}: "{tensor.name}" holds {what}{row}.\nMend or remove that sample.')
 
-    def _misfit(self, profile: Profile, batched: dict[str, int]) -> str | None:
+    def _misfit(self, profile: Profile, batched: Collection[str]) -> str | None:
         for tensor in self._info.inputs:
             allowed = profile[tensor.name]
             sizes = (
@@ -216,18 +224,15 @@ def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 def batch_inputs(info: GraphInfo) -> dict[str, int]:
     """The inputs that lead with the batch, each with the fewest rows that the graph takes."""
     shapes = {tensor.name: tensor.shape for tensor in info.inputs if tensor.shape and not tensor.shape_tensor}
-    named = [
-        (axis, size) for shape in shapes.values() for axis, size in enumerate(shape) if names_batch(size)
-    ]
-    if not shapes or any(axis for axis, _ in named) or any(tensor.shape_tensor for tensor in info.inputs):
+    named = [axis for shape in shapes.values() for axis, size in enumerate(shape) if names_batch(size)]
+    if not shapes or any(named) or any(tensor.shape_tensor for tensor in info.inputs):
         return {}
-    lead = named[0][1] if named else max(shapes.values(), key=len)[0]
+    if named:
+        return {name: 1 for name, shape in shapes.items() if names_batch(shape[0])}
+    if isinstance(lead := max(shapes.values(), key=len)[0], int):
+        return {name: lead for name, shape in shapes.items() if shape[0] == lead}
     # Exporters name the one batch after each input, like `ids_dynamic_axes_1`.
-    return {
-        name: lead if isinstance(lead, int) else 1
-        for name, shape in shapes.items()
-        if shape[0] == lead or not (named or isinstance(lead, int) or isinstance(shape[0], int))
-    }
+    return {name: 1 for name, shape in shapes.items() if not isinstance(shape[0], int)}
 
 
 def batch_range(info: GraphInfo, profile: Profile) -> tuple[int, int, int]:

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from farm.errors import BadInput
 from farm.graph.accuracy.arrays import Arrays, is_float
-from farm.graph.accuracy.boxes import matched_boxes
+from farm.graph.accuracy.boxes import box_outputs, matched_boxes
 from farm.graph.accuracy.cases import Case
-from farm.graph.accuracy.parts import is_share
+from farm.graph.accuracy.parts import class_axis, is_share, is_whole
 from farm.records import Evaluation, Score
 
 # A GPU rounds in other places than the CPU does, so a search leaves this share of the permitted loss unused.
@@ -56,12 +56,15 @@ class Evaluator:
         self._asked, self.batches = asked, batches
         self._function = _load_function(code, asked.function) if code and asked.function else None
 
-    def reads(self, outputs: Iterable[str]) -> set[str]:
+    def reads(self, outputs: Arrays) -> set[str]:
         """The outputs that the measures look at."""
-        names = list(outputs)
-        if self._function or ("boxes" in self._asked.limits and not self._asked.output):
-            return set(names)
-        return {self._asked.output or names[0]}
+        asked = self._asked
+        if self._function:
+            return set(outputs)
+        if asked.output:
+            return {asked.output}
+        boxes = box_outputs(outputs) if "boxes" in asked.limits else set()
+        return boxes if asked.limits.keys() == {"boxes"} else boxes | {next(iter(outputs))}
 
     def run(self, graph: Callable[[Arrays], Arrays]) -> Evaluated:
         return self.judge((batch, graph(batch.inputs)) for batch in self.batches())
@@ -69,6 +72,7 @@ class Evaluator:
     def judge(self, answers: Iterable[tuple[Case, Arrays]]) -> Evaluated:
         """Each measure is one sum over all batches, as a share of another."""
         sums, samples = {name: np.zeros(2) for name in self._asked.limits}, 0
+        classes: set[float] = set()
         for batch, outputs in answers:
             assert batch.expected is not None
             actual = {name: outputs[name].astype(want.dtype) for name, want in batch.expected.items()}
@@ -80,7 +84,15 @@ class Evaluator:
             ]
             for name in sums:
                 sums[name] += self._measure(name, batch, *arrays)
+            if "top1" in sums and len(classes) < 2:
+                want = arrays[1][self._output(batch.expected)]
+                classes.update(np.unique(_top_classes(want, want, batch.rows)).tolist())
             samples += batch.rows
+        if len(classes) == 1 < samples:
+            raise BadInput(
+                f"evaluate: top1 tells nothing, as the fp32 graph gives all {samples} samples one class.\n"
+                "Check the data, or name the output that has the classes:  output: NAME"
+            )
         for name in (name for name, (_, whole) in sums.items() if not whole):
             cause = _NOTHING_TO_MEASURE.get(name, "there are no values")
             raise BadInput(
@@ -92,21 +104,24 @@ class Evaluator:
         )
         return Evaluated(tuple(scores))
 
+    def _output(self, outputs: Arrays) -> str:
+        return self._asked.output or next(iter(outputs))
+
     def _measure(
         self, name: str, batch: Case, actual: Arrays, expected: Arrays, data: Arrays
     ) -> tuple[float, float]:
         asked = self._asked
         if self._function and name == asked.function:
             return _call(self._function, batch, actual, expected, data) * batch.rows, batch.rows
-        output = asked.output or next(iter(expected))
+        output = self._output(expected)
         if name == "boxes":
             return matched_boxes(actual, {output: expected[output]} if asked.output else expected)
         got, want = actual[output], expected[output]
         if got.shape != want.shape:
             return 0, batch.rows
-        return (
-            _cosine(got, want) if name == "cosine" else _top1(got, want, data.get(asked.labels or ""), batch)
-        )
+        if name == "cosine":
+            return _cosine(got, want, batch.rows)
+        return _top1(got, want, data.get(asked.labels or ""), batch)
 
 
 def _spoilt(array: NDArray[Any]) -> int:
@@ -119,29 +134,38 @@ def _without_repeats(batch: Case, arrays: Arrays) -> Arrays:
     return arrays | cut if batch.is_filled_up else arrays
 
 
-def _cosine(got: NDArray[Any], want: NDArray[Any]) -> tuple[float, float]:
-    a, b = (np.nan_to_num(np.atleast_1d(each).astype(np.float64), posinf=0, neginf=0) for each in (got, want))
+def _cosine(got: NDArray[Any], want: NDArray[Any], rows: int) -> tuple[float, float]:
+    """Pooling leaves axes of size 1 at the end, along which any two positive numbers would be alike."""
+    while want.ndim > 1 and want.shape[-1] == 1:
+        got, want = got[..., 0], want[..., 0]
+    if want.size == rows:
+        raise BadInput(
+            "evaluate: cosine tells nothing of an output that has one number for each sample.\n"
+            "Measure it with top1, or with:  function: FILE.py:NAME"
+        )
+    a, b = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (got, want))
     lengths = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
     cosines = np.where(lengths > 0, (a * b).sum(-1) / np.where(lengths > 0, lengths, 1), (a == b).all(-1))
     return float(np.minimum(cosines, 1).sum()), cosines.size
 
 
-def class_axis(array: NDArray[Any]) -> int:
-    """The last, but for a map of classes over a picture."""
-    return 1 if array.ndim > 3 else -1
+def _top_classes(array: NDArray[Any], want: NDArray[Any], rows: int) -> NDArray[Any]:
+    """The reference, `want`, tells whether these are class numbers, scores by class, or single scores."""
+    if not is_float(want.dtype):
+        return array.ravel()
+    if want.ndim and want.shape[axis := class_axis(want)] > 1 and (want.ndim > 1 or rows == 1):
+        return np.ravel(array.argmax(axis))
+    return np.ravel(np.round(array) if is_share(want) or _are_classes(want) else array > 0)
+
+
+def _are_classes(values: NDArray[Any]) -> bool:
+    return bool(is_whole(values).all() and (values >= 0).all())
 
 
 def _top1(
     got: NDArray[Any], want: NDArray[Any], labels: NDArray[Any] | None, batch: Case
 ) -> tuple[float, float]:
-    def classes(array: NDArray[Any]) -> NDArray[Any]:
-        if not is_float(want.dtype):
-            return array
-        if array.ndim > 1 and array.shape[class_axis(array)] > 1:
-            return np.asarray(array.argmax(class_axis(array)))
-        return np.asarray(array > (0.5 if is_share(want) else 0))
-
-    ours, theirs = classes(got).ravel(), classes(want).ravel()
+    ours, theirs = (_top_classes(each, want, batch.rows) for each in (got, want))
     if labels is None:
         return int((ours == theirs).sum()), theirs.size
     if labels.size != theirs.size or labels.dtype.kind not in "biuf":

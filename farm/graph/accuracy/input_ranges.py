@@ -17,7 +17,7 @@ _CARRIERS = {
     **dict.fromkeys(("Transpose", "Expand", "Tile", "Slice", "Split", "Pad", "Gather", "Clip"), (0,)),
     "Where": (1, 2),
 }
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "CumSum", "ReduceSum")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Floor", "Ceil", "CumSum", "ReduceSum")
 _INDEXERS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 _NEEDS_POSITIVE = {("Log", 0), ("Sqrt", 0), ("Reciprocal", 0), ("Pow", 0), ("Div", 1), ("Mod", 1)}
 _BOUNDING = {

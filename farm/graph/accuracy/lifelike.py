@@ -37,11 +37,14 @@ def picture_axes(tensor: GraphTensor) -> tuple[int, int] | None:
 def time_axis(tensor: GraphTensor, domain: Domain) -> int | None:
     """The one long axis of a waveform, which may have a batch and up to two channels beside it."""
     shape = tensor.shape or ()
-    axes = [axis for axis, size in enumerate(shape) if size not in (1, 2) and (axis or len(shape) == 1)]
+    axes = [axis for axis, size in enumerate(shape) if size not in (1, 2)]
+    axes = axes[1:] if axes[1:] and axes[0] == 0 else axes
     if len(axes) != 1 or len(shape) > 4 or names_batch(size := shape[axes[0]]):
         return None
     named = re.search("audio|wav|speech|pcm|sound", tensor.name.lower())
     is_long = size >= _LEAST_SAMPLES if isinstance(size, int) else axes[0] > 0
+    if axes[0] == 0 and len(shape) > 1 and not isinstance(size, int):  # More likely a batch.
+        return None
     return axes[0] if named or is_long or domain.framed else None
 
 

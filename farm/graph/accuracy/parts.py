@@ -49,6 +49,14 @@ def parts_of(reference: NDArray[Any]) -> list[Channels]:
     return [Channels()]
 
 
+def class_axis(array: NDArray[Any]) -> int:
+    """The last. In a map of classes over a picture it is 1 or the last, whichever is less like a side."""
+    if array.ndim < 4 or not array.size:
+        return -1
+    first, last = (abs(np.log(array.shape[axis] / array.shape[2])) for axis in (1, -1))
+    return 1 if first >= last else -1
+
+
 def is_share(values: NDArray[Any], axis: int | None = None) -> Any:
     """Whether the values lie between 0 and 1, as scores do."""
     return (values.min(axis, initial=0) >= -_SLACK) & (values.max(axis, initial=0) <= 1 + _SLACK)

@@ -12,8 +12,9 @@ from farm.graph.accuracy.cases import Case, points, read_cases, write_cases
 from farm.graph.accuracy.cpu import CannotRun
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
+from farm.graph.accuracy.ranked import selected_outputs
 from farm.graph.accuracy.shapes import small_shapes
-from farm.graph.accuracy.source_graph import DRAWS, SourceGraph, SourceRun, selects_rows
+from farm.graph.accuracy.source_graph import DRAWS, SourceGraph, SourceRun
 from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.passes.mixed_precision import named_nodes
@@ -99,7 +100,7 @@ def without_reference(
     """The cases for a graph that cannot be run, for `reason`. Only the user's outputs are expected."""
     maker = InputMaker(source.info, input_domains(graph), samples[0].inputs if samples else None)
     made = (Case(name, index, maker.ordinary(sizes), None) for name, index, sizes in points(profiles))
-    ranked = selects_rows(read_structure(graph))
+    ranked = selected_outputs(read_structure(graph))
     cases = [replace(case, ranked=ranked) for case in (*samples, *made)]
     note = f"{'Compared only on the samples' if cases[0].expected else 'Not compared'}: {reason}"
     return CheckReference(

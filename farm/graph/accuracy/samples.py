@@ -26,7 +26,7 @@ def read_samples(
     expected, cases = _expected(info, file, outputs if outputs != inputs else None, bool(outputs)), []
     for batch in file.batches(least, most):
         part = expected
-        if expected and not least <= count <= most:
+        if expected and file.batched and not least <= count <= most:
             if odd := next((name for name, array in expected.items() if array.shape[:1] != (count,)), None):
                 raise BadInput(
                     f'{file.shown}: its {count} rows are run {most} at a time, and output "{odd}" has no '

@@ -16,7 +16,7 @@ from farm.graph.accuracy.cases import Case
 from farm.graph.accuracy.compare import compare, rms_share
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
 from farm.graph.accuracy.emulation import Noise, own_half_type
-from farm.graph.accuracy.ranked import Answer, in_reference_order
+from farm.graph.accuracy.ranked import Answer, in_reference_order, selected_outputs
 from farm.graph.accuracy.shapes import Shapes
 from farm.graph.accuracy.soundness import refuse_shapes
 from farm.graph.accuracy.synthetic import InputMaker
@@ -24,7 +24,6 @@ from farm.graph.accuracy.ties import NearTies
 from farm.graph.accuracy.work_budget import WorkBudget
 from farm.graph.info import GraphInfo
 from farm.graph.lazy_weights import Weights
-from farm.graph.walk import all_nodes
 
 # Noise of this relative size on the inputs moves the outputs about as far as fp16 does.
 _NOISE, DRAWS = 1e-3, 3
@@ -32,8 +31,6 @@ _NOISE, DRAWS = 1e-3, 3
 _PRODUCT_NOISE = 4e-4
 # Where that noise moves an output's RMS by more, a wrong engine cannot be told from a right one.
 _CHAOTIC, _CHAOTIC_IF_QUANTISED = 0.02, 0.1
-# Flat inputs give ties, which these break differently on every machine.
-_SELECTORS = ("TopK", "NonMaxSuppression", "NonZero", "Unique")
 
 
 @dataclass(eq=False)
@@ -61,10 +58,6 @@ class Stability:
     chaotic: bool
 
 
-def selects_rows(model: onnx.ModelProto) -> bool:
-    return any(node.op_type in _SELECTORS or "NMS" in node.op_type for node in all_nodes(model))
-
-
 class SourceGraph:
     """A flattened graph on the CPU, widened to fp32. Making one raises `CannotRun` if it does not load.
 
@@ -76,7 +69,7 @@ class SourceGraph:
     ) -> None:
         self._model, self._weights, self._info = model, weights, info
         self.cpu = CpuGraph(model, weights, probed=probed)
-        self._selects, self._near_ties = selects_rows(model), NearTies(model, weights)
+        self._ranked, self._near_ties = selected_outputs(model), NearTies(model, weights)
         self.budget, self.half_type = WorkBudget(), own_half_type(model)
         self._stability: dict[SourceRun, Stability] = {}
         self._ties: dict[SourceRun, Arrays] = {}
@@ -120,7 +113,7 @@ class SourceGraph:
         if run not in self._ties:
             self._ties[run] = self._near_ties.of(run.inputs, self._expected(run), flat=run.is_edge)
         sensitivity = self.stability(run).sensitivity if sensitive else {}
-        leeway = (sensitivity, self._ties[run], self._selects)
+        leeway = (sensitivity, self._ties[run], self._ranked)
         return Case(
             run.name, profile, run.inputs, self._expected(run), *leeway, is_edge=run.is_edge, rows=run.rows
         )
@@ -144,8 +137,8 @@ class SourceGraph:
         """The outputs that a right engine must agree with. At an edge, ties decide the others."""
         if not run.is_edge:
             return run.outputs
-        floats = {name: array for name, array in run.outputs.items() if is_float(array.dtype)}
-        return self.finite_or_not(run) if self._selects else floats
+        steady = {n: a for n, a in run.outputs.items() if is_float(a.dtype) and n not in self._ranked}
+        return steady | self.finite_or_not(run)
 
     def finite_or_not(self, run: SourceRun) -> Arrays:
         """What to expect where values cannot be compared: the outputs that are rightly not finite."""
@@ -193,9 +186,8 @@ class SourceGraph:
             except CannotRun:
                 return Stability({}, chaotic=True)
             ties = {name: bounds[0] for name, bounds in self.case(run, sensitive=False).ties.items()}
-            if self._selects:
-                (ordered,), unpaired = in_reference_order([Answer(moved, expected, ties)], limit)
-                moved, chaotic = dict(ordered), chaotic or bool(unpaired)
+            (ordered,), unpaired = in_reference_order([Answer(moved, expected, ties)], self._ranked, limit)
+            moved, chaotic = dict(ordered), chaotic or bool(unpaired)
             for name, want in expected.items():
                 if moved[name].shape != want.shape:
                     chaotic = True

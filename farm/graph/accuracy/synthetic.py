@@ -29,10 +29,9 @@ class InputMaker:
         self._inputs = info.inputs
         self._domains = {tensor.name: domains.get(tensor.name, Domain()) for tensor in info.inputs}
         self._samples = {name: array for name, array in (samples or {}).items() if array.size}
-        self._measured = [t for t in info.inputs if _may_have_a_length(t)]
-        self._lengths = {
-            t.name for t in info.inputs if self._measured and _is_length(t, self._domains[t.name])
-        }
+        lengths = {t.name for t in info.inputs if _is_length(t, self._domains[t.name])}
+        self._measured = [t for t in info.inputs if t.name not in lengths and _may_have_a_length(t)]
+        self._lengths = lengths if self._measured else set()
 
     def ordinary(self, sizes: _Sizes, seed: int = 0) -> Arrays:
         rng = np.random.default_rng(seed)
@@ -138,17 +137,19 @@ def _is_one_for_each(tensor: GraphTensor) -> bool:
 
 
 def _may_have_a_length(tensor: GraphTensor) -> bool:
-    return tensor.shape is not None and not (tensor.shape_tensor or _is_one_for_each(tensor))
+    if tensor.shape is None or tensor.shape_tensor:
+        return False
+    return not _is_one_for_each(tensor) or is_signal(tensor)
 
 
 def _is_length(tensor: GraphTensor, domain: Domain) -> bool:
     """Whether an input says how much of each row of another is not padding."""
-    if tensor.shape_tensor or domain.limit is not None or is_mask(tensor) or not _is_one_for_each(tensor):
+    if tensor.shape_tensor or (domain.limit or 0) > 1 or is_mask(tensor) or not _is_one_for_each(tensor):
         return False
     if is_float(numpy_dtype(tensor.dtype)):
         return bool(re.search(r"len(gth)?s?$", tensor.name.lower()))
     named = re.search(r"len(gth)?s?(\b|_)", tensor.name.lower())
-    return tensor.dtype != "bool" and bool(named or domain.bounds)
+    return tensor.dtype != "bool" and bool(named or (domain.bounds and domain.limit is None))
 
 
 def _true_length(length: GraphTensor, inputs: Sequence[GraphTensor], sizes: _Sizes) -> int:
@@ -163,7 +164,7 @@ def _true_length(length: GraphTensor, inputs: Sequence[GraphTensor], sizes: _Siz
         for axis, size in declared
         if not (isinstance(size, int) or names_batch(size)) and (axis or has_batch_name)
     ]
-    return max(dynamic or sizes[tensor.name][1:])
+    return max(dynamic or sizes[tensor.name][0 if _is_one_for_each(tensor) else 1 :])
 
 
 def _planted(array: NDArray[Any], ids: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
@@ -213,9 +214,8 @@ def _seeded(tensor: GraphTensor, domain: Domain, shape: _Shape, rng: np.random.G
         if (axes := lifelike.picture_axes(tensor)) and (is_float(dtype) or dtype == np.uint8):
             values = lifelike.picture(shape, axes, rng)
             return values if is_float(dtype) else lifelike.as_pixels(values)
-        if (axis := lifelike.time_axis(tensor, domain)) is not None and (
-            is_float(dtype) or dtype == np.int16
-        ):
+        may_be_sound = is_float(dtype) or dtype == np.int16 or (dtype == np.int32 and domain.framed)
+        if may_be_sound and (axis := lifelike.time_axis(tensor, domain)) is not None:
             values = lifelike.sound(shape, axis, rng)
             return values if is_float(dtype) else lifelike.as_16_bit_sound(values)
     if is_float(dtype):

@@ -12,17 +12,18 @@ from numpy.typing import NDArray
 from farm.graph.accuracy.arrays import Arrays, is_float
 from farm.graph.accuracy.cases import Case, read_cases, write_cases
 from farm.graph.accuracy.compare import Comparison, compare, rms_share, worst_errors
-from farm.graph.accuracy.evaluation import class_axis
 from farm.graph.accuracy.float_tests import Tolerance
-from farm.graph.accuracy.parts import parts_of
+from farm.graph.accuracy.parts import class_axis, is_share, parts_of
 from farm.graph.accuracy.ranked import Answer, in_reference_order
 
 # Outputs are judged together in groups of up to this size. Alone, one may be near 0 by chance.
 _GROUP_BYTES = 64 << 20
-# The shares of decisions, and of ranked rows, that may change although they are no near ties.
-_SPARE_DECISIONS, _SPARE_ROWS = 0.01, 0.05
+# The share of decisions that may change although they are no near ties.
+_SPARE_DECISIONS = 0.01
 # Two classes are nearly tied within this share of the lead that a top class usually has over the mean.
 _NEAR_TIE = 0.05
+# A classifier with few classes seldom has near ties, so with those too only this share may change.
+_FEW_CLASSES, _SPARE_WITH_TIES = 32, 0.03
 # Up to so many channels over a picture are colours or directions, and no classes.
 _COLOURS = 4
 
@@ -81,21 +82,28 @@ def judge(
 
     The outputs that are `exempt` have another measure, and need only be finite.
     """
-    answers, samples, ranked = [], 0, False
+    answers, samples, ranked = [], 0, set[str]()
+    unbatched: set[str] = set()
     for case in cases:
         ties = {name: bounds[0] for name, bounds in case.ties.items()}
         answers.append(Answer(run(case.inputs), case.expected or {}, ties))
-        samples, ranked = samples + case.rows, case.ranked
-    ordered, cause = [answer.actual for answer in answers], None
-    if ranked:
-        ordered, cause = in_reference_order(answers, tolerance.rtol, _SPARE_ROWS)
+        samples, ranked = samples + case.rows, set(case.ranked)
+        batch = {array.shape[:1] for array in case.inputs.values()}
+        unbatched |= {name for name, array in answers[-1].expected.items() if array.shape[:1] not in batch}
+    ordered, cause = in_reference_order(answers, ranked, tolerance.rtol)
     names = list(answers[0].expected)
+
+    def pool(name: str, arrays: list[NDArray[Any]]) -> NDArray[Any]:
+        """Without a batch, the first axis may be that of the channels."""
+        is_table = name in unbatched - ranked and len({a.shape for a in arrays}) == 1 and arrays[0].ndim == 2
+        return np.stack(arrays) if is_table else _pooled(arrays)
+
     actual, expected = (
-        {name: _pooled([a[name] for a in side]) for name in names}
+        {name: pool(name, [a[name] for a in side]) for name in names}
         for side in (ordered, [a.expected for a in answers])
     )
     ties = {
-        name: np.stack([_pooled([answer.ties[name][side] for answer in answers]) for side in (0, 1)])
+        name: np.stack([pool(name, [answer.ties[name][side] for answer in answers]) for side in (0, 1)])
         for name in names
         if all(name in answer.ties for answer in answers)
     }
@@ -110,11 +118,13 @@ def judge(
             tolerance,
             spare=_SPARE_DECISIONS,
         )
-        found, cause = replace(rest, errors=found.errors), cause if judged else None
+        found, cause = replace(rest, errors=found.errors), cause if ranked & set(judged) else None
     spare = _SPARE_DECISIONS if tolerance.noise else max(_SPARE_DECISIONS, tolerance.rtol - 0.15)
-    changed = (
-        _changed_classes(name, actual[name], want, spare) for name, want in judged.items() if not ranked
-    )
+    # Among ranked outputs, only a classifier's best few scores have a top class.
+    lists = {
+        n for n in ranked if n in unbatched or expected[n].ndim != 2 or expected[n].shape[1] > _FEW_CLASSES
+    }
+    changed = (_changed_classes(n, actual[n], want, spare) for n, want in judged.items() if n not in lists)
     cause = found.cause or cause or next(filter(None, changed), None)
     shares = {name: _share(actual[name], want, ties.get(name)) for name, want in expected.items()}
     return Judgement(replace(found, cause=cause), shares, samples)
@@ -138,9 +148,12 @@ def _share(got: NDArray[Any], want: NDArray[Any], ties: NDArray[Any] | None) -> 
 
 
 def _changed_classes(name: str, got: NDArray[Any], want: NDArray[Any], spare: float) -> str | None:
-    if want.ndim < 2 or not want.size or not is_float(want.dtype):
+    if not want.size or not is_float(want.dtype):
         return None
     got, want = (np.nan_to_num(each.astype(np.float32), posinf=0, neginf=0) for each in (got, want))
+    if want.shape[1:] in ((), (1,)):  # A single score decides between yes and no.
+        middle = 0.5 if is_share(want) else 0
+        got, want = ((each.reshape(-1, 1) - middle) * [1, -1] for each in (got, want))
     for part in parts_of(want):
         axis = class_axis(want) if part.indices is None else part.axis
         ours, theirs = (np.moveaxis(part.of(each), axis, -1) for each in (got, want))
@@ -149,9 +162,14 @@ def _changed_classes(name: str, got: NDArray[Any], want: NDArray[Any], spare: fl
         best = theirs.max(axis=-1)
         lead = best - np.median(theirs, axis=-1) if theirs.shape[-1] > 2 else best - theirs.mean(axis=-1)
         margins = best - np.take_along_axis(theirs, ours.argmax(axis=-1)[..., None], axis=-1)[..., 0]
-        changed = int(np.count_nonzero(margins > _NEAR_TIE * np.sqrt(np.square(lead).mean())))
-        # Among few rows, chance alone brings some more than their share.
-        if changed > round(spare * margins.size + 2 * math.sqrt(spare * margins.size)):
-            rows = f"{changed} of {margins.size} rows that are no near ties"
-            return f'output "{name}"{part} has another top class in {rows}.'
+        tests = [(_NEAR_TIE * np.sqrt(np.square(lead).mean()), spare, " that are no near ties")]
+        if want.ndim == 2 and want.shape[1] <= _FEW_CLASSES:
+            tests.append((0, spare - _SPARE_DECISIONS + _SPARE_WITH_TIES, ""))
+        for width, share, which in tests:
+            changed = int(np.count_nonzero(margins > width))
+            # Among few rows, chance alone brings some more than their share.
+            if changed > round(share * margins.size + 2 * math.sqrt(share * margins.size)):
+                return (
+                    f'output "{name}"{part} has another top class in {changed} of {margins.size} rows{which}.'
+                )
     return None

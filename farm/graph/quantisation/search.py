@@ -2,9 +2,11 @@
 
 import bisect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import onnx
 
 from farm.errors import BadInput
 from farm.graph import lazy_weights
@@ -18,7 +20,7 @@ from farm.graph.accuracy.evaluation import Evaluated, Evaluator
 from farm.graph.accuracy.findings import GraphAnalysis, UnsoundGraph
 from farm.graph.accuracy.float_tests import Tolerance
 from farm.graph.accuracy.memory import require_memory
-from farm.graph.accuracy.source_graph import selects_rows
+from farm.graph.accuracy.ranked import selected_outputs, selected_tensors
 from farm.graph.accuracy.ties import NearTies
 from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.passes.io_precision import set_io_types
@@ -111,7 +113,7 @@ class _Calibration:
     def __init__(self, quantiser: Quantiser, weights: lazy_weights.Weights, folder: Path) -> None:
         self.quantiser, self.weights, self.cases = quantiser, weights, Spool(folder)
         self._cpu = CpuGraph(quantiser.model, weights, probed=set(quantiser.layers.values()))
-        self._ties, self._ranked = NearTies(quantiser.model, weights), selects_rows(quantiser.model)
+        self._ties, self._ranked = NearTies(quantiser.model, weights), selected_outputs(quantiser.model)
         self._largest: list[dict[str, float]] = []
         self.rows: list[int] = []
 
@@ -245,7 +247,7 @@ class _Trials:
         evaluator, tolerance = self._data.evaluator, self._data.tolerance
         # The user's measure takes the place of the default rule, but not of a tolerance that they gave.
         measured = evaluator and tolerance == TOLERANCES[self._precision]
-        exempt = evaluator.reads(value.name for value in model.graph.output) if evaluator and measured else ()
+        exempt = evaluator.reads(self._calibration.cases[0].expected or {}) if evaluator and measured else ()
         # The samples of verify may be of another scale than the rest, so they are judged apart.
         groups = [("the samples of verify", iter(self._samples), ())] if self._samples else []
         found, name = None, ""
@@ -265,15 +267,43 @@ class _Trials:
         spool, rows = self._calibration.cases, self._calibration.rows
         wanted = min(math.ceil(_RANKING_SAMPLES / rows[0]), spool.count)
         groups = [[spool[n * spool.count // wanted] for n in range(wanted)], self._samples[:1]]
+        # On a few samples, a class number or a list of detections hides how far its scores have moved.
+        decides = groups[0][0].ranked or groups[0][0].ties
+        scores = _last_results(self._quantiser.model, ranges) if decides else []
+        if scores:
+            exact = CpuGraph(_with_outputs(self._quantiser.model, scores), self._weights)
+            groups = [[replace(case, expected=exact.run(case.inputs)) for case in each] for each in groups]
 
         def harm(layer: str) -> float:
-            run = CpuGraph(self._quantiser.quantised({layer: ranges[layer]}), self._weights).run
+            model = _with_outputs(self._quantiser.quantised({layer: ranges[layer]}), scores)
+            run = CpuGraph(model, self._weights).run
             found = (
                 judge(run, cases, self._precision, TOLERANCES[self._precision]) for cases in groups if cases
             )
-            return max(share for each in found for share in each.rms.values())
+            shares = [share for each in found for share in each.rms.items()]
+            on_scores = max((share for name, share in shares if name in scores), default=0)
+            return on_scores or max(share for _, share in shares)
 
         return sorted(ranges, key=harm, reverse=True)
+
+
+def _last_results(model: onnx.ModelProto, layers: Collection[str]) -> list[str]:
+    """The results of the last layers before any choice of rows."""
+    selected, read, results = selected_tensors(model), set[str](), []
+    for node in reversed(model.graph.node):
+        is_layer, is_read = node.name in layers and node.output[0] not in selected, read & {*node.output}
+        if is_layer and not is_read:
+            results.append(node.output[0])
+        if is_layer or is_read:
+            read.update(filter(None, node.input))
+    return results
+
+
+def _with_outputs(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
+    wider, there = onnx.ModelProto(), {value.name for value in model.graph.output}
+    wider.CopyFrom(model)
+    wider.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in there)
+    return wider
 
 
 def _without(ranges: Mapping[str, float], layers: Sequence[str]) -> dict[str, float]:

@@ -177,11 +177,11 @@ LAYOUTS = {
 def test_ranked_rows_are_a_set(layout):
     rows = detections()
 
-    def judged(got, ranked=True):
+    def judged(got, ranked=("y", "boxes", "labels")):
         return verdict(layout(np.array(got)), layout(rows), ranked=ranked).failure
 
     swapped, newcomer = rows[[1, 0, *range(2, 20)]], [1, 2, 3, 4, 0.3001, 7]
-    assert judged(swapped, ranked=False) and not judged(swapped)
+    assert judged(swapped, ranked=()) and not judged(swapped)
     assert not judged([*rows[:-1], newcomer]) and not judged(rows[:-1])
     assert "lacks 1 of" in judged([*rows[1:], newcomer])
     assert judged([rows[0] + [0, 0, 0, 0, 0, 1], *rows[1:]])
@@ -189,6 +189,23 @@ def test_ranked_rows_are_a_set(layout):
     assert judged(rows * 0) and judged(rows[:0])
 
 
+def test_a_count_follows_the_rows_of_a_padded_list():
+    def padded(count, says):
+        return {"n": np.array([[says]]), "y": np.pad(detections()[:count], ((0, 20 - count), (0, 0)))[None]}
+
+    def judged(count, says):
+        return verdict(padded(count, says), padded(20, 20), ranked=["n", "y"]).failure
+
+    assert not judged(19, 19) and judged(20, 19) and judged(12, 12)
+
+
+def test_one_of_many_rows_may_be_suppressed_but_not_zeroed():
+    rows = detections(100)
+    assert not verdict({"y": np.delete(rows, 5, 0)}, {"y": rows}, ranked=["y"]).failure
+    zeroed = rows * (np.arange(100) != 5)[:, None]
+    assert "an empty row" in verdict({"y": zeroed}, {"y": rows}, ranked=["y"]).failure
+
+
 def test_the_only_detection_is_not_at_the_cut_off():
     rows = detections()[:1]
-    assert "only 0 of" in verdict({"y": rows[:0]}, {"y": rows}, ranked=True).failure
+    assert "only 0 of" in verdict({"y": rows[:0]}, {"y": rows}, ranked=["y"]).failure

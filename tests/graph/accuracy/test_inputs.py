@@ -120,6 +120,18 @@ def test_a_length_is_that_of_its_signal(tmp_path, signal, length, sizes, wanted)
     assert case.inputs[length].tolist() == [wanted] * sizes[0]
 
 
+@pytest.mark.parametrize("shape", [(800,), (800, 1), (1, 800)])
+@pytest.mark.parametrize("name", ["n", "length"])
+def test_a_length_is_found_behind_arithmetic_and_as_an_index(tmp_path, shape, name):
+    net = Network()
+    if name == "n":
+        net.Less(0.0, net.Floor(net.Div(net.Cast(name, to=FLOAT), 4.0)), out="y")
+    else:
+        net.Gather("x", net.Sub(name, ints(1)), out="y")
+    path = net.save(tmp_path / "m.onnx", {"x": (FLOAT, shape), name: (INT64, [1])}, {"y": (FLOAT, None)})
+    assert cases_of(path, {"x": fixed(*shape), name: fixed(1)})[0].inputs[name] == 800
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "axis", "peak"),
     [

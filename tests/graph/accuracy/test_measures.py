@@ -34,10 +34,20 @@ def score(*arguments, **fields):
         lambda classes: np.eye(3)[classes],
         np.array,
         lambda classes: np.eye(3)[classes][:, :, None, None] * np.ones((5, 5)),
+        lambda classes: np.eye(3)[classes][:, None, None] + np.arange(25).reshape(5, 5, 1),
+        lambda classes: np.array(classes) + 1.0,
         lambda classes: np.array(classes)[:, None] * 4.0 - 2,
         lambda classes: np.array(classes) * 0.4 + 0.3,
     ],
-    ids=["logits", "class numbers", "a map of classes", "one logit", "one probability"],
+    ids=[
+        "logits",
+        "class numbers",
+        "a map of classes",
+        "channels last",
+        "as floats",
+        "one logit",
+        "one probability",
+    ],
 )
 def test_top1_is_the_share_of_classes_that_are_kept(form):
     assert score("top1", form([0, 1, 1, 1]), form([0, 1, 0, 1])) == 0.75
@@ -54,6 +64,22 @@ def test_with_labels_it_is_the_share_of_the_accuracy():
 def test_cosine_is_the_mean_over_rows_and_repeats_do_not_count():
     got, want = [[3.0, 0], [0, 0], [0, 0]], [[1.0, 0], [0, 1], [0, 1]]
     assert score("cosine", got, want, rows=2, is_filled_up=True) == 0.5
+
+
+def test_cosine_looks_past_the_axes_that_pooling_leaves():
+    assert score("cosine", np.reshape([3.0, 4], (1, 2, 1, 1)), np.reshape([4.0, 3], (1, 2, 1, 1))) == 0.96
+
+
+def test_top1_of_scores_without_a_batch():
+    assert score("top1", [0.2, 0.3, 0.1], [0.3, 0.2, 0.1], rows=1) == 0
+
+
+@pytest.mark.parametrize(
+    ("measure", "want"), [("top1", [[0.9, 0.1], [0.6, 0.3]]), ("cosine", [[0.9], [0.6]])]
+)
+def test_a_measure_that_any_answer_would_meet_is_refused(measure, want):
+    with pytest.raises(BadInput, match=f"{measure} tells nothing"):
+        score(measure, want, want)
 
 
 def test_one_row_that_is_not_finite_fails_whatever_the_score():
@@ -92,12 +118,18 @@ LAYOUTS = {
         "y": np.hstack([centred(r), r[:, 4:5], np.eye(5)[r[:, 5].astype(int)] * 0.99])[None]
     },
     "apart": lambda r: {"labels": np.int64(r[None, :, 5]), "boxes": r[None, :, :4], "scores": r[None, :, 4]},
+    "SSD": lambda r: {
+        "scores": np.hstack([1 - r[:, 4:5], by_class(r, 0)])[None],
+        "boxes": r[None, :, :4] / 640,
+    },
+    "four classes": lambda r: {"scores": by_class(r)[None, :, :4], "boxes": r[None, :, :4]},
+    "two scales": lambda r: {"fine": r[None, 100:], "coarse": r[None, :100]},
     "DETR": lambda r: {
         "logits": np.log(np.hstack([by_class(r), 1 - r[:, 4:5]]))[None],
         "boxes": centred(r)[None] / 640,
     },
 }
-CAT, DOG = [100, 100, 200, 200, 0.9, 1], [300, 50, 400, 120, 0.26, 3]
+CAT, DOG = [100, 100, 200, 200, 0.9, 1], [300, 50, 400, 120, 0.26, 2]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -114,6 +146,19 @@ def test_boxes_are_matched_by_class_and_overlap(layout):
         == (2, 4)
     )
     assert matched() == (0, 2)
+
+
+def test_boxes_with_one_logit_each():
+    def outputs(rows):
+        return {"boxes": rows[None, :, :4], "logits": np.log(rows[None, :, 4:5] / (1 - rows[None, :, 4:5]))}
+
+    assert matched_boxes(outputs(candidates(CAT)), outputs(candidates(CAT, DOG))) == (2, 3)
+
+
+def test_an_unknown_order_of_columns_is_not_guessed_at():
+    rows = candidates(CAT)[:, [5, 4, 0, 1, 2, 3]]
+    with pytest.raises(BadInput, match="no boxes with scores"):
+        matched_boxes({"y": rows}, {"y": rows})
 
 
 def test_a_detector_that_finds_nothing_has_no_score():

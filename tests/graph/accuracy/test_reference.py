@@ -10,7 +10,7 @@ from farm.graph.accuracy.compare import TOLERANCES, compare_case
 from farm.graph.accuracy.reference import read_reference
 from tests.graph.accuracy.support import analyze, evaluate, log_mel, reference, rows, special_token
 from tests.support import graphs
-from tests.support.networks import FLOAT, INT64, Network, behind_links
+from tests.support.networks import FLOAT, INT64, Network, behind_links, ints
 
 X = np.random.default_rng(7).standard_normal((4, 64), dtype=np.float32)
 SIGNAL_EDGES = ["loud", "very quiet", "quiet", "pause", "zeros", "constant"]
@@ -187,6 +187,17 @@ def test_a_given_tolerance_is_not_held_against_louder_inputs(path):
     for name, passes in (("opt", False), ("loud", True)):
         off = {"y": cases[name].expected["y"] * 1.001}
         assert (compare_case(cases[name], off, "fp16", atol=1e-4).failure is None) == passes
+
+
+def test_scores_beside_their_top_k_keep_their_places(path):
+    net = Network()
+    scores = net.Softmax(net.MatMul("x", net.random(64, 10, scale=0.125)), out="y")
+    net.TopK(scores, ints(3), out=["unused", "top"])
+    outputs = {"y": (FLOAT, ["batch", 10]), "top": (INT64, ["batch", 3])}
+    case = reference(net.save(path, {"x": (FLOAT, ["batch", 64])}, outputs), {"x": X}).cases[0]
+    assert not compare_case(case, case.expected, "fp16").failure
+    for axis in (0, 1):
+        assert compare_case(case, case.expected | {"y": np.flip(case.expected["y"], axis)}, "fp16").failure
 
 
 def test_a_damaged_reference(tmp_path):
