@@ -186,3 +186,17 @@ def test_a_function_that_fails_names_its_batch():
     Path("measure.py").write_text("def broken(outputs, reference, data):\n    return data['depth']\n")
     job(function="../measure.py:broken")
     assert "the function fails for val/" in (error := analysed().error) and "KeyError('depth')" in error
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def f(outputs, reference, *, scale=1): raise SystemExit(3)", "SystemExit(3)"),
+        ("def f(outputs, reference): pass", "gives None"),
+        ("def f(outputs, reference): return 1\nraise SystemExit(2)", "cannot be loaded: SystemExit(2)"),
+    ],
+)
+def test_a_function_that_exits_or_gives_nothing_is_an_error(code, message):
+    Path("measure.py").write_text(code)
+    job(function="../measure.py:f")
+    assert message in analysed().error

@@ -179,7 +179,7 @@ def _top1(
 def _load_function(code: Path, name: str) -> Callable[..., Any]:
     try:
         function: Callable[..., Any] = runpy.run_path(str(code))[name]
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise BadInput(f"evaluate: the function {name} cannot be loaded: {error!r}") from error
     return function
 
@@ -187,9 +187,11 @@ def _load_function(code: Path, name: str) -> Callable[..., Any]:
 def _call(function: Callable[..., Any], batch: Case, *arrays: Arrays) -> float:
     """The function may leave out its last parameter, and may give a number for each row."""
     try:
-        value = float(np.mean(function(*arrays[: max(len(inspect.signature(function).parameters), 2)])))
-    except Exception as error:
+        places = [p for p in inspect.signature(function).parameters.values() if p.kind <= p.VAR_POSITIONAL]
+        given = function(*arrays[: max(len(places), 2)])
+        value = None if given is None else float(np.mean(given))
+    except (Exception, SystemExit) as error:
         raise BadInput(f"evaluate: the function fails for {batch.name}: {error!r}") from error
-    if not np.isfinite(value):
+    if value is None or not np.isfinite(value):
         raise BadInput(f"evaluate: the function gives {value} for {batch.name}. It has to give a number.")
     return value
