@@ -154,7 +154,7 @@ class Worker:
         except StoreUnavailable as error:
             keep = True
             return StoreUnreachable(task.key, self._settings.redacted(str(error)), kept=pending is not None)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             keep = isinstance(error, TimedOut)
             return Done(task.key, self._failure(task, error, folder))
         finally:
