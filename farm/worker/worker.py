@@ -192,7 +192,7 @@ class Worker:
             return self._redacted(task, text + ending).encode()
         return None
 
-    def _failure(self, task: AnyTask, error: Exception, folder: Path) -> Failed:
+    def _failure(self, task: AnyTask, error: BaseException, folder: Path) -> Failed:
         (cause, retry), log = _describe(error, folder), None
         with suppress(FarmError):
             if text := self._log(task, folder, f"\n{cause}\n"):
@@ -206,7 +206,7 @@ class Worker:
         self._cleanup.dismiss()
 
 
-def _describe(error: Exception, folder: Path) -> tuple[str, bool]:
+def _describe(error: BaseException, folder: Path) -> tuple[str, bool]:
     """The cause of a task's failure, and whether another try may do better."""
     if isinstance(error, FarmError):
         return str(error), isinstance(error, Transient) or _is_full(error.__cause__)
