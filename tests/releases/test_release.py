@@ -8,7 +8,7 @@ import farm
 from farm.checks.keys import check_basis, check_key
 from farm.checks.narrowing import narrowed
 from farm.errors import BadInput, IntegrityError
-from farm.records import Check, CheckRecord, Latency
+from farm.records import COMPARE_VERSION, Check, CheckRecord, Latency
 from farm.store import layout
 from farm.store.logs import LogRecord
 from farm.store.store import open_store
@@ -31,7 +31,8 @@ def held(store, channel="latest"):
 
 def check(level="compared", cc="8.9", median=1.0):
     latency = Latency(median=median, p99=median)
-    return Check(key="k", cc=cc, gpu="L4", version="1.7.1.116", level=level, latency_ms=latency)
+    where = {"cc": cc, "gpu": "L4", "version": "1.7.1.116"}
+    return Check(key="k", level=level, latency_ms=latency, rule=COMPARE_VERSION, **where)
 
 
 def log(store, model, key, status, text, age=0):

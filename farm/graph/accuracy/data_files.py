@@ -24,9 +24,9 @@ _WRITE = "Write it with:  numpy.savez(file, **{name: array})"
 
 @dataclass(frozen=True)
 class Batch:
-    """`rows` samples from row `start` of a file, which `place` names. Any further rows are repeats.
+    """Samples from a data file: `rows` of them from row `start`. Any further rows are repeats.
 
-    `extras` are the file's other arrays, such as labels.
+    `place` names the file. `extras` are the file's other arrays, such as labels.
     """
 
     place: str
