@@ -298,6 +298,23 @@ class Verification(Value):
         return inputs.sha256 if inputs else None, outputs.sha256 if outputs else None
 
 
+class WholeModel(Value):
+    """A model of several parts, as one job file described it. Its side files are in `files`.
+
+    `digest` covers the graphs and side files of all parts: only entries with one digest belong together.
+    """
+
+    name: str
+    part_names: tuple[str, ...]
+    files: tuple[SideFile, ...] = ()
+    digest: Digest
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The names under which its parts stand in a manifest, like `t5.encoder`."""
+        return tuple(f"{self.name}.{part}" for part in self.part_names)
+
+
 class Slot(NamedTuple):
     """A place in a manifest, which each new build for it takes over."""
 
@@ -344,6 +361,7 @@ class Entry(EngineArtifact):
     `labels` are those of the submits or the import that published it, and are no part of its key.
     `converted` says that the farm chose types that the graph does not have; entries before 0.3 do not tell.
     An import has no `inputs` and `outputs`; with --onnx it has `graph_inputs` and `graph_outputs`.
+    `whole` is the model of which it is a part. Its `files` are then that model's and its own.
     """
 
     model: str
@@ -371,6 +389,17 @@ class Entry(EngineArtifact):
     stale: bool = False
     batch_axis: bool = False
     tuning: Tuning | None = None
+    whole: WholeModel | None = None
+
+    @property
+    def whole_name(self) -> str:
+        """The name under which it is released: `t5` for `t5.encoder`, or its own."""
+        return self.whole.name if self.whole else self.model
+
+    @property
+    def part_name(self) -> str:
+        """`encoder` for `t5.encoder`; empty for a model of one graph."""
+        return self.model.removeprefix(f"{self.whole.name}.") if self.whole else ""
 
     @property
     def slot(self) -> Slot:
@@ -402,6 +431,7 @@ class Entry(EngineArtifact):
         """Every blob that this entry names, but for the private ones."""
         yield self
         yield from self.files
+        yield from (file for file in (self.whole.files if self.whole else ()) if file not in self.files)
         yield from filter(None, [self.ranges])
         yield from (check.kernel_cache for check in self.checks if check.kernel_cache)
         if self.verify:
