@@ -397,6 +397,11 @@ class Entry(EngineArtifact):
         return self.whole.name if self.whole else self.model
 
     @property
+    def part_set(self) -> tuple[str, str, str]:
+        """Parts that share this were described together and built for one place, and so work together."""
+        return self.whole.digest if self.whole else "", self.target, self.built_for.version
+
+    @property
     def part_name(self) -> str:
         """`encoder` for `t5.encoder`; empty for a model of one graph."""
         return self.model.removeprefix(f"{self.whole.name}.") if self.whole else ""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from farm.compat.device import Device
@@ -69,22 +69,73 @@ class Choice:
 
 
 def matching_models(pattern: str, entries: Iterable[Entry]) -> list[str]:
-    """The models that a name, a `glob*` or `all` stands for."""
-    names = {entry.model for entry in entries}
-    if pattern in names:
+    """The models that a name, a `glob*` or `all` stands for. Parts count only where their model does not."""
+    wholes = {entry.model: entry.whole_name for entry in entries}
+    if pattern in (*wholes, *wholes.values()):
         return [pattern]
-    return sorted(name for name in names if pattern == "all" or fnmatchcase(name, pattern))
+
+    def matches(name: str) -> bool:
+        return pattern == "all" or fnmatchcase(name, pattern)
+
+    found = (whole if matches(whole) else part for part, whole in wholes.items())
+    return sorted(set(filter(matches, found)))
 
 
 def select_models(patterns: Iterable[str], entries: Sequence[Entry], where: str) -> set[str]:
-    """The models of all the patterns, each of which has to match one. `where` names the release."""
+    """The `model` of each entry that a pattern names. Every pattern has to; `where` names the release."""
     chosen: set[str] = set()
     for pattern in patterns:
         if not (found := matching_models(pattern, entries)):
-            known = {entry.model for entry in entries}
+            known = {name for entry in entries for name in (entry.model, entry.whole_name)}
             raise BadInput(f'{where} has no model "{pattern}". {suggest(pattern, known)}')
         chosen.update(found)
-    return chosen
+    return {entry.model for entry in entries if entry.model in chosen or entry.whole_name in chosen}
+
+
+def choose_parts(entries: Sequence[Entry], name: str, query: EngineQuery) -> tuple[Choice, ...]:
+    """A choice for each part of a model, all from one `part_set`. One graph, or a named part, gets one.
+
+    If no set fits whole, no choice has an engine.
+    """
+    own = [entry for entry in entries if entry.whole and entry.whole_name == name]
+    # A model may be one graph on some targets, and have parts on others.
+    single = choose(entries, name, query)
+    if not own:
+        return (single,)
+    parts = {m: choose(own, m, _for_part(query, m, own)) for m in sorted({entry.model for entry in own})}
+    fitting = []
+    for part_set, whole in {entry.part_set: entry.whole for entry in own if entry.whole}.items():
+        choices = [parts.get(model) or Choice(model, (), ()) for model in whole.models]
+        kept = [
+            replace(each, ranked=tuple(e for e in each.ranked if e.part_set == part_set)) for each in choices
+        ]
+        if all(each.ranked for each in kept):
+            places = [parts[each.model].ranked.index(each.ranked[0]) for each in kept]
+            fitting.append((any(each.ranked[0].stale for each in kept), sum(places), part_set, tuple(kept)))
+    best = min(fitting, key=lambda each: each[:3], default=None)
+    if single.ranked and (best is None or best[0] > single.ranked[0].stale):
+        return (single,)
+    if best:
+        return best[3]
+    alone = "fits, but the model's other parts do not"
+    return tuple(
+        Choice(model, (), (*each.rejected, *(Rejection(entry, alone) for entry in each.ranked)))
+        for model, each in parts.items()
+    )
+
+
+def _for_part(query: EngineQuery, model: str, entries: Sequence[Entry]) -> EngineQuery:
+    """A precision or a variant that only other parts have does not rule this one out."""
+
+    def only_others(having: Iterable[Entry]) -> bool:
+        models = {entry.model for entry in having}
+        return bool(models) and model not in models
+
+    if only_others(entry for entry in entries if entry.precision in query.precisions):
+        query = replace(query, precisions=())
+    if only_others(entry for entry in entries if entry.variant in query.variants):
+        query = replace(query, variants=tuple(dict.fromkeys((*query.variants, ""))))
+    return query
 
 
 def choose(entries: Iterable[Entry], model: str, query: EngineQuery) -> Choice:
