@@ -1,6 +1,8 @@
 """A stand-in for the model hub on loopback, with the hub's own headers and redirects."""
 
 import hashlib
+import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -40,6 +42,8 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def serve(self):
         hub = self.server
+        if listing := re.fullmatch(r"/api/models(/[^/]+/[^/?]+)(?:/revision/([^?]+))?(\?.*)?", self.path):
+            self.path = f"{listing[1]}/list/{listing[2] or 'main'}/"
         if self.path.count("/") < 5:
             return self.answer(404)
         hub.requests.append(self.path)
@@ -56,6 +60,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(403 if given else 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": given})
         if (commit := hub.revisions.get(revision)) is None:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if route == "list":
+            files = [{"rfilename": name} for name in hub.commits[commit]]
+            data = json.dumps({"id": REPO, "sha": commit, "siblings": files}).encode()
+            self.answer(200, size=len(data))
+            return self.wfile.write(data)
         if (data := hub.commits[commit].get(name)) is None:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         tag = (hashlib.sha256 if hub.lfs else hashlib.sha1)(data).hexdigest()

@@ -1,7 +1,7 @@
 """Downloading graphs from the hub or S3, and this machine's copies of them in the cache folder.
 
 sources/<source hash>/      a graph and its external data, as real files
-sources/loose/<file hash>   downloaded for planning, and moved into its source at the first build
+sources/loose/<file hash>   a side file, or downloaded for planning and moved into its source at the first build
 sources/locks/, partial/    the lock and the unfinished bytes of each download
 """
 
@@ -34,6 +34,9 @@ class Remote(Protocol):
     graph: str
 
     def url(self, name: str) -> str: ...
+
+    def names(self) -> list[str]:
+        """The files in and below the folder."""
 
     def stat(self, name: str) -> RemoteFile:
         """Raises `NoSuchFile` if the file is not there."""
@@ -82,8 +85,12 @@ def download(
         return SourceFile(name, remote.fetch(name, path, moved, expected.sha256), path.stat().st_size)
 
 
+def loose_path(file: SourceFile) -> Path:
+    return _root() / "loose" / file.sha256
+
+
 def keep_loose(path: Path, file: SourceFile) -> None:
-    _move(path, _root() / "loose" / file.sha256)
+    _move(path, loose_path(file))
 
 
 def assemble(source: Source, fetch: Callable[[SourceFile, Path], None]) -> Path:
@@ -95,7 +102,7 @@ def assemble(source: Source, fetch: Callable[[SourceFile, Path], None]) -> Path:
                 if not holds(folder / file.name, file):
                     arriving = partial / file.sha256
                     with suppress(FileNotFoundError):
-                        os.replace(_root() / "loose" / file.sha256, arriving)
+                        os.replace(loose_path(file), arriving)
                     if not holds(arriving, file):
                         fetch(file, arriving)
                     _move(arriving, folder / file.name)

@@ -26,6 +26,12 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
 
 
+def repository_of(address: str) -> str:
+    """A hub address without its path, like hf://org/repo@revision."""
+    match = _ADDRESS.fullmatch(address)
+    return f"hf://{match['repo']}@{match['revision'] or 'main'}" if match else address
+
+
 class HubOffline(Transient):
     """The user has set HF_HUB_OFFLINE, so the hub is not asked."""
 
@@ -58,7 +64,19 @@ class HubFolder:
     def pin(self) -> None:
         if self.is_pinned:
             return
-        commit = self._metadata(self.graph).commit_hash
+        self._pin_to(self._metadata(self.graph).commit_hash)
+
+    def names(self) -> list[str]:
+        """The files in and below the folder. This pins too, so that they are those of `revision`."""
+        with self._explained(self.graph):
+            from huggingface_hub import HfApi
+
+            found = HfApi(self._endpoint, token=self._token).model_info(self._repo, revision=self.revision)
+        self._pin_to(found.sha or "")
+        folder, paths = self._in_repo(""), (file.rfilename for file in found.siblings or ())
+        return [path.removeprefix(folder) for path in paths if path.startswith(folder)]
+
+    def _pin_to(self, commit: str) -> None:
         if not _COMMIT.fullmatch(commit or ""):
             raise Transient(
                 f"{self.url(self.graph)}: the answer of {self._endpoint} names no commit, so it is not the "

@@ -20,6 +20,7 @@ from farm.graph.sources.downloads import (
     exclusively,
     holds,
     keep_loose,
+    loose_path,
 )
 from farm.graph.sources.hub import HubFolder, HubOffline
 from farm.graph.sources.metadata_cache import recall, remember
@@ -169,17 +170,18 @@ def _resolve_remote(remote: Remote, address: str, revision: str | None, progress
     files = [graph]
     for name, length in summary.data_lengths.items():
         try:
-            files.append(_pin_data(remote, name, progress))
+            files.append(pin_file(remote, name, progress))
         except NoSuchFile:
             raise missing_data(name, address) from None
         check_length(name, files[-1].size, length, address)
     return _source(address, revision, files, summary)
 
 
-def _pin_data(remote: Remote, name: str, progress: Progress) -> SourceFile:
+def pin_file(remote: Remote, name: str, progress: Progress, *, fetch: bool = False) -> SourceFile:
+    """A file's hash. It is downloaded if nothing else tells that, or to have it at its `loose_path`."""
     listing = remote.stat(name)
     with exclusively(listing.identity) as partial:
-        if (file := _known_file(name, listing)) is None:
+        if (file := _known_file(name, listing)) is None or (fetch and not holds(loose_path(file), file)):
             file = _download_and_hash(remote, name, listing, partial / "data", progress)
             keep_loose(partial / "data", file)
     return file

@@ -26,6 +26,10 @@ class BucketFolder:
     def url(self, name: str) -> str:
         return f"{self._backend.url}/{self._prefix}{name}"
 
+    def names(self) -> list[str]:
+        keys = (info.key for info in self._reader.list(self._prefix))
+        return [key.removeprefix(self._prefix) for key in keys if not key.endswith("/")]
+
     def stat(self, name: str) -> RemoteFile:
         if (head := self._backend.head(self._prefix + name)) is None:
             raise self._absent(name)
