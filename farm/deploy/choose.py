@@ -10,6 +10,7 @@ from farm.compat.gpus import same_gpu
 from farm.compat.profiles import opt_shapes
 from farm.compat.rules import incompatibility, runtime_incompatibility
 from farm.compat.versions import is_exact, numbers, starts_with, version_in
+from farm.deploy.formats.base import Format
 from farm.errors import BadInput
 from farm.records import RTX, Blob, Check, Entry, Level, Tensor
 from farm.util.hashing import canonical
@@ -36,6 +37,7 @@ class EngineQuery:
     allow_host_code: bool = False
     require_check: Level | None = None
     classic_only: bool = False
+    format: Format = field(default_factory=Format)
     fastest: bool = False
 
 
@@ -240,6 +242,8 @@ def _objection(entry: Entry, query: EngineQuery) -> str | None:
         return reason
     if query.classic_only and entry.built_for.runtime == RTX:
         return "is a TensorRT-RTX engine, which Triton's TensorRT back end does not load"
+    if reason := query.format.objection(entry):
+        return reason
     if query.precisions and entry.precision not in query.precisions:
         return f"is not {' or '.join(query.precisions)}"
     if entry.variant not in query.variants:
@@ -247,7 +251,9 @@ def _objection(entry: Entry, query: EngineQuery) -> str | None:
         if entry.variant:
             return f"needs --variant {entry.variant}"
         return f"has the job file's shapes: needs --variant {asked},{DEFAULT_VARIANT}"
-    if query.batch_size is not None and (reason := _batch_incompatibility(entry, query.batch_size)):
+    if query.batch_size is not None and (
+        reason := _batch_incompatibility(entry, query.batch_size, query.format)
+    ):
         return reason
     if query.require_check and (reason := _check_incompatibility(entry, query.require_check, query.device)):
         return reason
@@ -264,11 +270,11 @@ def _runtime_incompatibility(entry: Entry, runtimes: Mapping[str, str]) -> str |
     return runtime_incompatibility(entry.built_for, runtimes)
 
 
-def _batch_incompatibility(entry: Entry, size: int) -> str | None:
+def _batch_incompatibility(entry: Entry, size: int, format: Format) -> str | None:
     first = _batched_input(entry)
     if first is None:
         return "has no recorded batch size"
-    ranges = [profile[first.name] for profile in entry.profiles if first.name in profile]
+    ranges = [profile[first.name] for profile in format.profiles(entry) if first.name in profile]
     spans = sorted({(r.min[0], r.max[0]) for r in ranges if r.min and r.max}) or [(first.shape[0],) * 2]
     if any(low <= size <= high for low, high in spans):
         return None

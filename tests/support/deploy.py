@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from farm.records import COMPARE_VERSION, Check, Entry, Part, SideFile
+from farm.records import COMPARE_VERSION, Check, Entry, Part, Range, SideFile, Tensor
 from farm.store.signing import load_keys, write_key_pair
 from farm.util.hashing import hash_bytes
 
@@ -21,6 +21,16 @@ def classic(target="l4", *, fields=None, **built_for):
     """An entry with no blob behind it. Keywords override where it loads: an L4 with TensorRT 10.16."""
     values = {"model": "m", "precision": "fp16", "target": target, "size": 1} | (fields or {})
     return Entry(**values, sha256=hash_bytes(repr(values).encode()), built_for=CLASSIC_L4 | built_for)
+
+
+def tensor(name, *shape, dtype="float32", **fields):
+    return Tensor(name=name, dtype=dtype, source_dtype="float64", shape=shape, **fields)
+
+
+def ranged(name, *axes):
+    """A profile of one input. Each axis is (min, opt, max), (min, max) with the opt at max, or (size,)."""
+    low, opt, high = zip(*((axis[0], axis[len(axis) // 2], axis[-1]) for axis in axes), strict=True)
+    return {name: Range(min=low, opt=opt, max=high)}
 
 
 def check(level="compared", cc="8.9", version="1.7.1.116", **fields):
