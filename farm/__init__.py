@@ -39,6 +39,7 @@ _EXPORTS = {
     "farm.compat.device": ("Device",),
     "farm.config.models": (
         "ModelConfig",
+        "PartConfig",
         "TargetConfig",
         "BuilderConfig",
         "VerifyConfig",
@@ -124,6 +125,7 @@ if TYPE_CHECKING:
     from farm.config.models import BuilderConfig as BuilderConfig
     from farm.config.models import EvaluateConfig as EvaluateConfig
     from farm.config.models import ModelConfig as ModelConfig
+    from farm.config.models import PartConfig as PartConfig
     from farm.config.models import ShapeOptions as ShapeOptions
     from farm.config.models import TargetConfig as TargetConfig
     from farm.config.models import VerifyConfig as VerifyConfig

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
+from farm.checks.narrowing import withdrawn_whole
 from farm.deploy.check_summary import CheckSummary, summarize
-from farm.deploy.choose import select_models
 from farm.errors import BadInput
 from farm.records import Entry, Manifest, Policy, Value
-from farm.releases.rollback import named_channel
+from farm.releases.rollback import named_channel, select_whole
 from farm.store import layout
 from farm.store.channels import (
     DEFAULT_CHANNEL,
@@ -157,8 +157,8 @@ class RmOptions(Writing):
 def rm(options: RmOptions) -> RmResult:
     """Drop models from a channel, or only their engines whose SHA-256 starts with an `engine`.
 
-    This is a step like any other, so a rollback brings them back. `channel` may be left out only if the
-    store has none but `latest`.
+    A part takes the other parts of its model with it. This is a step like any other, so a rollback brings
+    them back. `channel` may be left out only if the store has none but `latest`.
     """
     opened, keys = options.opened, options.keys
     patterns, prefixes, removed = split_list(options.models), split_list(options.engine), list[Entry]()
@@ -172,15 +172,17 @@ def rm(options: RmOptions) -> RmResult:
 
     def change(current: Release | None) -> Manifest:
         manifest = current.manifest if current else Manifest()
-        chosen = select_models(patterns, manifest.engines, f'Channel "{channel}"')
+        chosen = select_whole(patterns, manifest.engines, f'Channel "{channel}"')
         named = [entry for entry in manifest.engines if entry.model in chosen]
         digests = {_engine_digest(prefix, named, channel) for prefix in prefixes}
 
         def goes(entry: Entry) -> bool:
             return entry.model in chosen and (not digests or entry.sha256 in digests)
 
-        removed[:] = filter(goes, manifest.engines)
-        return manifest.with_engines(entry for entry in manifest.engines if not goes(entry))
+        left = withdrawn_whole(manifest.engines, [entry for entry in manifest.engines if not goes(entry)])
+        staying = {(entry.slot, entry.sha256) for entry in left}
+        removed[:] = (entry for entry in named if (entry.slot, entry.sha256) not in staying)
+        return manifest.with_engines(left)
 
     with writing(opened, options.progress) as lease:
         release = move_channel(lease, Move(channel, "rm", change, known=known), keys, options.progress)

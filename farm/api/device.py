@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from farm.compat.device import Device, DeviceLike
 from farm.config.devices import read_device
-from farm.deploy.choose import Rejection, choose
+from farm.deploy.choose import Rejection, choose_parts
 from farm.deploy.explain import describe_device, explain
 from farm.deploy.options import Gpu, Runtime, Selecting, find_device
 from farm.deploy.puller import named_models
@@ -90,10 +90,13 @@ def coverage(options: CoverageOptions) -> CoverageResult:
     for origin, found in described:
         label = os.fspath(origin) if isinstance(origin, str | os.PathLike) else describe_device(found)
         here = replace(query, device=found)
-        for model in names:
-            choice = choose(snapshot.manifest.engines, model, here)
+        for choice in (
+            each for name in names for each in choose_parts(snapshot.manifest.engines, name, here)
+        ):
             best = choice.ranked[0] if choice.ranked else None
             rows.append(
-                DeviceCoverage(label, model, best, choice.rejected, None if best else explain(choice, here))
+                DeviceCoverage(
+                    label, choice.model, best, choice.rejected, None if best else explain(choice, here)
+                )
             )
     return CoverageResult(snapshot.digest, snapshot.sequence, tuple(rows))

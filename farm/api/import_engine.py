@@ -1,6 +1,7 @@
 """Adopting an engine that was built elsewhere."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,11 +9,13 @@ from typing import Annotated
 from farm.compat.device import Device
 from farm.compat.precisions import clean_precision
 from farm.compat.versions import clean_runtime
+from farm.config.addresses import file_address
 from farm.config.fields import clean_name
-from farm.deploy.names import naming_problem
 from farm.deploy.options import DeviceFile, Gpu, find_device
+from farm.driver.job_files import require_portable_names
 from farm.errors import BadInput, FarmError
 from farm.graph.info import GraphTensor
+from farm.graph.sources.side_files import find_files
 from farm.records import CLASSIC, RTX, Blob, DeclaredTensor, Entry, Manifest, SideFile, SourceRef
 from farm.releases.engine_file import open_engine_file
 from farm.releases.gates import Gates
@@ -28,7 +31,7 @@ from farm.store.channels import (
     require_writable,
 )
 from farm.store.leases import writing
-from farm.store.metadata import split_metadata
+from farm.store.metadata import METADATA_FILE, split_metadata
 from farm.store.options import (
     Channel,
     Noting,
@@ -60,6 +63,14 @@ class ImportOptions(Waiving, Noting, Writing):
     onnx: Annotated[str | os.PathLike[str] | None, Option("The graph that it was built from, to record.")] = (
         None
     )
+    files: Annotated[
+        str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None,
+        Option(
+            "A side file, folder, pattern or address, as in a job file; repeatable.",
+            metavar="FILE",
+            many=True,
+        ),
+    ] = None
     forward_compatible: Annotated[
         bool, Option("It was built version-compatible.", ("--trt-forward-compatible",))
     ] = False
@@ -86,7 +97,7 @@ def import_engine(options: ImportOptions) -> Entry:
     with open_engine_file(path) as offered:
         place, before = built_for(offered, builder, name, flags), fingerprint(offered.plan)
         metadata, large = split_metadata(offered.metadata)
-        files = {large: SideFile(**describe_file(large).to_json(), name=large.name)} if large else {}
+        files = _side_files(options, large)
         entry = Entry(
             model=clean_name(options.model),
             precision=clean_precision(options.precision),
@@ -98,28 +109,26 @@ def import_engine(options: ImportOptions) -> Entry:
             imported=True,
             labels=note.labels,
             metadata=metadata,
-            files=tuple(files.values()),
+            files=tuple(file for *_, file in files),
             **describe_file(offered.plan).to_json(),
         )
         if options.onnx is not None:
             entry = _with_graph(entry, os.fspath(options.onnx), progress)
-        if problem := naming_problem(entry.model, ()):
-            raise BadInput(f"--model: {problem}.")
         opened = options.opened
         known = read_channel(opened, channel)
         require_writable(known, channel, keys)
         with writing(opened, progress) as lease:
             _upload(opened, offered.plan, entry, before, progress)
             entry = entry.model_copy(update={"chunks": opened.put_index(offered.plan)})
-            for side_file in files:
-                opened.put_file(side_file)
+            for side_path, hashed_as, file in files:
+                _upload(opened, side_path, file, hashed_as, progress)
             gates = Gates(opened, keys, channel, "import", waivers)
             published = entry
 
             def change(current: Release | None) -> Manifest:
                 nonlocal published
                 manifest = current.manifest if current else Manifest()
-                published = _published(entry, manifest, recall(opened, current))
+                published = _as_part(_published(entry, manifest, recall(opened, current)), manifest, options)
                 others = (other for other in manifest.engines if not _replaces(entry, other))
                 return manifest.with_engines([*others, published])
 
@@ -138,6 +147,43 @@ def _published(entry: Entry, manifest: Manifest, memory: ChannelMemory) -> Entry
     graphs = present_graphs(entry, (other for other in manifest.engines if not _replaces(entry, other)))
     left = published.stale or memory.moved_on_at(entry)
     return published.model_copy(update={"stale": bool(left and graphs and entry.source.sha256 not in graphs)})
+
+
+def _as_part(entry: Entry, manifest: Manifest, options: ImportOptions) -> Entry:
+    """An engine joins a model of several parts only as another build of a graph that this has there."""
+    family = [e for e in manifest.engines if e.whole and entry.model in (e.whole.name, *e.whole.models)]
+    if not family:
+        return entry
+    place = (entry.model, entry.source and entry.source.sha256, entry.part_set[1:])
+    same = (e for e in family if (e.model, e.source and e.source.sha256, e.part_set[1:]) == place)
+    if (held := min(same, key=lambda each: each.stale, default=None)) and not options.files:
+        files = (
+            *(file for file in held.files if not file.plugin and file.name != METADATA_FILE),
+            *entry.files,
+        )
+        return entry.model_copy(update={"whole": held.whole, "files": files, "stale": held.stale})
+    places = dict.fromkeys(f"{each.target} ({each.built_for.version})" for each in family)
+    raise BadInput(
+        f'"{family[0].whole_name}" is a model of several parts in channel "{options.channel}". An import can '
+        "only be another build of one part: with --onnx naming that part's present graph, no --files, and a "
+        f"--target and version that the model has: {', '.join(places)}.\nOr import it under another name."
+    )
+
+
+def _side_files(options: ImportOptions, metadata: Path | None) -> list[tuple[Path, list[int], SideFile]]:
+    """Each with its path, and its fingerprint from before it was hashed."""
+    given = options.files
+    listed = [given] if isinstance(given, str | os.PathLike) else list(given or ())
+    paths, commits = set[tuple[str, Path]](), dict[str, str]()
+    for item in listed:
+        paths.update(
+            find_files(file_address(os.fspath(item), Path()), commits, None, options.progress).items()
+        )
+    require_portable_names(clean_name(options.model), (name for name, _ in paths))
+    named = [*sorted(paths), *([(metadata.name, metadata)] if metadata else [])]
+    return [
+        (path, fingerprint(path), SideFile(**dict(describe_file(path)), name=name)) for name, path in named
+    ]
 
 
 def _only_runtime(device: Device) -> str:
@@ -189,8 +235,16 @@ def _among(entry: Entry, manifest: Manifest) -> Entry:
 def _again(entry: Entry, held: Entry) -> Entry:
     """A second import of the same bytes keeps what it does not say anew. Another graph voids the checks."""
     same_graph = entry.source is None or (held.source and held.source.sha256 == entry.source.sha256)
-    described = entry if entry.metadata or entry.files else held
-    fields = {"labels": held.labels | entry.labels, "metadata": described.metadata, "files": described.files}
+    listed, large = (
+        [[file for file in each.files if (file.name == METADATA_FILE) == wanted] for each in (entry, held)]
+        for wanted in (False, True)
+    )
+    files = (*(listed[0] or listed[1]), *(large[0] or large[1]))
+    fields = {
+        "labels": held.labels | entry.labels,
+        "metadata": entry.metadata or held.metadata,
+        "files": files,
+    }
     graph = {
         name: getattr(entry, name) for name in ("source", "graph_inputs", "graph_outputs") if entry.source
     }

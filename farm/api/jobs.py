@@ -102,11 +102,16 @@ def _shapes(model: ModelConfig, options: ShapeOptions) -> dict[str, dict[str, li
 def get_config(model: str, precision: str | None = None, *, jobs: JobPaths = None) -> ModelConfig:
     """A model's config; with `precision`, narrowed to that one and its graph."""
     registry = (None if jobs else being_read()) or load_registry(jobs)
-    if model not in registry.models:
-        raise BadInput(f'No model is called "{model}". {suggest(model, registry.models)}')
-    config = registry.models[model]
+    if (config := registry.find(model)) is None:
+        raise BadInput(
+            f'No model is called "{model}". {suggest(model, {*registry.models, *registry.wholes})}'
+        )
     if precision is None:
         return config
+    if config.parts:
+        raise BadInput(
+            f"{config.subject} has parts, each with its own precisions. Name one, or no precision."
+        )
     precision = clean_precision(precision)
     if config.precisions and precision not in config.precisions:
         raise BadInput(

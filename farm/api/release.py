@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Annotated
 
 from farm.deploy.check_summary import CheckSummary, summarize
-from farm.deploy.choose import select_models
 from farm.errors import BadInput
 from farm.records import Manifest, Step, Value
 from farm.releases.diff import Change, changes_between
 from farm.releases.gates import GateRefusal, Gates
-from farm.releases.rollback import RollbackSearch, named_channel, still_holding
+from farm.releases.rollback import RollbackSearch, named_channel, select_whole, still_holding
 from farm.store import layout
 from farm.store.channels import (
     DEFAULT_CHANNEL,
@@ -122,7 +121,7 @@ def _moved(channel: str, old: Release | None, new: Release, restores: int | None
 
 Models = Annotated[
     str | Iterable[str] | None,
-    Option("Move only these models, and leave the others as they are.", metavar="a,b|'glob*'", many=True),
+    Option("Move only these models, each with all its parts.", metavar="a,b|'glob*'", many=True),
 ]
 
 
@@ -156,7 +155,7 @@ def promote(options: PromoteOptions) -> MoveResult:
         nonlocal replaced
         replaced, old, chosen = current, current.manifest if current else Manifest(), None
         if patterns is not None:
-            chosen = select_models(patterns, (*found.manifest.engines, *old.engines), f'"{source}"')
+            chosen = select_whole(patterns, (*found.manifest.engines, *old.engines), f'"{source}"')
             details["models"] = sorted(chosen)
         gates.incoming = [
             entry for entry in found.manifest.engines if chosen is None or entry.model in chosen

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from farm.checks.keys import CURRENT, distance, is_by_earlier_rule, is_of_forward_twin
-from farm.checks.narrowing import claims, narrowed
+from farm.checks.narrowing import claims, narrowed, withdrawn_whole
 from farm.checks.verdicts import Verdicts
 from farm.planner.plan import Build
 from farm.records import AnalysisRecord, CheckRecord, Entry, Manifest
@@ -61,6 +61,7 @@ class Faults:
 
     def taken_from(self, manifest: Manifest, *, only_proved: bool = False) -> Manifest:
         """The manifest without the faulty engines, or without the devices on which they fail.
+        The other parts of a model go with them.
 
         A fault is proved if an engine is wrong on its entry's own samples and tolerances. Made-up inputs
         may lie where no real ones do, and an engine that passed by an earlier rule has only met a new one.
@@ -72,7 +73,10 @@ class Faults:
             failures = self._found(self._verdicts.failures(entry))
             return narrowed(entry, (r.check for r in failures if not only_proved or _is_proof(r, entry)))
 
-        return manifest.with_engines(filter(None, map(left, manifest.engines))) if self else manifest
+        if not self:
+            return manifest
+        sound = list(filter(None, map(left, manifest.engines)))
+        return manifest.with_engines(withdrawn_whole(manifest.engines, sound))
 
     def note_refused(self, cache: TaskCache, entries: Iterable[Entry]) -> None:
         """An entry does not name the analysis that refuses it, so store a copy for `faulty_entries`."""

@@ -1,8 +1,12 @@
 """What checks add to an entry and take from it, in fields that every released device reads."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
-from farm.records import BuiltFor, Check, Entry
+from farm.records import BuiltFor, Check, Entry, Slot, WholeModel
+from farm.store.whole_models import complete
+
+# Where the parts of a model stand or fall together: its digest, precision, variant, target, version and CC.
+Place = tuple[str | None, ...]
 
 
 def claims(entry: Entry, check: Check) -> bool:
@@ -41,6 +45,36 @@ def only_for(entry: Entry, built: BuiltFor) -> Entry:
     checks = tuple(check for check in entry.checks if claims(entry, check))
     unchecked = tuple(cc for cc in entry.unchecked if built.ampere_plus or cc in built.cc)
     return entry.model_copy(update={"checks": checks, "unchecked": unchecked})
+
+
+def place_of(whole: WholeModel, slot: Slot, cc: str | None) -> Place:
+    """`cc` is None for an engine that runs on every GPU from Ampere on."""
+    return whole.digest, *slot[1:], cc
+
+
+def places_of(entry: Entry) -> dict[str, Place]:
+    """By CC. A model of one graph has none."""
+    built, whole = entry.built_for, entry.whole
+    return {cc: place_of(whole, entry.slot, None if built.ampere_plus else cc) for cc in built.cc if whole}
+
+
+def outside(entry: Entry, lost: Collection[Place]) -> Entry | None:
+    """A part without the CCs on which another part of its model is `lost`; None if it has none left."""
+    gone = {cc for cc, place in places_of(entry).items() if place in lost}
+    left = tuple(cc for cc in entry.built_for.cc if cc not in gone)
+    if not left or (entry.target_cc and gone.issuperset(entry.target_cc)):
+        return None
+    return only_for(entry, entry.built_for.model_copy(update={"cc": left}))
+
+
+def withdrawn_whole(before: Sequence[Entry], after: Sequence[Entry]) -> list[Entry]:
+    """`after` without the other parts of a model, for each target and precision in which one part went."""
+    had, has = (
+        {(e.model, place) for e in side for place in places_of(e).values()} for side in (before, after)
+    )
+    if not (lost := {place for _, place in had - has}):
+        return list(after)
+    return complete([left for entry in after if (left := outside(entry, lost))], beside=before)
 
 
 def as_built(entry: Entry) -> Entry:

@@ -28,6 +28,10 @@ def local_path(text: str, folder: Path) -> str:
 
 
 def graph_address(text: str, folder: Path) -> str:
+    return file_address(text, folder, "a graph")
+
+
+def file_address(text: str, folder: Path, what: str = "a file") -> str:
     text = text.strip()
     require_two_slashes(text)
     if page := _HUB_PAGE.fullmatch(text):
@@ -36,7 +40,7 @@ def graph_address(text: str, folder: Path) -> str:
         return text
     if "://" in text or not text:
         raise BadInput(
-            f'"{text}" is no address of a graph. Give a path, hf://org/repo/path or s3://bucket/key.'
+            f'"{text}" is no address of {what}. Give a path, hf://org/repo/path or s3://bucket/key.'
         )
     return local_path(text, folder)
 
@@ -68,7 +72,7 @@ def name_for(address: str) -> str:
 
 
 def on_disk(address: str, folder: Path) -> str:
-    """Where `--onnx-dir` has a remote graph: under its repository's name, or directly in the folder."""
+    """Where `--onnx-dir` has a remote file: under its repository's name, or directly in the folder."""
     if not address.startswith(("hf://", "s3://")):
         return address
     parts = address[5:].split("/")
@@ -76,6 +80,6 @@ def on_disk(address: str, folder: Path) -> str:
     origin = [part.partition("@")[0] for part in parts[:skip]]
     places = [folder.joinpath(*origin[start:], *parts[skip:]) for start in range(skip + 1)]
     for place in places:
-        if place.exists():
+        if place.exists() or any(folder.glob(str(place.relative_to(folder)))):
             return os.path.abspath(place)
     raise BadInput(f"--onnx-dir has no copy of {address}. Expected it at {places[-1]} or {places[-2]}.")

@@ -14,6 +14,7 @@ from farm.config.builder_options import Env, ExtraArgs, Plugins
 from farm.errors import BadInput
 
 LOCAL = "local"
+RANGES = ("dims", "shapes", "values")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class NamedConfig(Config):
     @property
     def subject(self) -> str:
         """How a message about this model or target begins."""
-        kind = "model" if isinstance(self, ModelConfig) else "target"
+        kind = "model" if isinstance(self, PartConfig) else "target"
         return f'{self.place}{": " if self.place else ""}{kind} "{self.name}"'
 
 
@@ -139,15 +140,11 @@ def _graphs(value: object) -> object:
     return graphs
 
 
-class ModelConfig(NamedConfig, ProfileConfig):
-    """A model to build.
-
-    In a Python job file, `compute` may give the shapes: it takes `ShapeOptions`, whose settings are
-    `settings` as `--set` changed them, and returns what `shapes` would hold.
-    """
+class PartConfig(NamedConfig, ProfileConfig):
+    """The keys of one graph. A part takes those of its model unless it has its own."""
 
     onnx: Annotated[str | dict[str, str], fields.cleaned(_graphs)] = Field(
-        description="A path, hf://org/repo@revision/path or s3://bucket/key; or one for each precision."
+        "", description="A path, hf://org/repo@revision/path or s3://bucket/key; or one for each precision."
     )
     precision: fields.Precisions = Field((), description="Preferred first. Default: as the graph is.")
     profiles: tuple[ProfileConfig, ...] = ()
@@ -168,16 +165,32 @@ class ModelConfig(NamedConfig, ProfileConfig):
         None, description="fp16 or fp32, for what a quantised engine computes in floats."
     )
     analyze: bool = Field(True, description="false: build without first running the graph on the CPU.")
-    targets: fields.Names = Field((), description="Default: every declared target.")
-    files: fields.Texts = Field((), description="Files to ship and pull beside the engine.")
+    files: fields.Texts = Field(
+        (), description="Files, folders or patterns to ship and pull beside the engine."
+    )
     builder: BuilderConfig = Field(default_factory=BuilderConfig)
     verify: VerifyConfig = Field(default_factory=VerifyConfig)
     evaluate: EvaluateConfig | None = None
     settings: SkipJsonSchema[dict[str, int]] = {}
     compute: SkipJsonSchema[Callable[[ShapeOptions], Mapping[str, Any]] | None] = Field(None, exclude=True)
 
+
+class ModelConfig(PartConfig):
+    """A model to build: one graph, or `parts` that are released together.
+
+    In a Python job file, `compute` may give the shapes: it takes `ShapeOptions`, whose settings are
+    `settings` as `--set` changed them, and returns what `shapes` would hold.
+    """
+
+    targets: fields.Names = Field((), description="Default: every declared target.")
+    parts: dict[str, PartConfig] = Field({}, description="The graphs of a model that has several, by name.")
+
     @model_validator(mode="after")
     def _consistent(self) -> "ModelConfig":
+        if self.parts:
+            return self  # Its keys are judged in each part that takes them.
+        if not self.onnx:
+            raise ValueError('the key "onnx" is missing.')
         if self.profiles and (self.dims or self.shapes or self.values or self.compute):
             raise ValueError("has both profiles and ranges of its own. Move the ranges into a profile.")
         if isinstance(self.onnx, dict):
@@ -190,6 +203,18 @@ class ModelConfig(NamedConfig, ProfileConfig):
         if self.verify.outputs and not self.verify.inputs:
             raise ValueError("has verify.outputs without the verify.inputs that give them.")
         return self
+
+    def part(self, name: str) -> "ModelConfig":
+        """A part with the model's keys, but for its `files`. Ranges are taken name by name."""
+        part = self.parts[name]
+        ours, own = ({key: getattr(each, key) for key in each.model_fields_set} for each in (self, part))
+        if own.keys() & {"targets", "parts"}:
+            raise BadInput("a part has no targets or parts of its own. Give them to its model.")
+        others = RANGES if "profiles" in own else ("profiles",) if own.keys() & {*RANGES} else ()
+        taken = {key: value for key, value in ours.items() if key not in ("parts", "files", *others)}
+        ranges = {key: taken[key] | own[key] for key in RANGES if key in taken and key in own}
+        named = {"name": f"{self.name}.{name}", "place": part.place or self.place}
+        return ModelConfig(**taken | own | ranges | named)
 
     @property
     def precisions(self) -> tuple[str, ...]:

@@ -9,52 +9,84 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
-from farm.config.addresses import graph_address, local_path
-from farm.config.models import ModelConfig, TargetConfig
+from farm.config.addresses import file_address, graph_address, local_path
+from farm.config.fields import clean_name
+from farm.config.models import ModelConfig, NamedConfig, PartConfig, TargetConfig
 from farm.config.yaml_jobs import explain, read_yaml_jobs
 from farm.errors import BadInput, errors_at
 from farm.util.text import suggest
 
 JobPaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
+Graphs = TypeVar("Graphs", bound=PartConfig)
 DEFAULT_JOBS = Path("jobs")
 _SUFFIXES = (".yaml", ".yml", ".py")
 
 
 @dataclass
 class Registry:
-    """The declared models and targets, by name."""
+    """The declared models and targets, by name.
+
+    A model of several parts stands in `wholes`, under its own name and those of its parts. `models` has
+    each part as a model of one graph.
+    """
 
     models: dict[str, ModelConfig] = field(default_factory=dict)
     targets: dict[str, TargetConfig] = field(default_factory=dict)
+    wholes: dict[str, ModelConfig] = field(default_factory=dict)
 
     def add(self, item: ModelConfig | TargetConfig, folder: Path) -> None:
         """Take a config whose relative paths start at `folder`."""
-        first = (self.models if isinstance(item, ModelConfig) else self.targets).get(item.name)
-        if first is not None:
-            raise BadInput(f"{item.subject} is already declared at {first.place}. Keep one.")
-        if isinstance(item, ModelConfig):
-            with errors_at(item.subject):
-                self.models[item.name] = _anchored(item, folder)
-        else:
+        if isinstance(item, TargetConfig):
+            _require_new(item, self.targets.get(item.name))
             self.targets[item.name] = item
+            return
+        with errors_at(item.subject):
+            model = _anchored(item, folder)
+        parts = [_part(model, name) for name in model.parts]
+        for each in (model, *parts):
+            _require_new(each, self.find(each.name))
+        self.models |= {each.name: each for each in parts or [model]}
+        self.wholes |= {each.name: model for each in (model, *parts) if parts}
+
+    def find(self, name: str) -> ModelConfig | None:
+        return self.models.get(name) or self.wholes.get(name)
 
     def matching(self, pattern: str) -> list[ModelConfig]:
-        """The models that a name, a glob or `all` names; never none."""
+        """The models and parts that a name, a glob or `all` names; never none."""
         if pattern in self.models:
             return [self.models[pattern]]
         found = [
-            model for name, model in self.models.items() if pattern == "all" or fnmatchcase(name, pattern)
+            model
+            for name, model in self.models.items()
+            if pattern == "all"
+            or any(fnmatchcase(each.name, pattern) for each in (model, self.wholes.get(name, model)))
         ]
         if not found and os.path.isfile(pattern):
             raise BadInput(f'No model is called "{pattern}". For the file of that name, write ./{pattern}')
         if not self.models:
             raise BadInput("The job files declare no model. To start one:  farm init")
         if not found:
-            raise BadInput(f'No model is called "{pattern}". {suggest(pattern, self.models)}')
+            raise BadInput(
+                f'No model is called "{pattern}". {suggest(pattern, {*self.models, *self.wholes})}'
+            )
         return found
+
+
+def _require_new(item: NamedConfig, first: NamedConfig | None) -> None:
+    if first is not None:
+        raise BadInput(f"{item.subject} is already declared at {first.place}. Keep one.")
+
+
+def _part(model: ModelConfig, name: str) -> ModelConfig:
+    with errors_at(f'{model.parts[name].place or model.place}: model "{model.name}.{name}"'):
+        try:
+            return model.part(clean_name(name))
+        except ValidationError as error:
+            raise BadInput(explain(error.errors()[0])) from None
 
 
 # What a program registered outside any job file, and the registry that job files are being read into.
@@ -84,7 +116,7 @@ def being_read() -> Registry | None:
 
 def load_registry(jobs: JobPaths = None) -> Registry:
     paths = [Path(jobs)] if isinstance(jobs, str | os.PathLike) else [Path(path) for path in jobs or ()]
-    registry = Registry(dict(_program.models), dict(_program.targets))
+    registry = Registry(dict(_program.models), dict(_program.targets), dict(_program.wholes))
     if not paths and not DEFAULT_JOBS.exists():
         if registry.models:
             return registry
@@ -130,7 +162,9 @@ def describe_failure(error: BaseException, file: str) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     place = f"{file}:{lines[-1] if lines else getattr(error, 'lineno', 1)}"
     if isinstance(error, ValidationError):
-        section = {"ModelConfig": "models", "TargetConfig": "targets"}.get(error.title)
+        section = {"ModelConfig": "models", "PartConfig": "models", "TargetConfig": "targets"}.get(
+            error.title
+        )
         problem = error.errors()[0]
         if section:
             problem["loc"] = (section, "", *problem["loc"])
@@ -139,14 +173,14 @@ def describe_failure(error: BaseException, file: str) -> str:
     return f"{place}: {type(error).__name__}: {error}"
 
 
-def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
+def _anchored(model: Graphs, folder: Path) -> Graphs:
     def paths(texts: Iterable[str]) -> tuple[str, ...]:
         return tuple(local_path(text, folder) for text in texts)
 
     onnx = (
         {precision: graph_address(text, folder) for precision, text in model.onnx.items()}
         if isinstance(model.onnx, dict)
-        else graph_address(model.onnx, folder)
+        else model.onnx and graph_address(model.onnx, folder)
     )
     listed = model.builder.plugins
     plugins = (
@@ -161,13 +195,14 @@ def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
         evaluate = evaluate.model_copy(
             update={"data": local_path(evaluate.data, folder), "function": function}
         )
-    return model.model_copy(
-        update={
-            "onnx": onnx,
-            "evaluate": evaluate,
-            "files": paths(model.files),
-            "calibration": model.calibration and local_path(model.calibration, folder),
-            "builder": model.builder.model_copy(update={"plugins": plugins}),
-            "verify": model.verify.model_copy(update=samples),
-        }
-    )
+    anchored = {
+        "onnx": onnx,
+        "evaluate": evaluate,
+        "files": tuple(file_address(text, folder) for text in model.files),
+        "calibration": model.calibration and local_path(model.calibration, folder),
+        "builder": model.builder.model_copy(update={"plugins": plugins}),
+        "verify": model.verify.model_copy(update=samples),
+        "parts": {name: _anchored(part, folder) for name, part in getattr(model, "parts", {}).items()},
+    }
+    # A key that a part leaves unset has to stay so, for its model's to apply.
+    return model.model_copy(update={key: anchored[key] for key in model.model_fields_set & anchored.keys()})

@@ -13,7 +13,8 @@ _MARGIN = 1.1
 
 def cautions(outcomes: Sequence[BuildOutcome], held: Collection[str]) -> list[str]:
     released = (entry for outcome in outcomes for entry in outcome.released if entry.model not in held)
-    return list(dict.fromkeys([*_of_analyses(outcomes), *slower_precisions(released)]))
+    withheld = (each.withheld for each in outcomes if each.withheld and each.status in FINISHED)
+    return list(dict.fromkeys([*_of_analyses(outcomes), *withheld, *slower_precisions(released)]))
 
 
 def _of_analyses(outcomes: Iterable[BuildOutcome]) -> Iterator[str]:

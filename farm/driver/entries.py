@@ -38,6 +38,7 @@ def entries_for(build: Build, engine: EngineArtifact, recipe: Recipe) -> tuple[E
             weights=source.info.weights,
             metadata=model.metadata,
             converted=converted,
+            whole=model.whole.record if model.whole else None,
         )
 
     slots = dict.fromkeys((each.config.name, each.written) for each in build.targets)

@@ -6,11 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from farm.builder.process import LOG_FILE
+from farm.config.addresses import on_disk
 from farm.config.models import LOCAL, EvaluateConfig, ModelConfig
 from farm.deploy.names import naming_problem
+from farm.driver.options import BuildOptions
 from farm.errors import BadInput
 from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import Source
+from farm.graph.sources.side_files import find_files
 from farm.planner.data_set import Baseline, DataSet
 from farm.planner.plugins import TargetPlugins, target_plugins
 from farm.planner.quantisation import Calibration, can_calibrate
@@ -30,9 +33,9 @@ _SHOWN = 5
 class JobFiles:
     """The files of one submit. `paths` has each that was asked for, by its hash."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, options: BuildOptions, progress: Progress) -> None:
         self.paths: dict[str, str] = {}
-        self._progress = progress
+        self._options, self._progress = options, progress
         self._blobs: dict[str, Blob] = {}
         self._data: dict[tuple[str, str], DataSet] = {}
 
@@ -49,11 +52,33 @@ class JobFiles:
     def side_file(self, path: Path, plugin: bool = False) -> SideFile:
         return SideFile(**dict(self._blob(str(path))), name=path.name, plugin=plugin)
 
+    def side_files(self, model: ModelConfig, commits: dict[str, str]) -> tuple[SideFile, ...]:
+        """What the model's `files` stand for. `commits` has those of the repositories of its graphs."""
+        found, folder = [], self._options.onnx_dir
+        for listed in model.files:
+            address = on_disk(listed, Path(folder).expanduser()) if folder else listed
+            for name, path in find_files(address, commits, self._options.api_key, self._progress).items():
+                found.append(SideFile(**dict(self._blob(str(path))), name=name))
+        # Two patterns may match one file.
+        files = tuple({(file.name, file.sha256): file for file in found}.values())
+        require_portable_names(model.name, (file.name for file in files))
+        return files
+
     def plugins(
-        self, model: ModelConfig, targets: Iterable[ResolvedTarget], local: str | None
+        self,
+        model: ModelConfig,
+        files: Sequence[SideFile],
+        targets: Iterable[ResolvedTarget],
+        local: str | None,
     ) -> dict[str, TargetPlugins]:
+        """The plugins share one folder with the model's other `files`."""
+
         def describe(paths: tuple[str, ...]) -> tuple[SideFile, ...]:
-            return self.side_files(model, paths)[: len(paths)]
+            plugins = tuple(self.side_file(Path(path), plugin=True) for path in paths)
+            require_portable_names(model.name, (file.name for file in (*plugins, *files)))
+            if any(file.name == LOG_FILE for file in plugins):
+                raise BadInput(f'the name "{LOG_FILE}" is taken in the folder of a build. Rename the plugin.')
+            return plugins
 
         return {
             target.config.name: target_plugins(
@@ -64,16 +89,6 @@ class JobFiles:
             )
             for target in targets
         }
-
-    def side_files(self, model: ModelConfig, plugins: tuple[str, ...] = ()) -> tuple[SideFile, ...]:
-        """The plugins, if any are given, and then the model's files, which all share one folder."""
-        listed = [(path, True) for path in plugins] + [(path, False) for path in model.files]
-        files = tuple(self.side_file(Path(path), plugin) for path, plugin in listed)
-        if problem := naming_problem(model.name, (METADATA_FILE, *(file.name for file in files))):
-            raise BadInput(f"{problem}. Rename it.")
-        if any(file.plugin and file.name == LOG_FILE for file in files):
-            raise BadInput(f'the name "{LOG_FILE}" is taken in the folder of a build. Rename the plugin.')
-        return files
 
     def calibration(self, model: ModelConfig, source: Source, precision: str) -> Calibration | None:
         if not model.calibration or not can_calibrate(source.info, precision):
@@ -191,6 +206,11 @@ class JobFiles:
             listed = f"{', '.join(others[:_SHOWN])}{more}"
             self._progress(Event("warning", f"{path}: only .npz files are read, and not {listed}."))
         return files
+
+
+def require_portable_names(model: str, files: Iterable[str]) -> None:
+    if problem := naming_problem(model, (METADATA_FILE, *files)):
+        raise BadInput(f"{problem}. Rename it.")
 
 
 def _below(folder: Path, seen: set[Path]) -> Iterator[Path]:

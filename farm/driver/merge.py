@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from farm.checks.keys import check_basis
 from farm.checks.narrowing import claims, only_for, with_checks
-from farm.driver.results import FINISHED, BuildOutcome
+from farm.driver.merge_parts import regrouped
+from farm.driver.results import FAILURES, FINISHED, BuildOutcome
 from farm.planner.plan import ResolvedModel
 from farm.records import Entry, Manifest, Slot
 
@@ -13,7 +14,11 @@ from farm.records import Entry, Manifest, Slot
 def merged(
     manifest: Manifest, outcomes: Sequence[BuildOutcome], *, prune: bool, labels: Mapping[str, str]
 ) -> Manifest:
-    """`outcomes` are those of the models that move, and `labels` go on their engines."""
+    """`outcomes` are those of the models that move, and `labels` go on their engines.
+
+    Parts that lose their fellows are still in the result, for the caller to see and to drop.
+    """
+    failed = {each.build.model.whole_name for each in outcomes if each.status in FAILURES}
     fresh: dict[Slot, list[Entry]] = defaultdict(list)
     incomplete: set[Slot] = set()
     models: dict[str, list[ResolvedModel]] = defaultdict(list)
@@ -22,7 +27,7 @@ def merged(
         models[model.name].append(model)
         for entry in outcome.released:
             fresh[entry.slot].append(entry.model_copy(update={"labels": dict(labels)}))
-        if outcome.status not in (*FINISHED, "skipped"):
+        if outcome.status not in (*FINISHED, "skipped") or (model.whole and model.whole_name in failed):
             name = model.name
             incomplete.update(
                 Slot(name, model.precision, model.variant, w.config.name, w.written)
@@ -50,7 +55,12 @@ def merged(
             kept.append(old)
         elif not prune or old.imported or _is_asked(old, models[old.model]):
             kept.append(_left_behind(old, models[old.model], weights[old.model]))
-    return manifest.with_engines([*kept, *(entry for entries in fresh.values() for entry in entries)])
+    arriving = [entry for entries in fresh.values() for entry in entries]
+    had_parts = {old.whole_name for old in manifest.engines if old.whole}
+    for name, model in {each.build.model.whole_name: each.build.model for each in outcomes}.items():
+        if model.whole or name in had_parts:
+            kept = regrouped(kept, model, arriving, manifest)
+    return manifest.with_engines([*kept, *arriving])
 
 
 def _continued(old: Entry, new: Entry) -> Entry:

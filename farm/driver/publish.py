@@ -12,6 +12,7 @@ from farm.deploy.check_summary import summarize
 from farm.driver.cautions import cautions
 from farm.driver.check import log_of, unfinished
 from farm.driver.merge import merged
+from farm.driver.merge_parts import whole_only
 from farm.driver.results import FAILURES, BuildOutcome, SubmitResult
 from farm.driver.run import Run
 from farm.driver.withdraw import describe_faulty, withdraw_everywhere
@@ -19,6 +20,7 @@ from farm.records import Manifest
 from farm.releases.gates import GateRefusal, Gates
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import Move, Release, move_channel
+from farm.store.whole_models import complete
 from farm.util.progress import Event
 
 
@@ -31,15 +33,22 @@ def publish(run: Run, made: Sequence[BuildOutcome]) -> SubmitResult:
     def sound(manifest: Manifest) -> Manifest:
         return _faults(run, made).taken_from(manifest)
 
+    merge = partial(merged, prune=options.prune, labels=options.note.labels)
+    outcomes: list[BuildOutcome] = []
+
     def change(current: Release | None) -> Manifest:
         """It runs again whenever another writer wins, who may have found one of these engines wrong."""
         if current and current.digest != (run.before and run.before.digest):
             run.verdicts.load({entry.sha256 for outcome in made for entry in outcome.entries})
-        outcomes = [judge(run, outcome) for outcome in made]
-        held = _held(run, outcomes)
-        moving = [outcome for outcome in outcomes if outcome.build.model.name not in held]
+        judged = [judge(run, outcome) for outcome in made]
         manifest = sound(current.manifest if current else Manifest())
-        return merged(manifest, moving, prune=options.prune, labels=options.note.labels)
+        while True:  # A part that is withheld may hold its model, or leave another part alone.
+            held = _held(run, judged)
+            new = merge(manifest, [each for each in judged if each.build.model.name not in held])
+            outcomes[:] = whole_only(judged, held, new)
+            if outcomes == judged:
+                return new.with_engines(complete(new.engines, beside=manifest.engines))
+            judged = list(outcomes)
 
     def admit(memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
         gates.admit(memory, sound(old), new)
@@ -52,12 +61,11 @@ def publish(run: Run, made: Sequence[BuildOutcome]) -> SubmitResult:
         # No policy keeps an engine in a channel once this submit has found it wrong.
         withdrawal = move(lambda current: sound(current.manifest if current else Manifest()))
         move_channel(run.lease, withdrawal, run.keys)
-        failed = (outcome for outcome in map(partial(judge, run), made) if outcome.error)
+        failed = (outcome for outcome in outcomes if outcome.error)
         lines = [f"{outcome.build.name}: {outcome.status}: {outcome.error}" for outcome in failed]
         lines += describe_faulty(withdraw_everywhere(run, _faults(run, made)))
         raise GateRefusal("\n".join((*lines, str(refusal), "The finished builds are cached."))) from None
     gates.warn(run.progress)
-    outcomes = [judge(run, outcome) for outcome in made]
     result = result_of(run, outcomes, after)
     for caution in cautions(outcomes, result.held):
         run.progress(Event("warning", caution))
@@ -111,9 +119,12 @@ def result_of(run: Run, outcomes: Sequence[BuildOutcome], after: Release | None)
 
 
 def _held(run: Run, outcomes: Sequence[BuildOutcome]) -> set[str]:
-    """A model's slots move together, so one failure holds them all."""
-    failed = (outcome for outcome in outcomes if outcome.status in FAILURES and not outcome.released)
-    return {each.build.model.name for each in failed if run.lease and not run.options.allow_partial}
+    """A model's slots and parts move together, so one failure holds them all."""
+    failed = {
+        each.build.model.whole_name for each in outcomes if each.status in FAILURES and not each.released
+    }
+    held = failed if run.lease and not run.options.allow_partial else set()
+    return held | {each.build.model.name for each in outcomes if each.build.model.whole_name in held}
 
 
 def _faults(run: Run, made: Sequence[BuildOutcome]) -> Faults:

@@ -1,28 +1,30 @@
 """Reading the job files and pinning the graphs, which gives all that a driver anywhere needs."""
 
 import shlex
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
-from farm.config.addresses import model_path, on_disk
+from farm.config.addresses import model_path
 from farm.config.fields import clean_name
 from farm.config.models import ModelConfig, ShapeOptions
 from farm.config.shapes import require_known_settings, variant_name
+from farm.driver.graphs import Graphs, about
 from farm.driver.job_files import JobFiles
 from farm.driver.options import SubmitOptions
-from farm.driver.selection import Selection, precisions_of, select
-from farm.errors import BadInput, errors_at
+from farm.driver.parts import is_in_place, pin_published, resolve_whole, with_own_ranges
+from farm.driver.selection import Precisions, Selection, listed_precisions, select
+from farm.errors import BadInput
 from farm.graph.info import Source
-from farm.graph.sources.resolve import materialise, resolve
+from farm.graph.sources.resolve import materialise
 from farm.planner.dependent_dims import dimension_names
-from farm.planner.plan import Build, ResolvedModel, plan_builds
+from farm.planner.plan import Build, ResolvedModel, ResolvedWhole, plan_builds
 from farm.planner.profiles import ResolvedProfiles, resolve_profiles
 from farm.planner.quantisation import CALIBRATED
 from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
+from farm.records import Entry
 from farm.store.channels import read_channel
 from farm.store.metadata import split_metadata
 from farm.store.store import Store, describe_file
@@ -62,60 +64,127 @@ def _defaults(options: RunOptions) -> Defaults:
 
 
 def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: bool = True) -> ResolvedSubmit:
-    """A run that `publishes` also makes sure that it will not replace another model of the channel."""
-    shape_options, selection = options.shape_options, select(options)
-    require_known_settings(selection.models, shape_options)
+    """A run that `publishes` must not replace another model of the channel, nor leave one without a part."""
+    selection = select(options)
+    require_known_settings(selection.models, options.shape_options)
     targets = _resolve_targets(options, selection)
-    sources = _pin_graphs(options, selection.models, progress)
-    _require_known_dims(shape_options, sources.values(), selection.models)
-    models, files = [], JobFiles(progress)
-    for listed in selection.models:
-        config = _with_fp16_as_the_rest(listed, sources, progress)
-        own = tuple(target for each in selection.targets[config.name] for target in targets[each.name])
-        with _about(config):
-            side_files, plugins = files.side_files(config), files.plugins(config, own, selection.local)
-        for asked in precisions_of(config, options.precisions):
-            source = sources[config.graph(asked)]
-            precision = asked or source.info.precision
-            shapes = resolve_profiles(config, source.info.inputs, shape_options)
-            with _about(config):
-                _require_known_patterns(config, source, options.api_key, progress)
-                baseline = files.baseline(config, sources.get(config.baseline_graph or "", source))
-                verify = files.verification(config, source, shapes.profiles, baseline)
-                calibration = files.calibration(config, source, precision)
-            variant = _variant(options, config, source, shapes)
-            ranked = config.precisions or (source.info.precision,)
-            rank = ranked.index(precision) if precision in ranked else len(ranked)
-            metadata, large = split_metadata(source.info.metadata)
-            shipped = (*side_files, files.side_file(large)) if large else side_files
-            about = (config, precision, rank, variant, source, shapes, own, shipped, verify, metadata)
-            models.append(ResolvedModel(*about, plugins, calibration, baseline))
-        if config.calibration and not {*config.precisions, *options.precisions}.intersection(CALIBRATED):
-            progress(
-                Event("warning", f"{config.subject} has calibration, but neither int8 nor fp8 in precision.")
-            )
+    resolver = _Resolver(options, selection, targets, progress)
+    resolver.graphs.pin((model, selection.precisions[model.name]) for model in selection.models)
+    _require_known_dims(options.shape_options, resolver.graphs.sources.values(), selection.models)
+    reads_channel = publishes and (selection.unnamed or selection.wholes)
+    release = read_channel(options.opened, options.channel) if reads_channel else None
+    held = release.manifest.engines if release else ()
+    others = resolver.parts_to_add(held) if publishes else []
+    models = [
+        m
+        for each in selection.models
+        for m in resolver.resolve(each, selection.precisions[each.name], options)
+    ]
+    # The options for shapes were meant for the parts that the user named.
+    plain = SubmitOptions(precision=options.precision)
+    models += (m for part, precisions in others for m in resolver.resolve(part, precisions, plain))
     chosen = (name for name in targets if selection.named is None or name in selection.named)
     cautions = [target.caution for name in chosen for target in targets[name]]
     for warning in filter(None, dict.fromkeys([*(model.shapes.warning for model in models), *cautions])):
         progress(Event("warning", warning))
-    resolved = ResolvedSubmit(options.for_nodes(), tuple(models), selection.named, files.paths)
+    resolved = ResolvedSubmit(options.for_nodes(), tuple(models), selection.named, resolver.files.paths)
     # What the planner refuses is said before the store or a cluster is touched.
     builds = resolved.builds
     if options.precisions:
         _require_possible(builds, named_targets=selection.named is not None)
     if publishes and selection.unnamed:
-        _require_own_names([model for model in models if model.name in selection.unnamed], options, progress)
+        _require_own_names(
+            [model for model in models if model.name in selection.unnamed], held, options, progress
+        )
     return resolved
 
 
-def _require_own_names(models: list[ResolvedModel], options: SubmitOptions, progress: Progress) -> None:
+class _Resolver:
+    """Makes a `ResolvedModel` of each selected model and precision."""
+
+    def __init__(
+        self,
+        options: SubmitOptions,
+        selection: Selection,
+        targets: dict[str, list[ResolvedTarget]],
+        progress: Progress,
+    ) -> None:
+        self.graphs, self.files = Graphs(options, progress), JobFiles(options, progress)
+        self._options, self._selection, self._progress = options, selection, progress
+        self._targets = {
+            model.name: tuple(
+                target for each in selection.targets[model.name] for target in targets[each.name]
+            )
+            for model in selection.models
+        }
+        self._wholes = dict(selection.wholes)
+        self._resolved: dict[str, ResolvedWhole] = {}
+
+    def parts_to_add(self, held: Sequence[Entry]) -> list[tuple[ModelConfig, Precisions]]:
+        """The parts that were not selected, but that the channel lacks or has with other weights."""
+        added, selection = [], self._selection
+        for name, whole in {whole.name: (name, whole) for name, whole in selection.wholes.items()}.values():
+            parts = [whole.part(each) for each in whole.parts]
+            pin_published(parts, held, self.graphs)
+            targets = [
+                t for t in self._targets[name] if selection.named is None or t.config.name in selection.named
+            ]
+            for part in (part for part in parts if part.name not in selection.wholes):
+                if self._options.upgrade or not is_in_place(part, targets, held, self.graphs):
+                    self._wholes[part.name], self._targets[part.name] = whole, self._targets[name]
+                    added.append((part, listed_precisions(part, self._options.precisions)))
+        if added:
+            names = ", ".join(part.name for part, _ in added)
+            why = f'a model is published whole, and "{self._options.channel}" has no such engine yet'
+            self._progress(Event("note", f"Adding {names}: {why}."))
+        self.graphs.pin(added)
+        return added
+
+    def resolve(
+        self, listed: ModelConfig, precisions: Precisions, asked: SubmitOptions
+    ) -> Iterator[ResolvedModel]:
+        graphs, files, progress = self.graphs, self.files, self._progress
+        config, targets = _with_fp16_as_the_rest(listed, graphs.sources, progress), self._targets[listed.name]
+        if (of := self._wholes.get(config.name)) and of.name not in self._resolved:
+            self._resolved[of.name] = resolve_whole(of, graphs, files)
+        whole = self._resolved[of.name] if of else None
+        with about(config):
+            side_files = (
+                whole.files[config.name] if whole else files.side_files(config, graphs.commits([config]))
+            )
+            plugins = files.plugins(config, side_files, targets, self._selection.local)
+        for wanted in precisions if config is listed or asked.precisions else config.precisions:
+            source = graphs.sources[config.graph(wanted)]
+            precision = wanted or source.info.precision
+            ranged = with_own_ranges(config, of, source) if of else config
+            shapes = resolve_profiles(ranged, source.info.inputs, asked.shape_options)
+            with about(config):
+                _require_known_patterns(config, source, self._options.api_key, progress)
+                baseline = files.baseline(config, graphs.sources.get(config.baseline_graph or "", source))
+                verify = files.verification(config, source, shapes.profiles, baseline)
+                calibration = files.calibration(config, source, precision)
+            variant = _variant(asked, ranged, source, shapes)
+            ranked = config.precisions or (source.info.precision,)
+            rank = ranked.index(precision) if precision in ranked else len(ranked)
+            metadata, large = split_metadata(source.info.metadata)
+            shipped = (*side_files, files.side_file(large)) if large else side_files
+            known = (ranged, precision, rank, variant, source, shapes, targets, shipped, verify, metadata)
+            yield ResolvedModel(*known, plugins, calibration, baseline, whole)
+        if config.calibration and not {*config.precisions, *asked.precisions}.intersection(CALIBRATED):
+            progress(
+                Event("warning", f"{config.subject} has calibration, but neither int8 nor fp8 in precision.")
+            )
+
+
+def _require_own_names(
+    models: list[ResolvedModel], published: Sequence[Entry], options: SubmitOptions, progress: Progress
+) -> None:
     """Two graphs may well get one name from their addresses, as det/best.onnx and seg/best.onnx do."""
-    release = read_channel(options.opened, options.channel)
-    current = [entry for entry in release.manifest.engines if not entry.stale] if release else []
+    current = [entry for entry in published if not entry.stale]
     for model in models:
         graph = str(model.config.onnx)
         places = {model_path(graph), model_path(model.source.address)}
-        held = [(e.model, e.source) for e in current if e.source]
+        held = [(e.whole_name, e.source) for e in current if e.source]
         namesakes = [source for name, source in held if name == model.name]
         if namesakes and not any(
             source.sha256 == model.source.sha256 or model_path(source.address) in places
@@ -139,6 +208,8 @@ def _require_own_names(models: list[ResolvedModel], options: SubmitOptions, prog
 def upload_files(resolved: ResolvedSubmit, store: Store) -> None:
     """Put side files, plugins, samples and calibration data into the store, before anything names them."""
     files = [file for model in resolved.models for file in model.files]
+    for whole in (model.whole for model in resolved.models if model.whole):
+        files += chain(whole.record.files, *whole.files.values())
     for plugins in (each for model in resolved.models for each in model.plugins.values()):
         files += (*plugins.for_build, *plugins.shipped)
     samples = [blob for model in resolved.models for blob in model.private_files]
@@ -159,32 +230,6 @@ def _resolve_targets(options: SubmitOptions, selection: Selection) -> dict[str, 
     return targets
 
 
-def _about(model: ModelConfig) -> AbstractContextManager[None]:
-    """Errors begin with the model's place in its job file, if it has one."""
-    return errors_at(model.subject) if model.place else nullcontext()
-
-
-def _pin_graphs(
-    options: SubmitOptions, models: Iterable[ModelConfig], progress: Progress
-) -> dict[str, Source]:
-    """Every graph that the models need, by its address. They are fetched side by side, each once."""
-    users = {
-        model.graph(each): model for model in models for each in precisions_of(model, options.precisions)
-    }
-    users |= {model.baseline_graph: model for model in users.values() if model.baseline_graph}
-    places = _copies(users, Path(options.onnx_dir).expanduser()) if options.onnx_dir else {}
-
-    def pin(address: str) -> Source:
-        with _about(users[address]):
-            return resolve(places.get(address, address), token=options.api_key, progress=progress)
-
-    pool = ThreadPoolExecutor(8)
-    try:
-        return dict(zip(users, pool.map(pin, users), strict=True))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
 def _with_fp16_as_the_rest(model: ModelConfig, sources: dict[str, Source], progress: Progress) -> ModelConfig:
     """One quantised graph cannot give an fp16 engine, so `[int8, fp16]` means int8 with fp16 around it."""
     if not isinstance(model.onnx, str) or "fp16" not in model.precision or model.float_precision == "fp32":
@@ -196,19 +241,6 @@ def _with_fp16_as_the_rest(model: ModelConfig, sources: dict[str, Source], progr
     progress(Event("note", f"{model.subject}: {said}."))
     others = tuple(each for each in model.precision if each != "fp16")
     return model.model_copy(update={"precision": others, "float_precision": "fp16"})
-
-
-def _copies(addresses: Iterable[str], folder: Path) -> dict[str, str]:
-    """Repositories may have the same layout, and one file must not stand for two graphs."""
-    places = {address: on_disk(address, folder) for address in addresses if "://" in address}
-    owners: dict[str, str] = {}
-    for address, place in places.items():
-        if owners.setdefault(place, address) != address:
-            raise BadInput(
-                f"--onnx-dir: {place} would stand for both {owners[place]} and {address}.\n"
-                "Put each repository in a folder of its name, or select the models of one."
-            )
-    return places
 
 
 def _require_known_patterns(

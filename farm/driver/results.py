@@ -78,7 +78,7 @@ class FaultyEngine:
 class SubmitResult:
     """What a plan or a submit gives: its builds, and where the channel stands.
 
-    `held` are the models that stay as they were, because one of their builds failed.
+    `held` are the models that stay as they were, with their parts, because one of their builds failed.
     `exempt` lists by target the submit's defaults that it cannot follow. `job` names a detached submit.
     """
 
@@ -116,6 +116,7 @@ class BuildOutcome:
 
     `entries` are the slots that its engine would fill, and `released` is what the `checks` leave of them.
     `refusal` is the analysis that found its graph at fault. `passed_over` has the engines that tuning tried.
+    `withheld` says for want of which other part some of a part's engines are not released.
     """
 
     build: Build
@@ -131,6 +132,7 @@ class BuildOutcome:
     passed_over: tuple[Entry, ...] = ()
     checks: tuple[Result[CheckRecord], ...] = ()
     released: tuple[Entry, ...] = ()
+    withheld: str | None = None
 
     @property
     def tuning(self) -> Tuning | None:

@@ -16,6 +16,8 @@ from farm.errors import BadInput
 from farm.records import CLASSIC, RTX
 from farm.util.text import split_list, suggest
 
+# None stands for a graph's own precision.
+Precisions = tuple[str | None, ...]
 DEFAULT_TARGET = TargetConfig(name="desktop", runtime=RTX, cc=("8.6", "8.9", "12.0"))
 
 
@@ -26,6 +28,7 @@ class Selection:
     `named` has the targets that the options name, or is None where they name none.
     `local` is the name that the target "local" has taken from this machine.
     `unnamed` are the models that have their names from the addresses of their graphs.
+    `precisions` has those to build of each model, and `wholes` the model of each part among them.
     """
 
     models: tuple[ModelConfig, ...]
@@ -33,6 +36,8 @@ class Selection:
     named: tuple[str, ...] | None
     local: str | None
     unnamed: frozenset[str]
+    precisions: dict[str, Precisions]
+    wholes: dict[str, ModelConfig]
 
 
 def select_models(
@@ -50,7 +55,7 @@ def select_models(
     models: dict[str, ModelConfig] = {}
     unnamed = set()
     for name in names:
-        if not looks_like_graph(name) or name in registry.models:
+        if not looks_like_graph(name) or registry.find(name):
             found = registry.matching(name)
         elif (pair := re.fullmatch(r"([\w.-]+)=(.+)", name)) and not os.path.exists(name):
             found = [ModelConfig(name=clean_name(pair[1]), onnx=graph_address(pair[2], Path()))]
@@ -67,14 +72,19 @@ def select_models(
     return registry, list(models.values()), frozenset(unnamed)
 
 
-def precisions_of(model: ModelConfig, asked: tuple[str, ...]) -> tuple[str | None, ...]:
-    """Any precision may be asked of one graph; with a graph for each, only those that have one.
-
-    None stands for the graph's own precision.
-    """
+def precisions_of(model: ModelConfig, asked: tuple[str, ...]) -> Precisions:
+    """Any precision may be asked of one graph; with a graph for each, only those that have one."""
     if not asked:
         return model.precisions or (None,)
     return tuple(each for each in asked if isinstance(model.onnx, str) or each in model.onnx)
+
+
+def listed_precisions(part: ModelConfig, asked: tuple[str, ...]) -> Precisions:
+    """Those of the asked precisions that a part lists, or else its preferred one."""
+    return (
+        tuple(each for each in asked if each in part.precisions)
+        or precisions_of(part, ())[: 1 if asked else None]
+    )
 
 
 def select(options: SubmitOptions) -> Selection:
@@ -91,8 +101,15 @@ def select(options: SubmitOptions) -> Selection:
     models = [m for m in models if names is None or any(target.name in names for target in targets[m.name])]
     if not models:
         raise BadInput(f"No selected model is for the target {' or '.join(named)}.")
-    chosen = tuple(model for model in models if precisions_of(model, asked))
-    return Selection(chosen, targets, names, fleet.local.name if fleet.local else None, unnamed)
+    wholes = {model.name: registry.wholes[model.name] for model in models if model.name in registry.wholes}
+    # A precision that some parts list, as fp8 for a transformer, is not forced on the others.
+    listing = {wholes[m.name].name for m in models if m.name in wholes and {*asked} & {*m.precisions}}
+    parts = {name for name, whole in wholes.items() if whole.name in listing}
+    precisions = {m.name: (listed_precisions if m.name in parts else precisions_of)(m, asked) for m in models}
+    chosen = tuple(model for model in models if precisions[model.name])
+    wholes = {name: whole for name, whole in wholes.items() if precisions[name]}
+    local = fleet.local.name if fleet.local else None
+    return Selection(chosen, targets, names, local, unnamed, precisions, wholes)
 
 
 class _Fleet:

@@ -22,12 +22,33 @@ from farm.planner.quantisation import Calibration, can_calibrate, converts_float
 from farm.planner.recipe import Compatibility, Hardware, Options, Platform, Recipe
 from farm.planner.requirements import Requirements
 from farm.planner.targets import ResolvedTarget
-from farm.records import RTX, Blob, Evaluation, Profile, SideFile, Verification
+from farm.records import RTX, Blob, Entry, Evaluation, Profile, SideFile, Verification, WholeModel
 from farm.util.hashing import hash_value
 from farm.util.text import suggest
 
 _LIBRARY_TACTICS = {"cublas", "cublas_lt", "cudnn"}
 _FLOATS = {"float32": "fp32", "float64": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class ResolvedWhole:
+    """A model of several parts as its job file has it now, also those parts that are not built.
+
+    By a part's name in the manifest, `files` has its side files and `graphs` the hashes of its graphs,
+    by precision or under "" for all.
+    """
+
+    record: WholeModel
+    graphs: dict[str, dict[str, str]]
+    files: dict[str, tuple[SideFile, ...]]
+
+    def has_graph_of(self, entry: Entry) -> bool | None:
+        """None if the graph of that precision was not read."""
+        if entry.model not in self.graphs or entry.source is None:
+            return False
+        graphs = self.graphs[entry.model]
+        graph = graphs.get("") or graphs.get(entry.precision)
+        return graph == entry.source.sha256 if graph else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +68,11 @@ class ResolvedModel:
     plugins: dict[str, TargetPlugins] = field(default_factory=dict)
     calibration: Calibration | None = None
     baseline: Baseline | None = None
+    whole: ResolvedWhole | None = None
+
+    @property
+    def whole_name(self) -> str:
+        return self.whole.record.name if self.whole else self.name
 
     @property
     def name(self) -> str:

@@ -28,7 +28,7 @@ class VersionResolver:
                 place = entry.built_for
                 toolchains = self._used[entry.target, place.runtime]
                 users = toolchains.setdefault(ToolchainVersion(place.version, place.cuda, place.l4t), set())
-                users.update(_names(entry.model, entry.precision, entry.variant, entry.target_version))
+                users.update(_names(entry.whole_name, entry.precision, entry.variant, entry.target_version))
 
     def __call__(self, model: ResolvedModel, target: ResolvedTarget) -> ResolvedTarget:
         toolchains = self._published(model, target) or self._on_nodes(target.requirements)
@@ -41,7 +41,9 @@ class VersionResolver:
     def _published(self, model: ResolvedModel, target: ResolvedTarget) -> list[ToolchainVersion]:
         """The toolchain of the engine that this replaces, else of its model, else any of the target's."""
         used = self._used[target.config.name, target.runtime]
-        own = _names(model.config.name, model.precision, model.variant, target.written)
+        # The parts of a model need one version, whatever their precisions.
+        slot = ("", "") if model.whole else (model.precision, model.variant)
+        own = _names(model.whole_name, *slot, target.written)
         fitting = [
             toolchain
             for toolchain in used

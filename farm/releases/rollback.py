@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import compress
 
 from farm.checks.faults import faulty_entries
-from farm.checks.narrowing import as_built
+from farm.checks.narrowing import as_built, withdrawn_whole
 from farm.deploy.choose import matching_models, select_models
 from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Entry, Manifest, Step
@@ -24,6 +24,7 @@ from farm.store.channels import (
 from farm.store.history import earlier_steps
 from farm.store.signing import Keys
 from farm.store.store import Store
+from farm.store.whole_models import with_other_parts
 from farm.util.hashing import hash_bytes
 from farm.util.progress import Event, Progress
 
@@ -51,6 +52,12 @@ def named_channel(store: Store, channel: str | None, command: str) -> str:
             "Nothing was changed.\nAdd:  --channel NAME"
         )
     return DEFAULT_CHANNEL
+
+
+def select_whole(patterns: Iterable[str], entries: Sequence[Entry], where: str) -> set[str]:
+    """The models that a move takes. One part stands for all the parts of its model."""
+    named = with_other_parts(select_models(patterns, entries, where), entries)
+    return named & {entry.model for entry in entries}
 
 
 def still_holding(
@@ -123,15 +130,17 @@ class RollbackSearch:
                 continue  # A policy that was set before the first release.
             manifest = self._manifest_of(step)
             seen |= {entry.model: entry for entry in manifest.engines}
-            patterns = self.patterns or ("*",)
-            models = {name for each in patterns for name in matching_models(each, seen.values())} - undone
+            known = [*seen.values(), *now.engines]
+            named = (name for each in self.patterns or ("*",) for name in matching_models(each, known))
+            models = (with_other_parts(named, known) - with_other_parts(undone, known)) & seen.keys()
             before = [entry for entry in manifest.engines if entry.model in models]
             after = [entry for entry in now.engines if entry.model in models]
             held = {entry.sha256 for entry in after}
             failed = [entry for entry, _ in self._faulty(before)]
-            if _released(e for e in before if e.sha256 in held or e not in failed) != _released(after):
-                whole = self._chosen([*seen.values()]) is None and not undone
-                return Restore(step, manifest, None if whole else models)
+            sound = withdrawn_whole(before, [e for e in before if e.sha256 in held or e not in failed])
+            if _released(sound) != _released(after):
+                everything = self._chosen(known) is None and not undone
+                return Restore(step, manifest, None if everything else models)
         chosen = self._chosen([*seen.values()])
         what = "release" if chosen is None else f"release of {', '.join(sorted(chosen))}"
         *_, (oldest, _) = steps_from(self.store, self.current)
@@ -153,7 +162,7 @@ class RollbackSearch:
     def _chosen(self, entries: Sequence[Entry]) -> set[str] | None:
         if self.patterns is None:
             return None
-        return select_models(self.patterns, entries, f'Channel "{self.channel}"')
+        return select_whole(self.patterns, entries, f'Channel "{self.channel}"')
 
     def _manifest_of(self, step: Step) -> Manifest:
         require_trusted_source(step, self.channel, self.keys)

@@ -17,6 +17,7 @@ from farm.store.leases import Lease
 from farm.store.signing import Keys, key_id
 from farm.store.step_notes import MOST_LABELS, StepNote
 from farm.store.store import Store
+from farm.store.whole_models import require_complete
 from farm.util.backoff import Backoff
 from farm.util.hashing import hash_bytes
 from farm.util.progress import Event, Progress, silent
@@ -234,6 +235,7 @@ def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = sile
         if move.set_policy:
             memory = memory.model_copy(update={"policy": move.set_policy(memory.policy)})
         old, manifest = current.manifest if current else Manifest(), move.change(current)
+        require_complete(old, manifest, channel)
         if move.admit:
             move.admit(memory, old, manifest)
         if current is None and not manifest.engines and not memory.policy:

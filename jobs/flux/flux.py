@@ -1,8 +1,8 @@
-"""FLUX.1 for TensorRT 10: five families of four or five modules, 38 graphs in all.
+"""FLUX.1 for TensorRT 10: five models of four or five parts, 38 graphs in all.
 
 The repositories are gated: accept each licence on the hub, and give a token.
 
-    farm submit --jobs jobs/flux --models 'flux-dev.*' --targets l40s --set height=768 --set width=1360
+    farm submit --jobs jobs/flux --models flux-dev --targets l40s --set height=768 --set width=1360
 """
 
 from dataclasses import dataclass
@@ -109,22 +109,21 @@ def shapes(family, module, options):
     return {name: [point[name] for point in points] for name in points[0]}
 
 
+def part(family, module):
+    repository = f"hf://black-forest-labs/{family.repository}"
+    return farm.PartConfig(
+        onnx={
+            precision: f"{repository}/{folder}/model.onnx" for precision, folder in FOLDERS[module].items()
+        },
+        # diffusers works out the transformer's position embedding in float64.
+        truncate_long_and_double=module == "transformer",
+        compute=partial(shapes, family, module),
+        builder=farm.BuilderConfig(
+            optimization_level=3, tactic_sources=[], strongly_typed=not module.startswith("vae")
+        ),
+    )
+
+
 for name, family in FAMILIES.items():
-    for module, folders in FOLDERS.items():
-        if module != "vae_encoder" or family.encoder:
-            farm.register(
-                farm.ModelConfig(
-                    name=f"{name}.{module}",
-                    onnx={
-                        precision: f"hf://black-forest-labs/{family.repository}/{folder}/model.onnx"
-                        for precision, folder in folders.items()
-                    },
-                    # diffusers works out the transformer's position embedding in float64.
-                    truncate_long_and_double=module == "transformer",
-                    settings=SETTINGS,
-                    compute=partial(shapes, family, module),
-                    builder=farm.BuilderConfig(
-                        optimization_level=3, tactic_sources=[], strongly_typed=not module.startswith("vae")
-                    ),
-                )
-            )
+    parts = {module: part(family, module) for module in FOLDERS if module != "vae_encoder" or family.encoder}
+    farm.register(farm.ModelConfig(name=name, settings=SETTINGS, parts=parts))

@@ -18,8 +18,8 @@ def model(onnx, **keys):
 
 def write_jobs(models, targets=DESKTOP, path="jobs/job.yaml"):
     """Relative paths of graphs are taken from the working folder."""
-    for keys in models.values():
-        if isinstance(keys["onnx"], str) and "://" not in keys["onnx"]:
+    for keys in (each for whole in models.values() for each in (whole, *whole.get("parts", {}).values())):
+        if isinstance(keys.get("onnx"), str) and "://" not in keys["onnx"]:
             keys["onnx"] = str(Path(keys["onnx"]).absolute())
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(yaml.safe_dump({"models": models, "targets": targets}, sort_keys=False))

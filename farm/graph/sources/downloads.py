@@ -1,7 +1,7 @@
 """Downloading graphs from the hub or S3, and this machine's copies of them in the cache folder.
 
 sources/<source hash>/      a graph and its external data, as real files
-sources/loose/<file hash>   a side file, or downloaded for planning and moved into its source at the first build
+sources/loose/<file hash>   a side file, or a download that moves into its source at the first build
 sources/locks/, partial/    the lock and the unfinished bytes of each download
 """
 
