@@ -121,6 +121,7 @@ def logs(
     """The log of a model's newest failure, else of its newest build; or that whose key starts with `name`."""
     opened, start = open_store(store), name.lower()
     found = find_logs(opened, lambda model, key: model == name)
+    found = found or find_logs(opened, lambda model, key: model.startswith(f"{name}."))  # its parts
     if not found and len(start) >= _SHORTEST_KEY:
         found = find_logs(opened, lambda model, key: key.startswith(start))
         if len(keys := sorted({log.key for log in found})) > 1:

@@ -222,3 +222,21 @@ def test_an_imports_interface_is_its_graphs(store):
     attempt(b"2", "--allow", "interface", shape=("n", 8))
     (change,) = farm.diff("latest@3", "latest", store=store).changes
     assert change.interface[1] == 'output "y" float32 [-1, -1] is now "y" float32 [-1, 8]'
+
+
+def test_side_files_travel_with_an_import_and_stay_when_it_is_repeated():
+    Path("m.engine").write_bytes(PLAN)
+    Path("tok").mkdir()
+    for name in ("tok/a.json", "tok/b.json", "labels, old.txt"):
+        Path(name).write_text(name)
+    Path("l4.json").write_text(json.dumps(L4))
+    command = ["import", "m.engine", "--model", "m", "--precision", "fp16", "--device", "l4.json"]
+    assert "absent.txt cannot be read" in farm_cli(*command, "--files", "absent.txt", code=2).err
+    farm_cli(*command, "--files", "tok/*.json", "--files", "labels, old.txt")
+    farm_cli(*command, "--label", "run=1")
+    files = farm.pull("m", device=L4).pulled[0].files
+    assert {name: path.read_text() for name, path in files.items()} == {
+        "a.json": "tok/a.json",
+        "b.json": "tok/b.json",
+        "labels, old.txt": "labels, old.txt",
+    }
