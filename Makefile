@@ -6,7 +6,7 @@ TOOLS := .venv/tools
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-py310 test-hosts test-classic lint docs bench zoo quantisation wheel
+.PHONY: run test test-py310 test-hosts test-classic lint docs bench zoo zoo-optimum quantisation wheel
 
 run: .venv/run.stamp
 	$(BIN)/farm submit --models all
@@ -43,6 +43,11 @@ bench: .venv/dev.stamp
 zoo: .venv/dev.stamp .venv/torch/stamp
 	.venv/torch/bin/python benchmarks/zoo/export.py build/zoo $(ARGS)
 	$(BIN)/python -m benchmarks.zoo build/zoo $(ARGS)
+	$(if $(ARGS),,$(MAKE) zoo-optimum)
+
+# From Optimum's exporter through farm init, submit, promote and pull.
+zoo-optimum: .venv/dev.stamp .venv/optimum/stamp
+	$(BIN)/python -m benchmarks.zoo.exported build/zoo/optimum $(ARGS) --exporter .venv/optimum/bin/optimum-cli
 
 quantisation: .venv/dev.stamp .venv/torch/stamp
 	.venv/torch/bin/pip install --quiet --no-deps --requirement benchmarks/quantisation/requirements.txt
@@ -53,6 +58,11 @@ quantisation: .venv/dev.stamp .venv/torch/stamp
 .venv/torch/stamp: benchmarks/zoo/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/torch
 	.venv/torch/bin/pip install --quiet --requirement $<
+	touch $@
+
+.venv/optimum/stamp: benchmarks/zoo/optimum.txt | $(BIN)/python
+	$(PYTHON) -m venv --clear .venv/optimum
+	.venv/optimum/bin/pip install --quiet --requirement $<
 	touch $@
 
 .venv/py310/stamp: pyproject.toml | $(BIN)/python

@@ -16,7 +16,8 @@ _EXPORTS = {
     "farm.api.device": ("device", "coverage", "CoverageResult", "DeviceCoverage"),
     "farm.api.doctor": ("doctor", "DoctorResult", "Finding"),
     "farm.api.import_engine": ("import_engine",),
-    "farm.api.jobs": ("init", "inspect", "models", "schema", "get_config", "ModelInfo"),
+    "farm.api.init": ("init",),
+    "farm.api.jobs": ("inspect", "models", "schema", "get_config", "ModelInfo"),
     "farm.api.load": ("load",),
     "farm.api.maintenance": ("fsck", "gc", "pin", "mirror", "FsckResult", "GcResult", "PinResult"),
     "farm.api.policy": ("policy", "PolicyResult"),
@@ -85,9 +86,9 @@ if TYPE_CHECKING:
     from farm.api.doctor import Finding as Finding
     from farm.api.doctor import doctor as doctor
     from farm.api.import_engine import import_engine as import_engine
+    from farm.api.init import init as init
     from farm.api.jobs import ModelInfo as ModelInfo
     from farm.api.jobs import get_config as get_config
-    from farm.api.jobs import init as init
     from farm.api.jobs import inspect as inspect
     from farm.api.jobs import models as models
     from farm.api.jobs import schema as schema

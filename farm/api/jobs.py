@@ -1,4 +1,4 @@
-"""Writing a first job file, listing the registry, and looking into a graph."""
+"""Listing the registry, and looking into a graph."""
 
 import os
 from dataclasses import asdict, dataclass, replace
@@ -7,25 +7,22 @@ from typing import Annotated, Any
 
 from farm.compat.precisions import clean_precision
 from farm.compat.versions import clean_runtime, clean_version
-from farm.config.addresses import graph_address, name_for
-from farm.config.fields import clean_name
+from farm.config.addresses import graph_address
 from farm.config.models import JobFile, ModelConfig, ProfileConfig, ShapeOptions
 from farm.config.options import ApiKey
-from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, being_read, load_registry
+from farm.config.registry import JobPaths, being_read, load_registry
 from farm.config.shapes import asked_profiles, require_known_settings
 from farm.driver.options import ModelOptions, PathLike
 from farm.driver.selection import precisions_of, select_models
 from farm.errors import BadInput
 from farm.graph.info import GraphTensor, Source, names_batch
 from farm.graph.obstacles import obstacles_for
-from farm.graph.sources.resolve import materialise, resolve
-from farm.planner import job_template
+from farm.graph.sources.resolve import resolve
 from farm.planner.dependent_dims import DependentDims
-from farm.planner.profiles import as_key, resolve_profiles, under_options
+from farm.planner.profiles import resolve_profiles, under_options
 from farm.records import CLASSIC, RTX
-from farm.util.extras import require
 from farm.util.options import Argument, Option, takes
-from farm.util.progress import Event, Progress, silent
+from farm.util.progress import Progress, silent
 from farm.util.text import suggest
 
 
@@ -142,47 +139,6 @@ def inspect(
     source = resolve(graph_address(os.fspath(onnx), Path()), token=api_key, progress=progress)
     found = dict.fromkeys(each for name in runtimes for each in obstacles_for(source.info, name, version))
     return replace(source, info=replace(source.info, obstacles=tuple(found)))
-
-
-def init(
-    onnx: Annotated[PathLike | None, Argument("A graph's path or address. Default: MiniLM.")] = None,
-    *,
-    jobs: Annotated[PathLike, Option("The folder to write into.", metavar="DIR")] = DEFAULT_JOBS,
-    name: Annotated[str | None, Option("The model's name. Default: from its path.")] = None,
-    api_key: ApiKey = None,
-    progress: Progress = silent,
-) -> Path:
-    """Write a job file for a graph, or for MiniLM, into the folder `jobs`. Nothing is overwritten.
-
-    The ranges are guesses that the graph ran at on the CPU. If none did, a warning says so.
-    """
-    folder = Path(jobs)
-    if folder.exists() and not folder.is_dir():
-        raise BadInput(f"{folder}: is a file, and init writes into a folder.")
-    address = None if onnx is None else graph_address(os.fspath(onnx), Path())
-    source = None if address is None else resolve(address, token=api_key, progress=progress)
-    name = clean_name(name or ("minilm" if address is None else name_for(address)))
-    registry, path = load_registry(folder) if folder.exists() else Registry(), folder / f"{name}.yaml"
-    if name in registry.models or path.exists():
-        taken = f"{registry.models[name].subject} is" if name in registry.models else f"{path} is"
-        raise BadInput(f"{taken} there already. Edit it, or choose another name:  --name NAME")
-    if source is None:
-        text = job_template.MINILM.replace("minilm:", f"{as_key(name)}:")
-    else:
-        require("build", "onnx", "onnx_ir", "onnxruntime")
-        from farm.planner.shape_search import find_shapes
-
-        guess, doubt = find_shapes(source, lambda: materialise(source, token=api_key, progress=progress))
-        if doubt:
-            progress(Event("warning", f"{path}: {doubt} Set them by hand."))
-        address = source.address
-        if source.is_local and Path(address).is_relative_to(Path.cwd()):
-            address = Path(os.path.relpath(address, folder.resolve())).as_posix()
-        text = job_template.model_text(name, address, source.info, guess, doubt)
-    folder.mkdir(parents=True, exist_ok=True)
-    with path.open("x", encoding="utf-8") as file:
-        file.write(job_template.job_text(text, with_targets=not registry.targets))
-    return path
 
 
 def schema() -> dict[str, Any]:

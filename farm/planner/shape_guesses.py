@@ -1,6 +1,7 @@
 """Ranges to propose for a graph's dynamic dimensions, from their names and places. Likelier ones first."""
 
 import re
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -12,6 +13,7 @@ from farm.planner.dependent_dims import graph_formulas, ranges_in
 from farm.planner.profiles import is_named
 
 _LENGTH = "seq|len|token"
+_ENCODED = re.compile(r"encoder|cross")
 # A recurrent state has its batch second: [layers, batch, width].
 _STATE = re.compile(r"state(?!s)|^(h|c|hidden|cell)(_?(\d|n|x|in))?$")
 
@@ -51,6 +53,15 @@ class Guess:
         return {"dims": dict(dims), "shapes": spans(self.shapes), "values": spans(self.values)}
 
 
+@dataclass(frozen=True)
+class Found:
+    """A graph's ranges, and why they are in doubt. `length` is the range of a sequence that it gives out."""
+
+    guess: Guess
+    doubt: str | None = None
+    length: Sizes | None = None
+
+
 def _kind(tensor: GraphTensor, axis: int, name: str) -> str:
     """`name` is empty for an unnamed axis."""
     shape, text, owner = tensor.shape or (None,), name.lower(), tensor.name.lower()
@@ -80,21 +91,46 @@ def _kind(tensor: GraphTensor, axis: int, name: str) -> str:
     return "length" if re.search(_LENGTH, text) or len(shape) < 4 else "side"
 
 
+def _stated_kind(tensor: GraphTensor, axis: int, name: str, stated: Collection[str]) -> str:
+    """As `_kind`, and the kinds that only a config or another part has sizes for."""
+    kind, owner = _kind(tensor, axis, name), tensor.name.lower()
+    is_last = axis == len(_shape(tensor)) - 1
+    fitting = {
+        "encoded": _ENCODED.search(owner),
+        "features": owner == "input_features" and "frames" in stated and not is_last,
+        "frames": owner == "input_features" and is_last,
+        "width": kind == "side" and ("width" in name.lower() or (is_last and "height" not in name.lower())),
+    }
+    return next((each for each, fits in fitting.items() if fits and each in stated and kind != "batch"), kind)
+
+
+def reads_an_encoder(info: GraphInfo) -> bool:
+    return any(_ENCODED.search(tensor.name.lower()) for tensor in info.inputs)
+
+
+def kinds_in(info: GraphInfo) -> list[str]:
+    """The kinds of a graph's dynamic dimensions."""
+    return _Guesser(info, ["encoded"]).kinds
+
+
 class _Guesser:
-    def __init__(self, info: GraphInfo) -> None:
+    def __init__(self, info: GraphInfo, stated: Collection[str]) -> None:
         self.data = [tensor for tensor in info.inputs if not tensor.shape_tensor]
         self.values = {t.name: [_VALUES] * _count(t) for t in info.inputs if t.shape_tensor}
         axes = [(t, axis, size) for t in self.data for axis, size in enumerate(_shape(t))]
-        self.formulas = graph_formulas({str(size) for _, _, size in axes if is_named(size)})
+        # Optimum calls Whisper's encoded length "encoder_sequence_length / 2". It gets a range of its own.
+        encoded = {size for t, axis, size in axes if _stated_kind(t, axis, str(size), stated) == "encoded"}
+        self.formulas = graph_formulas({str(size) for _, _, size in axes if is_named(size)} - encoded)
         self.named: dict[str, str] = {}
         self.unnamed: dict[tuple[str, int], str] = {}
         for tensor, axis, size in sorted(axes, key=lambda each: each[2] in self.formulas):
             if is_named(size):
                 for name in self.formulas[str(size)].names if size in self.formulas else [str(size)]:
-                    self.named.setdefault(name, _kind(tensor, axis, name))
+                    self.named.setdefault(name, _stated_kind(tensor, axis, name, stated))
             elif not isinstance(size, int):
-                self.unnamed[tensor.name, axis] = _kind(tensor, axis, "")
-        self.kinds = [kind for kind in _RANGES if kind in (*self.named.values(), *self.unnamed.values())]
+                self.unnamed[tensor.name, axis] = _stated_kind(tensor, axis, "", stated)
+        found = {*self.named.values(), *self.unnamed.values()}
+        self.kinds = [kind for kind in dict.fromkeys((*_RANGES, *stated)) if kind in found]
         # A decoder's mask covers the cached tokens and the new ones.
         masks = [
             t for t in self.data if "mask" in t.name.lower() and "encoder" not in t.name.lower() and t.shape
@@ -130,6 +166,8 @@ class _Guesser:
         shapes = {t.name: [sizes_of(t, *each) for each in enumerate(_shape(t))] for t in shaped}
         given = {size for tensor in shaped for size in _shape(tensor)}
         dims = {name: each for name, each in dims.items() if name not in given or isinstance(each, str)}
+        # A name that is its own formula needs no line.
+        dims = {name: each for name, each in dims.items() if {*name.split()} != {*str(each).split()}}
         return Guess(
             dict(sorted(dims.items(), key=lambda item: isinstance(item[1], str))), shapes, self.values
         )
@@ -143,16 +181,21 @@ def _count(tensor: GraphTensor) -> int:
     return int(tensor.shape[0] or 1) if tensor.shape else 1
 
 
-def guesses(info: GraphInfo) -> list[tuple[Guess, Guess]]:
-    """Pairs of a guess and the same guess with a batch of 1 to 3, which is quicker to try."""
-    guesser = _Guesser(info)
+def guesses(info: GraphInfo, stated: Mapping[str, list[Sizes]]) -> list[tuple[Guess, Guess]]:
+    """Pairs of a guess and the same guess with a smaller batch, which is quicker to try.
+
+    `stated` has ranges for some kinds of dimension, in place of the usual ones.
+    """
+    guesser = _Guesser(info, stated)
     sums = [True, False] if guesser.totals or guesser.unnamed_totals else [False]
-    choices = product(*(enumerate(_RANGES[kind]) for kind in guesser.kinds))
+    choices = product(*(enumerate(stated.get(kind) or _RANGES[kind]) for kind in guesser.kinds))
     found = []
     # A fixed batch is the last resort.
     for choice in sorted(choices, key=lambda c: ("batch" in guesser.kinds and c[0][0], sum(i for i, _ in c))):
         ranges = {kind: sizes for kind, (_, sizes) in zip(guesser.kinds, choice, strict=True)}
-        quick = ranges | ({"batch": (1, 1, 3)} if ranges.get("batch") == _RANGES["batch"][0] else {})
+        quick = ranges | (
+            {"batch": (1, 1, min(most // 2, 3))} if (most := ranges.get("batch", (1,) * 3)[2]) > 1 else {}
+        )
         for summed in sums:
             with suppress(BadInput):  # a formula has no size for it
                 found.append((guesser.guess(ranges, summed), guesser.guess(quick, summed)))

@@ -1,5 +1,7 @@
 """Small graphs with the habits of real exporters. Each function takes the path to write, and returns it."""
 
+import json
+
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
@@ -121,3 +123,58 @@ def with_metadata(path, **metadata):
     helper.set_model_props(model, metadata)
     onnx.save(model, path)
     return path
+
+
+def write_json(folder, **files):
+    """Each keyword is the stem of a file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stem, content in files.items():
+        (folder / f"{stem}.json").write_text(json.dumps(content))
+    return folder
+
+
+def seq2seq(folder, vocabulary=40):
+    """A small T5, with the files, tensors and axes of `optimum-cli export onnx`. It never ends a text."""
+    rng, batch, encoded = np.random.default_rng(0), "batch_size", "encoder_sequence_length"
+    table, head = (rng.standard_normal(shape, np.float32) for shape in ((vocabulary, 8), (8, vocabulary)))
+    ids = tensor("input_ids", TensorProto.INT64, [batch, encoded])
+    ends = [ids, tensor("attention_mask", TensorProto.INT64, [batch, encoded])]
+    nodes = [
+        node("Gather", "table input_ids", "embedded"),
+        node("Cast", "attention_mask", "mask", to=FLOAT),
+        node("Einsum", "embedded mask", "last_hidden_state", equation="btc,bt->btc"),
+    ]
+    hidden = tensor("last_hidden_state", FLOAT, [batch, encoded, 8])
+    save(folder / "encoder_model.onnx", nodes, ends, [hidden], {"table": table})
+    own, cross = "present.0.decoder.key", "present.0.encoder.key"
+    for stem, is_step in (("decoder_model", False), ("decoder_with_past_model", True)):
+        past = "past_key_values.0.decoder.key"
+        source = "past_key_values.0.encoder.key" if is_step else "encoder_hidden_states"
+        nodes = [
+            node("Gather", "table input_ids", "new"),
+            node("Concat", f"{past} new", own, axis=1) if is_step else node("Identity", "new", own),
+            node("Identity" if is_step else "Neg", source, cross),
+            node("Cast", "encoder_attention_mask", "mask", to=FLOAT),
+            node("Einsum", f"{cross} mask", "kept", equation="btc,bt->btc"),
+            *(
+                node("ReduceMean", each, f"mean of {each}".replace(" ", "_"), axes=[1])
+                for each in (own, "kept")
+            ),
+            node("Sub", f"mean_of_kept mean_of_{own}", "context"),
+            node("Add", "new context", "state"),
+            node("MatMul", "state head", "logits"),
+        ]
+        inputs = [
+            tensor("encoder_attention_mask", TensorProto.INT64, [batch, encoded]),
+            tensor("input_ids", TensorProto.INT64, [batch, "decoder_sequence_length"]),
+            tensor(source, FLOAT, [batch, encoded, 8]),
+            *[tensor(past, FLOAT, [batch, "past_decoder_sequence_length", 8])] * is_step,
+        ]
+        outputs = [
+            tensor("logits", FLOAT, [batch, "1" if is_step else "decoder_sequence_length", vocabulary]),
+            *(tensor(name, FLOAT, [batch, None, 8]) for name in ((own,) if is_step else (own, cross))),
+        ]
+        save(folder / f"{stem}.onnx", nodes, inputs, outputs, {"table": table, "head": head})
+    (folder / "decoder_model_merged.onnx").write_text("never read")
+    config = {"n_positions": 48, "vocab_size": vocabulary, "decoder_start_token_id": 0, "eos_token_id": -1}
+    return write_json(folder, config=config, tokenizer={}, tokenizer_config={"model_max_length": int(1e30)})

@@ -6,7 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from farm.api.jobs import ModelInfo, init, inspect, models, schema
+from farm.api.init import init
+from farm.api.jobs import ModelInfo, inspect, models, schema
 from farm.cli.command import runs
 from farm.cli.display import print_table, say
 from farm.config.registry import DEFAULT_JOBS
