@@ -41,16 +41,11 @@ class UltralyticsFormat(Format):
         yield from super().cautions(entry)
         if "task" not in entry.metadata:
             yield 'has no "task" in its metadata, so Ultralytics takes it for a detector unless given task=.'
-        if (sizes := _input_range(entry)) is None:
+        sizes = _input_range(entry)
+        if sizes is None or sizes.min == sizes.max:
             return
-        least, most = _USUAL_SIDES
-        if not _is_dynamic(sizes):
-            if sizes.min != sizes.max:
-                yield (
-                    f"will run every call at {list(sizes.max)}: Ultralytics varies the batch only along with "
-                    "the height and the width."
-                )
-        elif not all(sizes.holds((1, sizes.max[1], side, side)) for side in (least, most)):
+        least, most = (max(side, _only_side(sizes) or 0) for side in _USUAL_SIDES)
+        if not all(sizes.holds((1, sizes.max[1], side, side)) for side in (least, most)):
             yield (
                 f"takes images from {list(sizes.min)} to {list(sizes.max)}. Give Ultralytics rect=False, and "
                 "an imgsz= and a batch in that range."
@@ -60,10 +55,14 @@ class UltralyticsFormat(Format):
         """The graph's metadata, with the sizes of the engine in place of those of the export."""
         fields = read_metadata(entry, files)
         if sizes := _input_range(entry):
-            batch, channels, *sides = sizes.max
-            built = {"batch": batch, "channels": channels, "imgsz": sides}
-            arguments = (_export_arguments(fields) or {}) | {"dynamic": _is_dynamic(sizes)}
-            fields = (built | fields if _is_dynamic(sizes) else fields | built) | {"args": repr(arguments)}
+            dynamic = sizes.min != sizes.max
+            fields["args"] = repr((_export_arguments(fields) or {}) | {"dynamic": dynamic})
+            fields |= {"channels": sizes.opt[1], "imgsz": sizes.opt[2:]}
+            if not dynamic:
+                fields["batch"] = sizes.opt[0]
+            elif side := _only_side(sizes):
+                # It pads an image only to the next multiple of the stride, even if just the batch is dynamic.
+                fields["stride"] = side
         text = json.dumps(fields, sort_keys=True).encode()
         return len(text).to_bytes(4, "little") + text
 
@@ -96,9 +95,10 @@ def _input_range(entry: Entry) -> Range | None:
     return Range(min=shape, opt=shape, max=shape) if shape and -1 not in shape else None
 
 
-def _is_dynamic(sizes: Range) -> bool:
-    """Told that an engine is dynamic, Ultralytics pads images to their own shape and not to `imgsz`."""
-    return all(low < high for low, high in zip(sizes.min[2:], sizes.max[2:], strict=True))
+def _only_side(sizes: Range) -> int | None:
+    """The side of the image, if the engine takes only one square."""
+    sides = {*sizes.min[2:], *sizes.max[2:]}
+    return sides.pop() if len(sides) == 1 else None
 
 
 def _export_arguments(metadata: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -39,16 +39,18 @@ def header(fields):
 @pytest.mark.parametrize(
     ("batch", "side", "expected", "caution"),
     [
-        ((2,), (640,), (False, 2, [640, 640]), ""),
-        ((1, 8), (640,), (False, 8, [640, 640]), "every call at [8, 3, 640, 640]"),
-        ((1, 8), (32, 1280), (True, "1", "[320, 320]"), ""),
-        ((1, 8), (320, 1280), (True, "1", "[320, 320]"), "rect=False"),
+        ((2,), (416,), (False, 2, [416, 416], "32"), ""),
+        ((1, 8), (640,), (True, "1", [640, 640], 640), ""),
+        ((1, 8), (1280,), (True, "1", [1280, 1280], 1280), ""),
+        ((1, 8), (320,), (True, "1", [320, 320], 320), "imgsz="),
+        ((1, 8), (32, 640, 1280), (True, "1", [640, 640], "32"), ""),
+        ((1, 8), (320, 1280), (True, "1", [1280, 1280], "32"), "rect=False"),
     ],
 )
 def test_the_header_has_the_sizes_of_the_engine(batch, side, expected, caution):
     found, cautions = header(yolo(batch, side))
     arguments = ast.literal_eval(found["args"])
-    assert (arguments["dynamic"], found["batch"], found["imgsz"]) == expected
+    assert (arguments["dynamic"], found["batch"], found["imgsz"], found["stride"]) == expected
     assert (found["task"], found["names"], arguments["nms"]) == ("segment", "{0: 'café'}", False)
     assert caution in cautions and bool(caution) == bool(cautions)
 
