@@ -50,7 +50,7 @@ _EXPORTS = {
     "farm.config.registry": ("register",),
     "farm.deploy.check_summary": ("CheckSummary",),
     "farm.deploy.choose": ("Rejection",),
-    "farm.deploy.results": ("PullResult", "PulledEngine", "HeldBack"),
+    "farm.deploy.results": ("PullResult", "PulledEngine", "PulledModel", "HeldBack"),
     "farm.deploy.watch": ("WatchEvent",),
     "farm.driver.results": ("SubmitResult", "BuildReport", "FaultyEngine"),
     "farm.errors": ("FarmError", "BadInput", "NoEngineFits", "IntegrityError", "StoreUnavailable"),
@@ -58,6 +58,7 @@ _EXPORTS = {
     "farm.records": ("Entry", "Policy"),
     "farm.releases.diff": ("Change",),
     "farm.runtime.engine": ("Engine",),
+    "farm.runtime.model": ("LoadedModel",),
     "farm.runtime.scratch": ("Scratch",),
     "farm.store.maintenance.fsck": ("Problem",),
     "farm.store.maintenance.mirror": ("MirrorResult",),
@@ -135,6 +136,7 @@ if TYPE_CHECKING:
     from farm.deploy.choose import Rejection as Rejection
     from farm.deploy.results import HeldBack as HeldBack
     from farm.deploy.results import PulledEngine as PulledEngine
+    from farm.deploy.results import PulledModel as PulledModel
     from farm.deploy.results import PullResult as PullResult
     from farm.deploy.watch import WatchEvent as WatchEvent
     from farm.driver.results import BuildReport as BuildReport
@@ -150,6 +152,7 @@ if TYPE_CHECKING:
     from farm.records import Policy as Policy
     from farm.releases.diff import Change as Change
     from farm.runtime.engine import Engine as Engine
+    from farm.runtime.model import LoadedModel as LoadedModel
     from farm.runtime.scratch import Scratch as Scratch
     from farm.store.maintenance.fsck import Problem as Problem
     from farm.store.maintenance.mirror import MirrorResult as MirrorResult

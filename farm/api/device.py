@@ -9,8 +9,8 @@ from farm.compat.device import Device, DeviceLike
 from farm.config.devices import read_device
 from farm.deploy.choose import Rejection, choose_parts
 from farm.deploy.explain import describe_device, explain
+from farm.deploy.offers import named_models
 from farm.deploy.options import Gpu, Runtime, Selecting, find_device
-from farm.deploy.puller import named_models
 from farm.errors import BadInput
 from farm.records import Entry
 from farm.util.options import Argument, Option, takes
@@ -85,7 +85,8 @@ def coverage(options: CoverageOptions) -> CoverageResult:
     if not given:
         raise BadInput("Give at least one device. On each kind of machine, run:  farm device --json")
     described = [(each, read_device(each)) for each in given]
-    query, snapshot = options.query(), options.source().newest()
+    query, source = options.query(), options.source()
+    snapshot = source.snapshot(None if source.pinned else source.step())
     names, rows = named_models(snapshot, split_list(options.models) or ("all",)), []
     for origin, found in described:
         label = os.fspath(origin) if isinstance(origin, str | os.PathLike) else describe_device(found)

@@ -1,26 +1,26 @@
 """From a model's name to an engine that runs."""
 
-import threading
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from importlib import import_module
+from typing import Any
 
 from farm.config.registry import JobPaths
-from farm.deploy.in_use import mark_in_use
-from farm.deploy.last_good import LastGood, ServedEngine
+from farm.deploy.advance import NothingPassed, advance
+from farm.deploy.hooks import Hooks
 from farm.deploy.options import DEFAULT_INTERVAL, Fetching, seconds
-from farm.deploy.release_source import Snapshot
+from farm.deploy.program import RunningProgram
 from farm.deploy.results import PulledEngine
-from farm.deploy.watching_engine import WatchingEngine
-from farm.errors import BadInput, FarmError, GpuError, NoEngineFits
-from farm.records import Entry
+from farm.deploy.watching import watching
+from farm.errors import BadInput, FarmError, NoEngineFits
 from farm.runtime.engine import Engine
+from farm.runtime.model import LoadedModel
 from farm.runtime.scratch import Scratch
+from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.signing import KeyPath
 from farm.system.probe import probe_device
 from farm.util.extras import require
 from farm.util.options import takes
-from farm.util.progress import Event, Progress
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,13 @@ class LoadOptions(Fetching):
 
 
 @takes(LoadOptions)
-def load(options: LoadOptions) -> Engine:
+def load(options: LoadOptions) -> Engine | Any:
     """Pull the best engine of `model` and load it on GPU number `gpu`; if that fails, the next best.
 
-    The choice is that of `pull`. With `build_if_missing`, a model of which no engine fits is built
-    from `jobs` for this machine, and published to the channel. With `watch`, the engine looks at the
-    channel every `interval`, and takes a new release between two calls.
+    The result is an `Engine`, or for a model of several parts a `LoadedModel`. The choice is that of
+    `pull`. With `build_if_missing`, a model of which no engine fits is built from `jobs` for this machine,
+    and published to the channel. With `watch`, the result looks at the channel every `interval`, and takes
+    a new release between two calls.
     """
     require("runtime", "numpy", "ml_dtypes", "cuda")
     if options.build_if_missing and (options.manifest or options.offline):
@@ -58,9 +59,8 @@ def load(options: LoadOptions) -> Engine:
         )
     if options.watch:
         options.require_watchable()
-    pause = seconds("interval", options.interval) if options.watch else None
     try:
-        return _Loader(options).load(pause)
+        return _load(options)
     except NoEngineFits:
         if not options.build_if_missing:
             raise
@@ -71,7 +71,7 @@ def load(options: LoadOptions) -> Engine:
         targets="local",
         precision=options.precision,
         store=options.store,
-        channel=options.channel,
+        channel=options.channel or DEFAULT_CHANNEL,
         trust=options.trust,
         sign_key=options.sign_key,
         progress=options.progress,
@@ -79,7 +79,7 @@ def load(options: LoadOptions) -> Engine:
     if not result.ok:
         causes = "".join(f"\n  {build.error}" for build in result.builds if build.error)
         raise FarmError(f'No engine of "{options.model}" fits, and building one failed:{causes}')
-    return _Loader(options).load(pause)
+    return _load(options)
 
 
 def _require_like_first(gpu: int) -> None:
@@ -91,65 +91,33 @@ def _require_like_first(gpu: int) -> None:
         )
 
 
-class _Loader:
-    """Pulls one model and loads it on a GPU."""
+def _load(options: LoadOptions) -> Engine | LoadedModel:
+    program = RunningProgram(partial(_engine, options), options.scratch, options.progress)
+    assignment = options.assignment([options.model], program, Hooks(), seconds("interval", options.interval))
+    try:
+        result = advance(assignment)
+    except NothingPassed as error:
+        causes = "".join(f"\n  {reason}" for reason in error.reasons)
+        raise NoEngineFits(f'No engine of "{options.model}" could be loaded:{causes}') from None
+    if options.build_if_missing and result.held_back and not result.offline:
+        program.current.unload()
+        raise NoEngineFits(result.held_back.sentence())
+    if not options.watch:
+        return program.current
+    return watching(program, replace(assignment, patterns=[program.current.name], may_fall_back=True))
 
-    def __init__(self, options: LoadOptions) -> None:
-        self._model, self._puller, self._options = options.model, options.puller(), options
-        self._manifest = ""
 
-    def load(self, interval: float | None) -> Engine:
-        first = self._first()
-        if interval is None:
-            return first
-        return WatchingEngine(
-            first,
-            candidates=self._newest,
-            load=self._engine,
-            taken=self._remember,
-            interval=interval,
-            progress=self._puller.progress,
-        )
-
-    def _first(self) -> Engine:
-        failures = []
-        for pulled in self._puller.candidates(self._model, self._note):
-            about = f"{pulled.engine.precision} for {pulled.engine.target}"
-            try:
-                engine = self._engine(pulled)
-            except GpuError as error:
-                failures.append(f"\n  {about}: {error}")
-                self._puller.progress(Event("warning", f"{self._model} {about} did not load: {error}"))
-            else:
-                self._remember(pulled.engine)
-                return engine
-        raise NoEngineFits(f'No engine of "{self._model}" could be loaded:{"".join(failures)}')
-
-    def _newest(self, stop: threading.Event, progress: Progress) -> Iterator[PulledEngine]:
-        puller = replace(self._puller, may_fall_back=False, recheck=False, progress=progress, stop=stop)
-        return puller.candidates(self._model, self._note)
-
-    def _note(self, snapshot: Snapshot) -> None:
-        self._manifest = snapshot.digest
-
-    def _engine(self, pulled: PulledEngine) -> Engine:
-        entry = pulled.engine
-        engine = Engine(
-            pulled.path,
-            entry,
-            kernel_cache=pulled.kernel_cache,
-            plugins=[pulled.files[file.name] for file in entry.files if file.plugin],
-            files=pulled.files,
-            gpu=self._options.gpu,
-            stream=self._options.stream,
-            scratch=self._options.scratch,
-            allow_host_code=self._options.allow_host_code,
-            cuda_graphs=self._options.cuda_graphs,
-            specialize=self._options.specialize,
-        )
-        mark_in_use(entry, engine)
-        return engine
-
-    def _remember(self, entry: Entry) -> None:
-        served = {entry.model: ServedEngine(entry=entry, manifest=self._manifest)}
-        LastGood([self._puller.scope, "load"]).update(lambda was: {"good": was.good | served})
+def _engine(options: LoadOptions, pulled: PulledEngine, scratch: Scratch) -> Engine:
+    return Engine(
+        pulled.path,
+        pulled.engine,
+        kernel_cache=pulled.kernel_cache,
+        plugins=[pulled.files[file.name] for file in pulled.engine.files if file.plugin],
+        files=pulled.files,
+        gpu=options.gpu,
+        stream=options.stream,
+        scratch=scratch,
+        allow_host_code=options.allow_host_code,
+        cuda_graphs=options.cuda_graphs,
+        specialize=options.specialize,
+    )

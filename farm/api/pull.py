@@ -4,19 +4,19 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from farm.deploy.advance import Assignment, advance
+from farm.deploy.destination import Destination
+from farm.deploy.folder import Folder
 from farm.deploy.hooks import Hooks
-from farm.deploy.options import DEFAULT_INTERVAL, Folder, PullOptions, seconds
+from farm.deploy.layout import Layout
+from farm.deploy.options import DEFAULT_INTERVAL, PullOptions, seconds
 from farm.deploy.results import PullResult
-from farm.deploy.updater import Updater
+from farm.deploy.triton import TritonLayout
 from farm.deploy.watch import WatchEvent, follow
 from farm.errors import BadInput
 from farm.util.options import takes
 from farm.util.text import split_list
-
-if TYPE_CHECKING:
-    from farm.deploy.export import Export
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,41 +35,31 @@ def pull(options: PullOptions) -> PullResult:
     in the cache, and are copied to `out/<model>/` or to the Triton repository `triton` if one is given.
     `health_check` and `on_change` are shell commands, run before and after new files replace the old.
     """
-    return _updater(options).update()
+    return advance(_assignment(options, DEFAULT_INTERVAL, watching=False))
 
 
 @takes(WatchOptions)
 def watch(options: WatchOptions) -> Iterator[WatchEvent]:
     """Follow a channel with the options of `pull`, and yield what happens until `stop` is set."""
-    pause, stop = seconds("--interval", options.interval), options.stop or threading.Event()
     options.require_watchable()
-    return follow(_updater(options, stop), pause, stop)
+    return follow(_assignment(options, options.interval, watching=True), options.stop or threading.Event())
 
 
-def _updater(options: PullOptions, stop: threading.Event | None = None) -> Updater:
-    """Only a watch has a `stop`."""
+def _assignment(options: PullOptions, interval: str | float, *, watching: bool) -> Assignment:
     if not (patterns := split_list(options.models)):
         raise BadInput("Name a model to pull. To see what there is:  farm ls")
     for flag, command in (("--health-check", options.health_check), ("--on-change", options.on_change)):
         if command is not None and not (isinstance(command, str) and command.strip()):
             raise BadInput(f"{flag} is {command!r}. Give a shell command, as one string.")
-    timeout = seconds("--hook-timeout", options.hook_timeout)
-    hooks = Hooks(options.health_check, options.on_change, timeout, stop)
-    export = _export(options.out, options.triton, stop is not None)
-    return Updater(
-        options.puller(classic_only=options.triton is not None, stop=stop), patterns, export, hooks
-    )
+    hooks = Hooks(options.health_check, options.on_change, seconds("--hook-timeout", options.hook_timeout))
+    layout = _layout(options, watching)
+    destination = Folder(layout) if layout else Destination()
+    return options.assignment(patterns, destination, hooks, seconds("--interval", interval))
 
 
-def _export(out: Folder | None, triton: Folder | None, watching: bool) -> "Export | None":
-    if out is not None and triton is not None:
+def _layout(options: PullOptions, watching: bool) -> Layout | None:
+    if options.out is not None and options.triton is not None:
         raise BadInput("--out and --triton each name where the engines go. Give one of them.")
-    if triton is not None:
-        from farm.deploy.triton import TritonExport
-
-        return TritonExport(Path(triton).expanduser().absolute(), rising=watching)
-    if out is not None:
-        from farm.deploy.export import Export
-
-        return Export(Path(out).expanduser().absolute())
-    return None
+    if options.triton is not None:
+        return TritonLayout(Path(options.triton).expanduser().absolute(), rising=watching)
+    return None if options.out is None else Layout(Path(options.out).expanduser().absolute())

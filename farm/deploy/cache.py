@@ -2,7 +2,7 @@
 
     engines/<sha256>/file/<name>    the checked bytes
     engines/<sha256>/seal-<id>      the file's fingerprint when it was checked; its mtime is the last use
-    engines/<sha256>/partial        a download under way, or broken off
+    engines/<sha256>/partial        a download under way, or broken off; `partial.reached` says how far
 
 A sealed file is served with no lock. Files are changed only under the digest's lock.
 """
@@ -14,24 +14,19 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from farm.deploy.download import download, parts_of
-from farm.deploy.names import ENGINE
+from farm.deploy.download import BlobMissing, download, parts_of
+from farm.deploy.names import ENGINE, on_disk
 from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Blob, Entry
 from farm.store.delta import Transfer
 from farm.store.store import Store
 from farm.util.deadline import TICK, Deadline
-from farm.util.files import cache_root, sync_file, write_atomic
+from farm.util.files import cache_root, sync_file, sync_folder, write_atomic
 from farm.util.hashing import canonical, fingerprint, hash_file, hash_value
 from farm.util.progress import Event, Progress, transfer
 from farm.util.text import format_size
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
 
 ENGINES = "engines"
 LOCKS = "pull-locks"
@@ -48,32 +43,44 @@ class NoRoom(FarmError):
         super().__init__(f"{folder} has no room for {format_size(size)}: {free} are free.\n{way_out}")
 
 
+class CacheChanged(Exception):
+    """A file has left the cache, or was damaged there, since this pull verified it."""
+
+
 def has_room(folder: Path, size: int) -> bool:
     usage = shutil.disk_usage(folder)
     return size <= usage.free or usage.total == 0  # some file systems do not tell
 
 
-def lock(name: str) -> "BaseFileLock":
-    from filelock import FileLock
-
-    folder = cache_root() / LOCKS
-    folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / name)
+def lock_path(name: str) -> Path:
+    return cache_root() / LOCKS / name
 
 
-def drop_partial(folder: Path) -> bool:
-    """Remove the download in an item's folder, unless it is under way."""
-    with suppress(OSError), lock(folder.name).acquire(timeout=0):  # a Timeout is an OSError
-        (folder / PARTIAL).unlink()
-        return True
-    return False
+@contextmanager
+def locked(
+    path: Path, waiting: Callable[[], None] = lambda: None, *, optional: bool = False
+) -> Iterator[None]:
+    """Hold a lock whose file goes with it. `waiting` may end the wait by raising.
 
+    An `optional` lock is done without where its file cannot be made.
+    """
+    from filelock import FileLock, Timeout
 
-@cache
-def _boot() -> str | None:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return None
+    held = FileLock(path)
+    with suppress(*(OSError,) if optional else ()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        while not held.is_locked:
+            try:
+                held.acquire(timeout=TICK)
+            except Timeout:
+                waiting()
+    try:
+        yield
+    finally:
+        if held.is_locked:
+            with suppress(OSError):  # on Windows, the release removes it
+                path.unlink()
+            held.release()
 
 
 class CachedFile:
@@ -82,7 +89,7 @@ class CachedFile:
     def __init__(self, blob: Blob, name: str) -> None:
         self.blob = blob
         self._folder = cache_root() / ENGINES / blob.sha256
-        self.path = self._folder / "file" / name.rpartition("/")[2]
+        self.path = self._folder / "file" / on_disk(name.rpartition("/")[2])
         self._seal = self._folder / f"seal-{hash_value(self.path.name)[:16]}"
         # A download is checked by its parts, so its seal only counts for a manifest with the same parts.
         self._parts_hash = hash_value([(part.size, part.sha256) for part in parts_of(blob)])
@@ -102,7 +109,7 @@ class CachedFile:
             return False
         with suppress(OSError):  # a cache may be read-only
             sync_file(self.path)
-            self._write_seal(now, boot=None)
+            self._write_seal(now)
         return True
 
     def fetch(
@@ -111,40 +118,31 @@ class CachedFile:
         title: str,
         progress: Progress,
         recheck: bool,
-        deadline: Deadline | None,
+        deadline: Deadline,
     ) -> Transfer:
-        """Download the file unless it is there already, and return the bytes that this took."""
-        if not recheck and self._has_valid_seal():
-            return Transfer()
-        if not os.access(self._folder, os.W_OK) and self.is_intact(recheck):
-            return Transfer()
-        with self._explained(), self._locked(deadline):
-            if self.is_intact(recheck):
-                return Transfer()
-            if self.path.exists():
-                progress(Event("warning", f"The cached copy of {title} is damaged, and is fetched again."))
-                self.path.unlink()
-            return self._download(store(), title, progress, deadline)
+        """Download the file unless another process does, and return the bytes that this took."""
+        seen = self._downloaded()
 
-    @contextmanager
-    def _locked(self, deadline: Deadline | None) -> Iterator[None]:
-        """Another process may be downloading the file. Its progress counts as this pull's."""
-        from filelock import Timeout
+        def waiting() -> None:
+            """The progress of the other process counts as this pull's."""
+            nonlocal seen
+            if (now := self._downloaded()) > seen:
+                deadline.progressed(now - seen)
+                seen, deadline.left = now, self.blob.size - now
+            deadline.waiting()
 
-        held, seen = lock(self.blob.sha256), None
-        while not held.is_locked:
-            try:
-                held.acquire(timeout=TICK)
-            except Timeout:
-                if deadline:
-                    with suppress(OSError):
-                        if seen != (seen := fingerprint(self._folder / PARTIAL)):
-                            deadline.progressed()
-                    deadline.waiting()
         try:
-            yield
+            with self._explained(), locked(lock_path(self.blob.sha256), waiting):
+                if self.is_intact(recheck):
+                    return Transfer()
+                if self.path.exists():
+                    progress(
+                        Event("warning", f"The cached copy of {title} is damaged, and is fetched again.")
+                    )
+                    self.path.unlink()
+                return self._download(store(), title, progress, deadline)
         finally:
-            held.release()
+            deadline.left = None
 
     def _seeds(self) -> list[Path]:
         """The cached engines that may share chunks with this one, the last used first."""
@@ -156,18 +154,11 @@ class CachedFile:
                         used[path] = (path.parents[1] / self._seal.name).stat().st_mtime
         return sorted(used, key=used.__getitem__, reverse=True)[:_SEEDS]
 
-    def _require_room(self, partial: Path) -> None:
-        """If room is short, unfinished downloads of other files are removed first."""
-        needed = self.blob.size
-        with suppress(FileNotFoundError):
-            status = partial.stat()
-            needed -= min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)  # it has holes
-        if not has_room(self._folder, needed):
-            for other in self._folder.parent.glob(f"*/{PARTIAL}"):
-                drop_partial(other.parent)
-            if not has_room(self._folder, needed):
-                partial.unlink(missing_ok=True)
-                raise self._no_room()
+    def _downloaded(self) -> int:
+        with suppress(OSError):
+            status = (self._folder / PARTIAL).stat()
+            return min(status.st_size, getattr(status, "st_blocks", status.st_size) * 512)  # it has holes
+        return 0
 
     def _no_room(self) -> NoRoom:
         way_out = (
@@ -176,39 +167,40 @@ class CachedFile:
         )
         return NoRoom(next(filter(Path.exists, self._folder.parents[1:])), self.blob.size, way_out)
 
-    def _has_valid_seal(self) -> bool:
-        with suppress(OSError):
-            return self._is_sealed(fingerprint(self.path)) and self.is_intact()
-        return False
-
-    def _download(self, store: Store, title: str, progress: Progress, deadline: Deadline | None) -> Transfer:
+    def _download(self, store: Store, title: str, progress: Progress, deadline: Deadline) -> Transfer:
         partial = self._folder / PARTIAL
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._require_room(partial)
+
+        def report(event: Event) -> None:
+            deadline.left = self.blob.size - event.done if event.done else None
+            progress(event)
+
         try:
-            with transfer("download", title, self.blob.size, progress) as advanced:
+            if not has_room(self._folder, self.blob.size - self._downloaded()):
+                raise self._no_room()
+            with transfer("download", title, self.blob.size, report) as advanced:
                 fetched = download(store, self.blob, partial, advanced, self._seeds(), deadline)
-        except (IntegrityError, OSError):
-            partial.unlink(missing_ok=True)
+        except (IntegrityError, OSError, NoRoom) as error:
+            if not (isinstance(error, BlobMissing) and self._downloaded()):
+                for path in self._folder.glob(f"{PARTIAL}*"):
+                    path.unlink()
             raise
-        if _boot() is None:
-            sync_file(partial)
         # Set the mtime back, so that even a write in this same clock tick changes the fingerprint.
         os.utime(partial, (time.time(), time.time() - 5))
+        sync_file(partial)
         os.replace(partial, self.path)
-        self._write_seal(fingerprint(self.path), _boot())
+        for folder in self.path.parents[:3]:
+            sync_folder(folder)
+        self._write_seal(fingerprint(self.path))
         return fetched
 
     def _is_sealed(self, now: list[int]) -> bool:
         with suppress(OSError, ValueError):
-            return json.loads(self._seal.read_bytes()) in (
-                [now, self._parts_hash, b] for b in (None, _boot())
-            )
+            return bool(json.loads(self._seal.read_bytes()) == [now, self._parts_hash])
         return False
 
-    def _write_seal(self, seen: list[int], boot: str | None) -> None:
-        """A seal with a `boot` lasts until the next one: a power cut may spoil a file that was not synced."""
-        write_atomic(self._seal, canonical([seen, self._parts_hash, boot]))
+    def _write_seal(self, seen: list[int]) -> None:
+        write_atomic(self._seal, canonical([seen, self._parts_hash]))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

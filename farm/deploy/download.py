@@ -1,6 +1,7 @@
 """One blob into one file: ranges in parallel, each hashed as it arrives."""
 
 import hashlib
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +15,12 @@ from farm.store.delta import Delta, Transfer
 from farm.store.ranges import RangeFetcher
 from farm.store.store import Store
 from farm.util.deadline import Deadline
-from farm.util.hashing import CHUNK
+from farm.util.files import sync_file, write_atomic
+from farm.util.hashing import CHUNK, canonical
+
+
+class BlobMissing(IntegrityError):
+    """The store lacks a blob, or gives nothing for it. A CDN may do that for a while."""
 
 
 def parts_of(blob: Blob) -> tuple[Part, ...]:
@@ -35,10 +41,10 @@ def download(
     blob: Blob,
     path: Path,
     advanced: Sent,
-    seeds: Sequence[Path] = (),
-    deadline: Deadline | None = None,
+    seeds: Sequence[Path],
+    deadline: Deadline,
 ) -> Transfer:
-    """Make `path` hold the blob, keeping the parts that are there already.
+    """Make `path` hold the blob, keeping the bytes that are there already.
 
     An engine with a chunk index is first put together from `seeds`. Every part is then checked, and one
     that is wrong or lacking is fetched whole.
@@ -52,10 +58,10 @@ def download(
 
     delta = Delta(store, blob, path, advanced_by_delta)
     if isinstance(blob, Entry) and blob.chunks:
-        with suppress(FarmError, FileNotFoundError):
+        try:
             delta.apply(blob.chunks, seeds)
-        if deadline:  # the attempt may have used it up
-            deadline.progressed()
+        except (FarmError, FileNotFoundError):
+            deadline.restart()  # the attempt may have used it up
     if reported:
         advanced(-sum(reported))
     fetched = _complete(store, blob, path, advanced)
@@ -69,21 +75,46 @@ def _complete(store: Store, blob: Blob, path: Path, advanced: Sent) -> int:
     if len(parts) > 1 and not store.backend.serves_ranges(fetcher.key):
         parts = (_whole(blob),)
 
+    notes, reached = path.with_suffix(".reached"), {}
+    with suppress(OSError, ValueError, TypeError):
+        reached = dict(json.loads(notes.read_bytes())) if left_over else {}
+
+    def resumed(part: Part) -> bool:
+        """Go on from the byte at which an earlier download was cut off."""
+        end = part.offset + part.size
+        if not part.offset < (start := reached.get(end, 0)) < end:
+            return False
+        advanced(start - part.offset)
+        arrived = fetcher.fetch(start, end - start)
+        if arrived and _holds(path, part):
+            return True
+        advanced(-part.size if arrived else part.offset - start)
+        return False
+
     def complete(part: Part) -> None:
         if part.offset + part.size <= left_over and _holds(path, part):
             advanced(part.size)
         # Bytes can also be spoilt on the way, so a wrong part gets a second try.
-        elif not any(fetcher.fetch(part.offset, part.size, part.sha256) for _ in range(2)):
+        elif not resumed(part) and not any(
+            fetcher.fetch(part.offset, part.size, part.sha256) for _ in range(2)
+        ):
             raise IntegrityError(f"{place} does not match its size and hash. {repair}")
+        sync_file(path)  # while other parts are still on their way
 
     try:
         fetcher.in_parallel(complete, parts)
     except FileNotFoundError:
-        raise IntegrityError(f"{place} is missing. {repair}") from None
+        raise BlobMissing(f"{place} is missing. {repair}") from None
     except IntegrityError:
-        if is_web_page(b"".join(store.backend.stream(fetcher.key, 0, 512))):
+        if not (start := b"".join(store.backend.stream(fetcher.key, 0, 512))):
+            raise BlobMissing(f"{place} is empty. {repair}") from None
+        if is_web_page(start):
             raise web_page_error(place) from None
         raise
+    finally:
+        with suppress(OSError):
+            write_atomic(notes, canonical(list((reached | fetcher.reached).items())))
+    notes.unlink(missing_ok=True)
     if left_over > blob.size:
         os.truncate(path, blob.size)
     return fetcher.downloaded

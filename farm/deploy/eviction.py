@@ -11,12 +11,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from farm.deploy.cache import ENGINES, LOCKS, PARTIAL
+from farm.deploy.cache import ENGINES, PARTIAL, lock_path, locked
 from farm.deploy.in_use import digests_in_use
-from farm.deploy.last_good import last_good_digests
+from farm.deploy.record import cache_records
 from farm.deploy.release_source import MANIFESTS
+from farm.deploy.upgrade import served_files, served_models
 from farm.errors import FarmError
 from farm.records import Manifest, decode
 from farm.util.files import cache_root
@@ -62,7 +61,7 @@ def trim(max_size: int | None = None, older_than: float | None = None, *, clear:
     Downloads that were broken off go first. The last good engines and the loaded ones go only with `clear`.
     """
     max_size = 0 if clear else max_size
-    needed = set() if clear else {*last_good_digests(), *digests_in_use()}
+    needed = set() if clear else _needed(spare_before=False, spare_wanted=False)
     # Manifests go last: they are small, and without them no engine can be served in an outage.
     items = sorted(_items(), key=lambda item: (not _is_partial(item), item.kind == MANIFESTS, item.used))
     size, now = sum(item.size for item in items), time.time()
@@ -70,7 +69,11 @@ def trim(max_size: int | None = None, older_than: float | None = None, *, clear:
     for item in items:
         too_old = older_than is not None and now - item.used >= older_than
         too_much = max_size is not None and (size > max_size or max_size == 0)
-        if (too_old or too_much) and (item.path.name not in needed or _is_partial(item)) and _remove(item):
+        if (
+            (too_old or too_much)
+            and (item.path.name not in needed or _is_partial(item))
+            and _remove(item.path, _lock_of(item))
+        ):
             removed.append(item)
             size -= item.size
         else:
@@ -81,6 +84,31 @@ def trim(max_size: int | None = None, older_than: float | None = None, *, clear:
             for renamed in (cache_root() / folder).glob(f"{_REMOVED}*"):
                 _erase(renamed)
     return CacheState(cache_root(), tuple(kept), tuple(removed), tuple(busy))
+
+
+def free_unneeded(*, spare_before: bool = True) -> bool:
+    """Remove the pulled files that no destination has, had before, or is fetching. True if there were any."""
+    needed, freed = _needed(spare_before=spare_before, spare_wanted=True), False
+    for folder in (ENGINES, MANIFESTS):
+        for path in (cache_root() / folder).glob("*"):
+            if path.name.startswith(_REMOVED):
+                _erase(path)
+            elif _ITEM.fullmatch(path.name) and path.name not in needed:
+                freed |= _remove(path, lock_path(path.name))
+    return freed
+
+
+def _needed(*, spare_before: bool, spare_wanted: bool) -> set[str]:
+    records = cache_records()
+    models = [model for record in records for model in record.placed]
+    models += [model for path in served_files() for model, _ in served_models(path)]
+    needed = digests_in_use().union(*(model.digests for model in models))
+    needed.update(record.newest.manifest for record in records if record.newest)
+    if spare_before:
+        needed.update(*(model.before for model in models))
+    if spare_wanted:
+        needed.update(*(digests for record in records for digests in record.wanted.values()))
+    return needed
 
 
 def _is_partial(item: CacheItem) -> bool:
@@ -115,22 +143,25 @@ def _names() -> dict[str, str]:
 
 
 def _lock_of(item: CacheItem) -> Path:
-    """The lock that the item's writer holds. Small items are written in one go, and share a lock."""
+    """The lock that the item's writer holds. Small items are written in one go, and need none."""
     if item.kind == "rewrites":
         return item.path.with_suffix(".lock")
     if item.kind == "sources":
         return cache_root() / "sources" / "locks" / hash_value(item.path.name)
-    return cache_root() / LOCKS / (item.path.name if item.kind == ENGINES else "trim")
+    return lock_path(item.path.name)
 
 
-def _remove(item: CacheItem) -> bool:
+def _remove(path: Path, lock: Path) -> bool:
     """Rename first, so that nobody sees half an item. Windows refuses that for a file in use."""
-    renamed, lock = item.path.with_name(f"{_REMOVED}{uuid.uuid4().hex}"), _lock_of(item)
+
+    def busy() -> None:
+        raise BlockingIOError
+
+    renamed = path.with_name(f"{_REMOVED}{uuid.uuid4().hex}")
     try:
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock, timeout=0), suppress(FileNotFoundError):
-            item.path.rename(renamed)
-    except (Timeout, PermissionError):
+        with locked(lock, busy), suppress(FileNotFoundError):
+            path.rename(renamed)
+    except OSError:
         return False
     _erase(renamed)
     return True

@@ -5,29 +5,70 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from farm.deploy.results import PulledEngine, PullResult
+from farm.deploy.names import on_disk
+from farm.deploy.results import PulledModel
 from farm.errors import BadInput, FarmError
 from farm.util.deadline import TICK, Stopped
 
+_WINDOWS = sys.platform == "win32"
 # What a shell answers for a command that it cannot find or start. So does a program that lacks a symbol.
-_NOT_STARTED = (9009,) if sys.platform == "win32" else (126, 127)
+_NOT_STARTED = (9009,) if _WINDOWS else (126, 127)
+_LONGEST_VARIABLE = 32_000 if _WINDOWS else 131_000
 _STDERR = 2
-_ENDING = (signal.SIGTERM,) if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP)
+_ENDING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# The hook tells the guard its process group. The guard kills that if the pipe closes with no further line,
+# as it does when farm is killed.
+_GUARD = 'read group && { read done || kill -s KILL -- "-$group"; }'
+_GUARDED = 'echo $$ >&0; exec /bin/sh -c "$0" </dev/null'
 
 
 class Unhealthy(FarmError):
-    """A release has failed the health check."""
+    """Some files have failed the health check. With an `engine`, it is that one which does not load."""
+
+    def __init__(self, message: str, engine: str | None = None) -> None:
+        super().__init__(message)
+        self.engine = engine
 
 
 class HookNotStarted(BadInput):
     """A hook could not start. Its command may be at fault, so the release is not marked as bad."""
+
+
+@contextmanager
+def stoppable(stop: threading.Event | None) -> Iterator[threading.Event | None]:
+    """Turn Ctrl-C, SIGTERM and SIGHUP into an event for the block. The signal takes effect after it.
+
+    A watch has its own `stop`, and a program's own handlers are left alone.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield stop
+        return
+    event, received = stop or threading.Event(), []
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        threading.Thread(target=event.set).start()  # this may interrupt a wait that holds the event's lock
+
+    defaults = (signal.SIG_DFL, signal.default_int_handler)
+    before = {
+        number: signal.signal(number, note) for number in _ENDING if signal.getsignal(number) in defaults
+    }
+    try:
+        yield event
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+            sys.exit(128 + received[0])  # in a container, process 1 ignores such a signal
 
 
 @dataclass(frozen=True)
@@ -37,69 +78,42 @@ class Hooks:
     health_check: str | None = None
     on_change: str | None = None
     timeout: float = 300
-    stop: threading.Event | None = None
 
-    @contextmanager
-    def stoppable(self) -> Iterator["Hooks"]:
-        """Hooks that SIGTERM or SIGHUP cuts short. The signal ends the process after the block's clean-up.
+    def check(
+        self, changed: Sequence[PulledModel], models: Sequence[PulledModel], stop: threading.Event | None
+    ) -> None:
+        """Run the health check once for each model that has changed."""
+        common = _about_release(changed, models)
+        for model in changed:
+            if fault := self._run("--health-check", self.health_check, common | _about(model), stop):
+                raise Unhealthy(f'the health check of "{model.chosen.name}" {fault}')
 
-        A watch has its own `stop`, and a program's own handlers are left alone.
-        """
-        if self.stop or threading.current_thread() is not threading.main_thread():
-            yield self
-            return
-        stop, received = threading.Event(), []
-
-        def note(number: int, frame: object) -> None:
-            received.append(number)
-            threading.Thread(target=stop.set).start()  # this may interrupt a wait that holds the event's lock
-
-        unhandled = [number for number in _ENDING if signal.getsignal(number) == signal.SIG_DFL]
-        for number in unhandled:
-            signal.signal(number, note)
+    def announce(
+        self, changed: Sequence[PulledModel], models: Sequence[PulledModel], stop: threading.Event | None
+    ) -> None:
+        """Run `on_change` once."""
+        variables = _about_release(changed, models) | _about(changed[0])
+        done = f"The new files of {', '.join(model.chosen.name for model in changed)} are in place"
         try:
-            yield replace(self, stop=stop)
-        finally:
-            for number in unhandled:
-                signal.signal(number, signal.SIG_DFL)
-            if received:
-                signal.raise_signal(received[0])
-                sys.exit(128 + received[0])  # in a container, process 1 ignores such a signal
+            fault = self._run("--on-change", self.on_change, variables, stop)
+        except HookNotStarted as error:  # a watch must go on
+            raise FarmError(f"{done}, but {error}") from None
+        if fault:
+            raise FarmError(f"{done}, but --on-change {fault}. The next pull runs it again.")
 
-    def check(self, result: PullResult, models: Sequence[str], root: Path | None) -> None:
-        """Run the health check once for each of `models`. Their folders, if any, lie in `root`."""
-        for pulled in result.pulled:
-            if self.health_check and pulled.engine.model in models:
-                variables = _variables(result, pulled, models, root)
-                if fault := self._run("--health-check", self.health_check, variables):
-                    raise Unhealthy(f'the health check of "{pulled.engine.model}" {fault}')
-
-    def run_on_change(self, result: PullResult, models: Sequence[str], root: Path | None) -> str | None:
-        """Run `on_change` once, and say what went wrong."""
-        first = next(pulled for pulled in result.pulled if pulled.engine.model in models)
-        variables = _variables(result, first, models, root)
-        return self._run("--on-change", self.on_change, variables) if self.on_change else None
-
-    def _run(self, option: str, command: str, variables: dict[str, str]) -> str | None:
-        # Its output goes to stderr, since stdout may be JSON.
-        process = subprocess.Popen(
-            command,
-            shell=True,
-            env=os.environ | variables,
-            stdin=subprocess.DEVNULL,
-            stdout=_STDERR,
-            start_new_session=True,
-        )
-        ends = time.monotonic() + self.timeout
-        try:
-            while process.poll() is None and time.monotonic() < ends and not self._stopping():
+    def _run(
+        self, option: str, command: str | None, variables: dict[str, str], stop: threading.Event | None
+    ) -> str | None:
+        """Say what went wrong, if anything."""
+        if command is None:
+            return None
+        stop, ends = stop or threading.Event(), time.monotonic() + self.timeout
+        with _environment(variables) as environment, _started(command, environment) as process:
+            while (code := process.poll()) is None and time.monotonic() < ends and not stop.is_set():
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(TICK)
-        finally:
-            if (code := process.poll()) is None:
-                _kill(process)
         # A service manager may signal the command along with farm. That must not mark the release as bad.
-        if code != 0 and self._stopping(grace=2 * TICK):
+        if code != 0 and stop.wait(2 * TICK):
             raise Stopped
         if code is None:
             return f"did not end in {self.timeout:g} s (--hook-timeout)"
@@ -112,12 +126,29 @@ class Hooks:
             return f"was ended by signal {-code}"
         return f"exited with {code}" if code else None
 
-    def _stopping(self, grace: float = 0) -> bool:
-        return bool(self.stop and self.stop.wait(grace))
+
+@contextmanager
+def _started(command: str, environment: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
+    """A shell that ends with the block, with all that it has started. Its output goes to stderr."""
+    with ExitStack() as stack:
+        if sys.platform == "win32":
+            process = subprocess.Popen(
+                command, shell=True, env=environment, stdin=subprocess.DEVNULL, stdout=_STDERR
+            )
+        else:
+            guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, start_new_session=True)
+            stack.callback(guard.communicate, b"\n")
+            words = ["/bin/sh", "-c", _GUARDED, command]
+            process = subprocess.Popen(
+                words, env=environment, stdin=guard.stdin, stdout=_STDERR, start_new_session=True
+            )
+        stack.callback(_kill, process)
+        yield process
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """End the shell and all that it has started."""
+    if process.poll() is not None:
+        return
     if sys.platform == "win32":
         subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True, check=False)
     else:
@@ -127,16 +158,41 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
         process.wait(5)
 
 
-def _variables(
-    result: PullResult, pulled: PulledEngine, changed: Sequence[str], root: Path | None
-) -> dict[str, str]:
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[dict[str, str]]:
+    """A value that is too long for the system goes into a file, which `NAME_FILE` names."""
+    with ExitStack() as stack:
+        environment = dict(os.environ)
+        for name, value in variables.items():
+            environment |= {name: value, f"{name}_FILE": ""}
+            if len(data := os.fsencode(value)) > _LONGEST_VARIABLE:
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
+                path.write_bytes(data)
+                environment |= {name: "", f"{name}_FILE": str(path)}
+        yield {
+            name: value for name, value in environment.items() if value or name in (*variables, *os.environ)
+        }
+
+
+def _paths(paths: Mapping[str, Path]) -> str:
+    return json.dumps({name: str(path) for name, path in paths.items()})
+
+
+def _about(model: PulledModel) -> dict[str, str]:
+    origin = model.chosen.origin
     return {
-        "FARM_MODEL": pulled.engine.model,
-        "FARM_ENGINE": str(pulled.path),
-        "FARM_FILES": json.dumps({name: str(path) for name, path in pulled.files.items()}),
-        "FARM_MODEL_DIR": str(root / pulled.engine.model) if root else "",
-        "FARM_ENGINES": json.dumps({each.engine.model: str(each.path) for each in result.pulled}),
-        "FARM_CHANGED": ",".join(changed),
-        "FARM_MANIFEST": result.manifest,
-        "FARM_SEQUENCE": str(result.sequence or ""),
+        "FARM_MODEL": on_disk(model.chosen.name),
+        "FARM_ENGINE": str(model.parts[0].path),
+        "FARM_PARTS": _paths({p.engine.part_name: p.path for p in model.parts if model.chosen.has_parts}),
+        "FARM_FILES": _paths(model.files),
+        "FARM_MODEL_DIR": str(model.folder or ""),
+        "FARM_MANIFEST": origin.manifest,
+        "FARM_SEQUENCE": str(origin.sequence or ""),
+    }
+
+
+def _about_release(changed: Sequence[PulledModel], models: Sequence[PulledModel]) -> dict[str, str]:
+    return {
+        "FARM_ENGINES": _paths({part.engine.model: part.path for model in models for part in model.parts}),
+        "FARM_CHANGED": on_disk(",".join(model.chosen.name for model in changed)),
     }

@@ -1,9 +1,10 @@
 """The one rule for the names of models and side files: each must be a file name on every system."""
 
+import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from farm.errors import IntegrityError
 from farm.records import Entry
@@ -40,9 +41,23 @@ def naming_problem(model: str, files: Iterable[str], *, portable: bool = True) -
     return None
 
 
-def require_plain_names(entry: Entry) -> None:
-    names = (file.name for file in entry.files)
-    if problem := naming_problem(entry.model, names, portable=sys.platform == "win32"):
+def require_plain_names(model: str, entries: Sequence[Entry]) -> None:
+    """Refuse a model whose files would lead out of its folder, or fall on each other in it."""
+    portable = sys.platform == "win32"
+    problems = [naming_problem(e.model, (f.name for f in e.files), portable=portable) for e in entries]
+    if (whole := entries[0].whole) and whole.name == model:
+        paths = {(file.name, file.sha256) for file in whole.files}
+        for entry in entries:
+            own = [(file.name, file.sha256) for file in entry.files if file not in whole.files]
+            own += [(name, "") for name in (ENGINE, ENTRY, KERNEL_CACHE)]
+            paths |= {(f"{entry.part_name}/{name}", sha256) for name, sha256 in own}
+        problems.append(naming_problem(model, (name for name, _ in sorted(paths)), portable=portable))
+    for problem in filter(None, problems):
         raise IntegrityError(
-            f"In the manifest's model {entry.model!r}, {problem}. Rename it in the job file and submit again."
+            f"In the manifest's model {model!r}, {problem}. Rename it in the job file and submit again."
         )
+
+
+def on_disk(name: str) -> str:
+    """A name as the system takes it. Its bytes are UTF-8, whatever the locale."""
+    return os.fsdecode(name.encode())

@@ -2,25 +2,30 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated
 
 from farm.compat.device import Device, DeviceLike, Runtimes
 from farm.compat.precisions import clean_precision
 from farm.config.devices import read_device, read_runtimes
+from farm.deploy import upgrade
+from farm.deploy.advance import Assignment
 from farm.deploy.choose import DEFAULT_VARIANT, EngineQuery
-from farm.deploy.puller import Puller
-from farm.deploy.release_source import ReleaseSource
+from farm.deploy.destination import Destination
+from farm.deploy.hooks import Hooks
+from farm.deploy.record import DestinationRecord, cache_record
+from farm.deploy.release_source import ReleaseSource, address
 from farm.errors import BadInput
 from farm.store.channels import DEFAULT_CHANNEL
-from farm.store.options import Channel, ManifestDigest, Reading, RequiringCheck
+from farm.store.options import ManifestDigest, Reading, RequiringCheck
+from farm.store.signing import trusting
 from farm.util.options import Argument, Option
 from farm.util.progress import Progress
 from farm.util.text import parse_duration, split_list
 
 DEFAULT_INTERVAL = "60s"
-Folder = str | os.PathLike[str]
+FolderPath = str | os.PathLike[str]
 DeviceFile = Annotated[
     DeviceLike | None, Option("A file from `farm device --json`. Default: this machine.", metavar="PATH")
 ]
@@ -38,7 +43,7 @@ def seconds(option: str, duration: str | float) -> float:
         raise BadInput(f"{option}: {error}") from None
     if parsed <= 0:
         raise BadInput(f"{option} is {duration}. Give a time above 0, like 30s.")
-    return parsed
+    return min(parsed, threading.TIMEOUT_MAX / 2)
 
 
 def find_device(device: DeviceLike | None, runtime: Runtimes | None, gpu: int, progress: Progress) -> Device:
@@ -56,7 +61,10 @@ def find_device(device: DeviceLike | None, runtime: Runtimes | None, gpu: int, p
 class Selecting(RequiringCheck, Reading):
     """Which release, and which of a model's engines."""
 
-    channel: Channel = DEFAULT_CHANNEL
+    channel: Annotated[
+        str | None,
+        Option(f"The channel to use. Default: the one that the folder follows, else {DEFAULT_CHANNEL}."),
+    ] = None
     manifest: ManifestDigest = None
     precision: Annotated[
         str | Iterable[str] | None,
@@ -70,7 +78,7 @@ class Selecting(RequiringCheck, Reading):
     fastest: Annotated[bool, Option("Take the lowest measured latency among the allowed precisions.")] = False
 
     def source(self) -> ReleaseSource:
-        return ReleaseSource(self.store, self.channel, self.manifest, self.keys)
+        return ReleaseSource(self.store, self.channel or DEFAULT_CHANNEL, self.manifest, self.keys)
 
     def query(self) -> EngineQuery:
         """All that is wanted of an engine, whatever the device."""
@@ -99,25 +107,68 @@ class Fetching(Selecting):
         bool, Option("Serve the last good pull if offline or held back.", ("--stale/--no-stale",))
     ] = True
     recheck: Annotated[bool, Option("Hash cached files again, and retry a bad release.")] = False
+    forget: Annotated[bool, Option("Forget the key and the newest step that earlier pulls have noted.")] = (
+        False
+    )
     deadline: Annotated[
-        str | float, Option("Serve the last good pull after so long with no progress.", metavar="TIME")
+        str | float,
+        Option("Serve the last good pull after so long with too little progress.", metavar="TIME"),
     ] = "10s"
 
-    def puller(self, *, classic_only: bool = False, stop: threading.Event | None = None) -> Puller:
-        """A puller for `device`, else for `target`, else for this machine."""
+    def assignment(
+        self, patterns: Sequence[str], destination: Destination, hooks: Hooks, pause: float
+    ) -> Assignment:
+        """A pull for `device`, else for `target`, else for this machine."""
         if self.offline and not self.allow_stale and self.manifest is None:
             raise BadInput(
                 "--offline cannot tell whether a pull is up to date. Drop --no-stale, or add --manifest."
             )
-        source, query = self.source(), replace(self.query(), target=self.target, classic_only=classic_only)
+        query = destination.narrow(replace(self.query(), target=self.target))
         if self.target is not None and self.device is None:
             query = replace(query, runtimes=read_runtimes(self.runtime))
         else:
             query = replace(query, device=find_device(self.device, self.runtime, self.gpu, self.progress))
-        deadline = seconds("--deadline", self.deadline)
-        return Puller(
-            source, query, self.offline, self.allow_stale, self.recheck, self.progress, deadline, stop
+        source = self._followed(patterns, destination, query)
+        return Assignment(
+            source,
+            query,
+            patterns,
+            destination,
+            _scope(source.url, None if source.pinned else source.channel, query),
+            hooks,
+            offline=self.offline,
+            may_fall_back=self.allow_stale,
+            recheck=self.recheck,
+            forget=self.forget,
+            progress=self.progress,
+            deadline=seconds("--deadline", self.deadline),
+            pause=pause,
         )
+
+    def _followed(
+        self, patterns: Sequence[str], destination: Destination, query: EngineQuery
+    ) -> ReleaseSource:
+        """The store, channel and keys that were given, else those that the destination remembers."""
+        record = destination.record.read() if destination.record else DestinationRecord()
+        # A folder may have each of its models from another channel.
+        origins = (model.origin for model in record.placed if model.is_named(patterns))
+        followed = sorted({(each.store, each.channel) for each in origins if each.channel})
+        if len({channel for _, channel in followed}) > 1 and self.channel is self.manifest is None:
+            channels = " and ".join(f'"{channel}"' for _, channel in followed)
+            raise BadInput(f"These models in {destination.label} follow {channels}. Add:  --channel NAME")
+        known_store, known_channel = followed[0] if followed else (record.store, record.channel)
+        store = self.store or os.environ.get("FARM_STORE") or known_store
+        channel = known_channel if self.channel is None else self.channel
+        if channel is None and record.placed:
+            channel = upgrade.followed_channel(
+                lambda each: [_scope(address(store), each, query), destination.label]
+            )
+        channel, keys = DEFAULT_CHANNEL if channel is None else channel, self.keys
+        if destination.kind != "folder":
+            record = cache_record(address(store), channel).read()
+        if record.trust and not keys.trusted and not self.forget:
+            keys = trusting(record.trust)
+        return ReleaseSource(store, channel, self.manifest, keys)
 
     def require_watchable(self) -> None:
         if self.manifest is not None or self.offline:
@@ -130,13 +181,22 @@ class PullOptions(Fetching):
 
     models: Annotated[str | Iterable[str], Argument("Names or globs.", metavar="MODEL", many=True)]
     _: KW_ONLY
-    out: Annotated[Folder | None, Option("Copy each model to DIR/<model>/.", metavar="DIR")] = None
-    triton: Annotated[Folder | None, Option("Write a Triton repository.", metavar="DIR")] = None
+    out: Annotated[FolderPath | None, Option("Copy each model to DIR/<model>/.", metavar="DIR")] = None
+    triton: Annotated[FolderPath | None, Option("Write a Triton repository.", metavar="DIR")] = None
     health_check: Annotated[
         str | None, Option("Must pass on new files ($FARM_ENGINE) before the swap.", metavar="CMD")
     ] = None
     on_change: Annotated[str | None, Option("Runs after a swap.", metavar="CMD")] = None
     hook_timeout: Annotated[str | float, Option("How long either command may take.", metavar="TIME")] = "5m"
+
+
+def _scope(store: str, channel: str | None, query: EngineQuery) -> list[object]:
+    """What tells one kind of pull from another. A new driver or TensorRT keeps it."""
+    wanted = [query.target, query.precisions, query.variants, query.batch_size, query.fastest]
+    allowed = [query.require_check, query.allow_host_code, query.classic_only]
+    device = query.device and [query.device.gpu, query.device.cc]
+    runtimes = sorted(query.device.runtimes if query.device else query.runtimes)
+    return [store, channel, device, runtimes, *wanted, *allowed]
 
 
 def _variants(typed: str | None) -> tuple[str, ...]:

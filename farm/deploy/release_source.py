@@ -1,58 +1,69 @@
 """Where a pull reads from: a channel or a pinned manifest. The store is opened only when needed."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from farm.deploy.cache import NoRoom
-from farm.deploy.channel_state import ChannelState
+from farm.deploy.download import BlobMissing
 from farm.deploy.explain import NothingFits
-from farm.errors import BadInput, FarmError, IntegrityError, StoreUnavailable
+from farm.deploy.record import Origin
+from farm.errors import BadInput, IntegrityError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, ReadOnlyBackend, StoredObject
+from farm.store.channels import Head, require_trusted
+from farm.store.history import earlier_steps
 from farm.store.ranges import stream_bytes
 from farm.store.references import absent_channel, as_digest
-from farm.store.signing import Keys
+from farm.store.signing import Keys, public_texts
 from farm.store.store import Store, StoreLike, open_store, store_url
 from farm.util.deadline import Deadline
 from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import hash_bytes
-from farm.util.progress import Event, Progress, silent
 
 MANIFESTS = "manifests"
+_MOST_STEPS_BACK = 20
+
+
+class NoRelease(NothingFits):
+    """The store has no such channel."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A manifest that has passed the checks. A pinned one has no step.
-
-    One that is `remembered` comes from the cache, and the store may have a newer one.
-    """
+    """A manifest that has passed the checks. A pinned one has no step."""
 
     title: str
-    digest: str
+    origin: Origin
     manifest: Manifest
     step: Step | None = None
-    remembered: bool = False
+
+    @property
+    def digest(self) -> str:
+        return self.origin.manifest
 
     @property
     def sequence(self) -> int | None:
-        return self.step.sequence if self.step else None
+        return self.origin.sequence
 
 
 class _DeadlineBackend(ReadOnlyBackend):
-    """A back end whose reads end at a `Deadline`."""
+    """A back end whose reads end at a `Deadline`. `kept` has the small blobs that were read before."""
 
-    def __init__(self, inner: Backend, deadline: Deadline) -> None:
-        self.inner, self.url, self._deadline = inner, inner.url, deadline
+    def __init__(self, inner: Backend, deadline: Deadline, kept: dict[str, StoredObject]) -> None:
+        self.inner, self.url, self._deadline, self._kept = inner, inner.url, deadline, kept
 
     def read(self, key: str, known: StoredObject | None = None) -> StoredObject | None:
-        return self._deadline.call(lambda: self.inner.read(key, known))
+        stored = self._kept.get(key) or self._deadline.call(lambda: self.inner.read(key, known))
+        if stored and key == layout.blob_key(hash_bytes(stored.data)):
+            self._kept[key] = stored
+        return stored
 
     def serves_ranges(self, key: str) -> bool:
         return self._deadline.call(lambda: self.inner.serves_ranges(key))
@@ -68,80 +79,88 @@ class _DeadlineBackend(ReadOnlyBackend):
 
 
 class ReleaseSource:
-    """A channel or a pinned manifest of one store, with what this machine remembers of it."""
+    """A channel or a pinned manifest of one store, and the keys that have to sign it."""
 
     def __init__(self, store: StoreLike, channel: str, manifest: str | None, keys: Keys) -> None:
         self._store = store if isinstance(store, Store) else None
-        self.url = _address(store.url if isinstance(store, Store) else store_url(store))
+        self.url, self.keys = address(store), keys
         self.channel, self._key = channel, layout.channel_key(channel)
         self.pinned = None if manifest is None else _clean_digest(manifest)
-        self.history = ChannelState(self.url, channel, keys)
+        self.deadline = Deadline(math.inf, self.url)
         self._last_read: StoredObject | None = None
-        self.deadline: Deadline | None = None
+        # A watch reads the history once for as long as the channel stands still.
+        self._history: dict[str, StoredObject] = {}
 
     def store(self) -> Store:
         if self._store is None:
             # The search for credentials may hang too. The grace is for importing the client on a slow device.
-            opened = partial(open_store, self.url)
-            self._store = self.deadline.call(opened, grace=5) if self.deadline else opened()
-        return Store(_DeadlineBackend(self._store.backend, self.deadline)) if self.deadline else self._store
+            self._store = self.deadline.call(partial(open_store, self.url), grace=5)
+        return Store(_DeadlineBackend(self._store.backend, self.deadline, self._history))
 
-    def was_pulled_from(self) -> bool:
-        return bool(_cached_manifest(self.pinned) if self.pinned else self.history.steps())
-
-    def newest(self, progress: Progress = silent) -> Snapshot:
-        if self.pinned:
-            return self._snapshot(
-                self.pinned, _cached_manifest(self.pinned) or self._fetch_pinned(self.pinned)
-            )
-        self.history.start_pull()
+    def step(self) -> Step:
+        """The step that the store gives as the channel's newest."""
         with absent_or_refused(f'there is no channel "{self.channel}"'):
             stored = self.store().backend.read(self._key, self._last_read)
         if stored is None:
-            raise self._no_release()
+            absent = absent_channel(self.store(), self.channel)
+            raise NoRelease(f'Channel "{self.channel}" has no release. {absent}')
+        if not stored.data.strip():
+            raise StoreUnavailable(f"{self.url}/{self._key} is empty.")
         step = decode(Step, stored.data, f"{self.url}/{self._key}")
-        self.history.require_trusted(step)
+        require_trusted(step, self.channel, self.keys)
+        if self._last_read and self._last_read.data != stored.data:
+            self._history.clear()
         self._last_read = stored
-        if step.sequence < (last := self.history.last_sequence()):
-            message = (
-                f'Channel "{self.channel}" has gone back from step {last} to step {step.sequence}, which no '
-                "rollback does: a cache or a backup may be serving an old copy. --trust refuses that."
-            )
-            progress(Event("warning", message))
+        return step
+
+    def snapshot(self, step: Step | None) -> Snapshot:
+        """A step's release, or for None the pinned one."""
+        if cached := self.cached(step):
+            return cached
+        data = self._fetch(step.manifest) if step else self._fetch_pinned()
+        with suppress(OSError):
+            write_atomic(_manifest_path(hash_bytes(data)), data, durable=True)
+        return self._snapshot(data, step)
+
+    def cached(self, step: Step | None) -> Snapshot | None:
+        path = _manifest_path(step.manifest if step else self.pinned or "")
+        with suppress(OSError):
+            if hash_bytes(data := path.read_bytes()) == path.name:
+                with suppress(OSError):
+                    os.utime(path)
+                return self._snapshot(data, step)
+        return None
+
+    def earlier(self, head: Snapshot) -> Iterator[tuple[Snapshot, frozenset[str]]]:
+        """The releases before `head`, each with the models for which a rollback has undone it."""
+        steps = earlier_steps(self.store(), Head(head.step, head.step.encode(), "")) if head.step else ()
+        for step, undone in islice(steps, _MOST_STEPS_BACK):
+            require_trusted(step, self.channel, self.keys)
+            yield self.cached(step) or self._snapshot(self.store().get_bytes(step.manifest), step), undone
+
+    def _snapshot(self, data: bytes, step: Step | None) -> Snapshot:
+        digest = hash_bytes(data)
+        manifest, origin = (
+            decode(Manifest, data, f"Manifest {digest}"),
+            Origin(store=self.url, manifest=digest),
+        )
+        if step is None:
+            return Snapshot(f"Manifest {digest}", origin, manifest)
+        came = {"channel": self.channel, "sequence": step.sequence, "trust": public_texts(self.keys)}
+        return Snapshot(
+            f'Channel "{self.channel}" of {self.url}', origin.model_copy(update=came), manifest, step
+        )
+
+    def _fetch(self, digest: str) -> bytes:
         with absent_or_refused("the manifest is missing"):
-            data = _cached_manifest(step.manifest) or _cache_manifest(
-                stream_bytes(self.store(), step.manifest)
-            )
-        return self._snapshot(step.manifest, data, step)
+            try:
+                return stream_bytes(self.store(), digest)
+            except IntegrityError as error:
+                stored = self.store().backend.read(layout.blob_key(digest))
+                raise error if stored and stored.data else BlobMissing(str(error)) from None
 
-    def remembered(self) -> Iterator[Snapshot]:
-        """The releases that were pulled from, the latest first, without asking the store."""
-        if self.pinned:
-            if data := _cached_manifest(self.pinned):
-                yield self._snapshot(self.pinned, data)
-            return
-        self.history.start_pull()
-        for step in self.history.steps():
-            if data := _cached_manifest(step.manifest):
-                yield replace(self._snapshot(step.manifest, data, step), remembered=True)
-
-    @contextmanager
-    def pulling(self, snapshot: Snapshot) -> Iterator[None]:
-        """Remember the step when the block ends, unless an outage or a full disk cut it short."""
-        try:
-            yield
-        except FarmError as error:
-            if snapshot.step and not isinstance(error, StoreUnavailable | NoRoom):
-                self.history.remember(snapshot.step)
-            raise
-        if snapshot.step:
-            self.history.remember(snapshot.step)
-
-    def _snapshot(self, digest: str, data: bytes, step: Step | None = None) -> Snapshot:
-        title = f'Channel "{self.channel}" of {self.url}' if step else f"Manifest {digest}"
-        return Snapshot(title, digest, decode(Manifest, data, f"Manifest {digest}"), step)
-
-    def _fetch_pinned(self, digest: str) -> bytes:
+    def _fetch_pinned(self) -> bytes:
+        digest = self.pinned or ""
         with absent_or_refused("there is no such manifest"):
             stored = self.store().backend.read(layout.blob_key(digest))
         if stored is None:
@@ -152,15 +171,7 @@ class ReleaseSource:
             raise BadInput(f"{digest} names a file, not a manifest. For the digests, run:  farm history")
         if hash_bytes(stored.data) != digest:
             raise IntegrityError(f"Manifest {digest} in {self.url} does not match its hash. Run:  farm fsck")
-        return _cache_manifest(stored.data)
-
-    def _no_release(self) -> FarmError:
-        gone = "://" not in self.url and not os.path.isdir(os.path.join(self.url, layout.CHANNELS))
-        if gone and self.history.steps():
-            return StoreUnavailable(f"The store {self.url} is gone, or is not mounted.")
-        return NothingFits(
-            f'Channel "{self.channel}" has no release. {absent_channel(self.store(), self.channel)}'
-        )
+        return stored.data
 
 
 @contextmanager
@@ -176,8 +187,9 @@ def absent_or_refused(absence: str) -> Iterator[None]:
         ) from error
 
 
-def _address(url: str) -> str:
-    """One spelling per store, so that its history is found again."""
+def address(store: StoreLike) -> str:
+    """One spelling per store, so that its record is found again."""
+    url = store.url if isinstance(store, Store) else store_url(store)
     scheme, separator, rest = url.partition("://")
     if not separator:
         return os.path.abspath(os.path.expanduser(url))
@@ -192,19 +204,3 @@ def _clean_digest(text: str) -> str:
 
 def _manifest_path(digest: str) -> Path:
     return cache_root() / MANIFESTS / digest
-
-
-def _cached_manifest(digest: str) -> bytes | None:
-    path = _manifest_path(digest)
-    with suppress(OSError):
-        if hash_bytes(data := path.read_bytes()) == digest:
-            with suppress(OSError):
-                os.utime(path)
-            return data
-    return None
-
-
-def _cache_manifest(manifest: bytes) -> bytes:
-    with suppress(OSError):
-        write_atomic(_manifest_path(hash_bytes(manifest)), manifest)
-    return manifest

@@ -7,6 +7,7 @@ from typing import Any
 
 from farm.deploy.check_summary import CheckSummary, summarize
 from farm.deploy.choose import Rejection
+from farm.deploy.record import ChosenModel
 from farm.records import Blob, Entry
 
 
@@ -27,9 +28,6 @@ class PulledEngine:
     reused_bytes: int = 0
     changed: bool = False
 
-    def is_present(self) -> bool:
-        return all(path.exists() for path in (self.path, *self.files.values(), self.kernel_cache) if path)
-
     def to_json(self) -> dict[str, Any]:
         return {
             "path": str(self.path),
@@ -43,8 +41,30 @@ class PulledEngine:
 
 
 @dataclass(frozen=True)
+class PulledModel:
+    """A model on this machine: one engine or one for each part, and its side files.
+
+    It has a `folder` with `--out` or `--triton`.
+    """
+
+    chosen: ChosenModel
+    parts: tuple[PulledEngine, ...]
+    files: Mapping[str, Path]
+    folder: Path | None = None
+    changed: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.chosen.name,
+            "engines": [part.engine.model for part in self.parts],
+            "files": {name: str(path) for name, path in self.files.items()},
+            "folder": str(self.folder) if self.folder else None,
+        }
+
+
+@dataclass(frozen=True)
 class HeldBack:
-    """A release that the device does not take, because it failed the health check."""
+    """A release that the device does not take: it failed the health check, or its engine was withdrawn."""
 
     manifest: str
     sequence: int | None
@@ -57,18 +77,25 @@ class HeldBack:
 
 @dataclass(frozen=True)
 class PullResult:
-    """The engines that a pull fetched, all from one manifest, and those that it passed over.
+    """What a destination has after a pull, what it has not taken, and why.
 
-    `sequence` is None for a pinned manifest. An `offline` pull got its release from this machine, in an
-    outage or because it was told to. `held_back` is a newer release that failed the health check.
+    `models` are in place, from step `sequence` of `channel`. A pinned manifest has neither. An `offline`
+    pull got them from this machine, in an outage or because it was told to. `held_back` is a newer release
+    that was not taken. `withdrawn` names the models that stay although the channel has taken them back.
     """
 
     manifest: str
     sequence: int | None
     offline: bool
-    pulled: tuple[PulledEngine, ...]
+    models: tuple[PulledModel, ...]
     rejected: tuple[Rejection, ...]
     held_back: HeldBack | None = None
+    withdrawn: tuple[str, ...] = ()
+    channel: str | None = None
+
+    @property
+    def pulled(self) -> tuple[PulledEngine, ...]:
+        return tuple(part for model in self.models for part in model.parts)
 
     @property
     def stale(self) -> bool:
@@ -83,14 +110,21 @@ class PullResult:
     def checks(self) -> CheckSummary:
         return summarize(pulled.engine for pulled in self.pulled)
 
+    def withdrawal(self) -> str:
+        names = ", ".join(f'"{name}"' for name in self.withdrawn)
+        return f"The channel has withdrawn {names}, and no earlier release can stand in. The files stay."
+
     def to_json(self) -> dict[str, Any]:
         return {
+            "channel": self.channel,
             "manifest": self.manifest,
             "sequence": self.sequence,
             "stale": self.stale,
             "offline": self.offline,
             "changed": self.changed,
             "held_back": asdict(self.held_back) if self.held_back else None,
+            "withdrawn": list(self.withdrawn),
+            "models": [model.to_json() for model in self.models],
             "pulled": [pulled.to_json() for pulled in self.pulled],
             "rejected": [rejection.to_json() for rejection in self.rejected],
             "checks": self.checks.to_json(),

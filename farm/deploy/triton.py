@@ -1,10 +1,12 @@
 """A model repository for Triton Inference Server, with `config.pbtxt` from the manifest."""
 
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from farm.deploy.export import Export
+from farm.deploy.choose import EngineQuery
+from farm.deploy.layout import Layout
 from farm.errors import BadInput
 from farm.records import DeclaredTensor, Entry, Tensor
 
@@ -23,15 +25,16 @@ _TYPES = {
 
 
 @dataclass(frozen=True)
-class TritonExport(Export):
-    """An export laid out as a Triton model repository. A new engine is version 1, or with `rising` the next.
+class TritonLayout(Layout):
+    """A Triton model repository. A new engine is version 1, or with `rising` the next.
 
     A Triton that polls loads a new version before it drops the old. It also reloads a model if any file
     in its folder is touched, so with `rising`, `entry.json` is only written along with an engine.
     """
 
     rising: bool = False
-    other_names = (*Export.other_names, CONFIG)
+    nests_parts = False
+    generated = (CONFIG,)
 
     @property
     def updates_entry(self) -> bool:
@@ -40,11 +43,14 @@ class TritonExport(Export):
     def engine_in(self, folder: Path) -> str:
         return f"{_version(folder) or 1}/{_PLAN}"
 
-    def engine_for(self, folder: Path, *, new: bool) -> str:
-        return f"{_version(folder) + new if self.rising else 1}/{_PLAN}"
+    def engine_for(self, folder: Path) -> str:
+        return f"{_version(folder) + 1 if self.rising else 1}/{_PLAN}"
 
-    def documents(self, entry: Entry) -> dict[str, bytes]:
-        return super().documents(entry) | {CONFIG: triton_config(entry).encode()}
+    def narrow(self, query: EngineQuery) -> EngineQuery:
+        return replace(query, classic_only=True)
+
+    def documents(self, entry: Entry, files: Mapping[str, Path], folder: Path) -> dict[str, bytes]:
+        return {CONFIG: triton_config(entry).encode()}
 
     def approve(self, entry: Entry) -> None:
         for file in entry.files:
@@ -55,7 +61,6 @@ class TritonExport(Export):
                     "Rename it in the job file, or pull with --out."
                 )
         triton_config(entry)
-        super().approve(entry)
 
 
 def _version(folder: Path) -> int:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import Any, Literal
 
+from farm.deploy.advance import Assignment, Withdrawn, advance
 from farm.deploy.results import PullResult
-from farm.deploy.updater import Updater
 from farm.errors import BadInput, FarmError, NoEngineFits, StoreUnavailable
 from farm.util.deadline import Stopped
 from farm.util.progress import Event, Progress
 from farm.util.text import format_size
 
-Kind = Literal["current", "changed", "held_back", "outage", "waiting", "error", "stopped"]
+Kind = Literal["current", "changed", "held_back", "withdrawn", "outage", "waiting", "error", "stopped"]
 _JITTER = 0.2
 
 
@@ -33,12 +33,7 @@ class WatchEvent:
         return about | (self.result.to_json() if self.result else {})
 
 
-def jittered(interval: float) -> float:
-    """An interval that varies, so that devices which started together do not all poll at once."""
-    return interval * random.uniform(1 - _JITTER, 1 + _JITTER)
-
-
-class NewWarnings:
+class _NewWarnings:
     """A listener that passes a warning on only if the poll before did not give it too."""
 
     def __init__(self, progress: Progress) -> None:
@@ -56,45 +51,57 @@ class NewWarnings:
             self._progress(event)
 
 
-def follow(updater: Updater, interval: float, stop: threading.Event) -> Iterator[WatchEvent]:
-    """Only bad input at the first poll ends a watch. Any other fault may be fixed while the device runs."""
-    warnings, last = NewWarnings(updater.puller.progress), None
-    updater = replace(updater, puller=replace(updater.puller, progress=warnings))
-    while not stop.is_set():
+def follow(assignment: Assignment, stop: threading.Event, *, started: bool = False) -> Iterator[WatchEvent]:
+    """Advance every `assignment.pause` seconds. With `started`, the caller has made the first poll.
+
+    Only bad input at the first poll ends a watch. Any other fault may be fixed while the device runs.
+    """
+    warnings, last = _NewWarnings(assignment.progress), None
+    first = replace(assignment, progress=warnings, stop=stop)
+    later = replace(first, recheck=False, forget=False, patient=True)
+    # The pause varies, so that devices which started together do not all poll at once.
+    while not stop.wait(started * assignment.pause * random.uniform(1 - _JITTER, 1 + _JITTER)):
         try:
-            event = _describe(updater.update())
+            event = _describe(advance(later if started else first))
         except Stopped:
             break
+        except Withdrawn as error:
+            event = WatchEvent("withdrawn", str(error), error.result)
         except (FarmError, OSError) as error:
-            if last is None and isinstance(error, BadInput):
+            if not started and isinstance(error, BadInput):
                 raise
             unfit: Kind = "waiting" if isinstance(error, NoEngineFits) else "error"
             event = WatchEvent("outage" if isinstance(error, StoreUnavailable) else unfit, str(error))
         if (state := _state(event)) != last or event.event == "changed":
             yield event
-        last = state
+        last, started = state, True
         warnings.next_poll()
-        updater = replace(updater, puller=replace(updater.puller, recheck=False))
-        stop.wait(jittered(interval))
     yield WatchEvent("stopped", "Stopped.")
 
 
 def _describe(result: PullResult) -> WatchEvent:
-    step = f"step {result.sequence}"
+    step = f"step {result.sequence}" if result.sequence else "the release in place"
+    if result.changed:
+        models = ", ".join(model.chosen.name for model in result.models if model.changed)
+        downloaded = format_size(sum(pulled.downloaded_bytes for pulled in result.pulled))
+        reused = format_size(sum(pulled.reused_bytes for pulled in result.pulled))
+        return WatchEvent(
+            "changed", f"At {step}: {models} ({downloaded} downloaded, {reused} reused).", result
+        )
     if result.held_back:
         return WatchEvent("held_back", f"{result.held_back.sentence()} Staying on {step}.", result)
     if result.offline:
         return WatchEvent("outage", f"The store cannot be reached. Staying on {step}.", result)
-    if not result.changed:
-        return WatchEvent("current", f"At {step}, with no new files.", result)
-    models = ", ".join(pulled.engine.model for pulled in result.pulled if pulled.changed)
-    downloaded = format_size(sum(pulled.downloaded_bytes for pulled in result.pulled))
-    reused = format_size(sum(pulled.reused_bytes for pulled in result.pulled))
-    return WatchEvent("changed", f"At {step}: {models} ({downloaded} downloaded, {reused} reused).", result)
+    if result.withdrawn:
+        return WatchEvent("withdrawn", f"At {step}. {result.withdrawal()}", result)
+    return WatchEvent("current", f"At {step}, with no new files.", result)
 
 
 def _state(event: WatchEvent) -> object:
     """What must change for an event to be reported again. The text of one outage or full disk may vary."""
     if event.result is None:
         return event.event, event.event != "outage" and re.sub(r"\S+ \S+ are free", "", event.message)
-    return event.result.manifest, event.result.sequence, event.result.stale, event.result.held_back
+    result, kind = event.result, event.event
+    # After a change, only what is amiss is news.
+    amiss = (result.stale or result.withdrawn) and (kind, result.held_back, result.withdrawn)
+    return result.manifest, result.sequence, amiss

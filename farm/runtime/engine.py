@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -118,6 +118,9 @@ class Engine:
                 raise BadInput(f"{self.name}: the engine is unloaded. Call its load() first.")
             return self._loaded[1].run(checked, self._stream_handle)
 
+    def __getitem__(self, part: str) -> "Engine":
+        raise BadInput(f'"{self.name}" is one graph, and has no part "{part}". Call it as it is.')
+
     def _until_replayed(
         self, inputs: Mapping[str, Any], soil: Callable[[int, int], None]
     ) -> Iterator[dict[str, Any]]:
@@ -130,6 +133,10 @@ class Engine:
         for _ in range(CAPTURE_AT_CALL + 1):
             soil(self.scratch._memory.address, self.scratch.size)
             yield self(inputs)
+
+    def hold(self) -> AbstractContextManager["Engine"]:
+        """A block in which the engine stays on one release. Only with `watch=True` does it ever change."""
+        return nullcontext(self)
 
     def load(self) -> None:
         """Put the engine on the GPU, unless it is there."""

@@ -25,13 +25,14 @@ class RangeFetcher:
     """Copies ranges of one blob to the same places in a file that exists.
 
     `advanced` is called with the size of each piece, and with a negative size when a range proves wrong.
-    `downloaded` counts all that came.
+    `downloaded` counts all that came, and `reached` has for the end of each range how far it has come.
     """
 
     def __init__(self, store: Store, blob: Blob, path: Path, advanced: Sent) -> None:
         self._backend, self._size, self._path, self._advanced = store.backend, blob.size, path, advanced
         self.key = layout.blob_key(blob.sha256)
         self.downloaded = 0
+        self.reached: dict[int, int] = {}
         self._stop = threading.Event()
         self._backoff = Backoff(first=0.4, stop=self._stop)
         # The kernel takes one write to a file at a time, and the others would spin where they could hash.
@@ -64,6 +65,7 @@ class RangeFetcher:
                 with self._writing:
                     self.downloaded += file.write(chunk)
                 done += len(chunk)
+                self.reached[offset + size] = offset + done
                 self._advanced(len(chunk))
             else:
                 if done == size and sha256 in (None, seen.hexdigest()):

@@ -75,6 +75,18 @@ def load_keys(sign_key: KeyPath | None = None, trust: Trusted = None) -> Keys:
     return Keys(signer, (*trusted, signer.public_key()))
 
 
+def public_texts(keys: Keys) -> tuple[str, ...]:
+    """The trusted keys as text, for a record that has to outlast their files."""
+    return tuple(sorted(key.public_bytes_raw().hex() for key in keys.trusted))
+
+
+def trusting(texts: Iterable[str]) -> Keys:
+    """The keys that `public_texts` gave."""
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    return Keys(None, tuple(Ed25519PublicKey.from_public_bytes(bytes.fromhex(text)) for text in texts))
+
+
 def write_key_pair(path: Path) -> str:
     """Write a new private key to `path` and its public half to `path.pub`, and return the key's id."""
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey

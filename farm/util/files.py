@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 TEMPORARY_PREFIX = ".tmp-"
@@ -61,6 +61,16 @@ def sync_file(path: Path) -> None:
     """Wait until a file's bytes are on the disk. Windows needs it open for writing."""
     with path.open("r+b") as file:
         os.fsync(file.fileno())
+
+
+def sync_folder(path: Path) -> None:
+    """Wait until the names in a folder are on the disk, as after a rename."""
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def misplaced(path: Path) -> str | None:

@@ -27,9 +27,11 @@ def hash_value(value: object) -> str:
     return hash_bytes(canonical(value))
 
 
-def hash_file(path: Path) -> str:
+def hash_file(path: Path, start: int = 0) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
+        if start:  # a pipe cannot seek
+            file.seek(start)
         while chunk := file.read(CHUNK):
             digest.update(chunk)
     return digest.hexdigest()
@@ -41,18 +43,18 @@ def fingerprint(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
-def remembered_hash(path: Path) -> str:
-    """A file's hash, read again only after the file has changed."""
+def remembered_hash(path: Path, start: int = 0) -> str:
+    """A file's hash from byte `start` on, read again only after the file has changed."""
     before = fingerprint(path)
     if before[0] < CHUNK:
-        return hash_file(path)
-    memo = cache_root() / "hashes" / hash_bytes(os.fsencode(path.absolute()))
+        return hash_file(path, start)
+    memo = cache_root() / "hashes" / hash_bytes(os.fsencode(path.absolute()) + bytes(start))
     with contextlib.suppress(OSError, ValueError, TypeError):
         seen, digest = json.loads(memo.read_bytes())
         if seen == before:
             return str(digest)
     settled = time.time_ns() - max(before[1:3]) > _SETTLED_NS
-    digest = hash_file(path)
+    digest = hash_file(path, start)
     if settled and fingerprint(path) == before:
         with contextlib.suppress(OSError):
             write_atomic(memo, canonical([before, digest]))

@@ -53,6 +53,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Known: {', '.join(known[:20])}{more}." if known else "There are none."
 
 
+def one_line(text: object) -> str:
+    """A name from a graph or a store, with no character that would break the line of a message."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", "\ufffd", str(text))
+
+
 def split_list(value: str | Iterable[str] | None) -> tuple[str, ...]:
     """`"a, b"` or `["a", "b,c"]` as separate names, in order and without repeats."""
     items = [value] if isinstance(value, str) else value or ()

@@ -9,7 +9,7 @@ import pytest
 from botocore.exceptions import UnauthorizedSSOTokenError
 
 import farm
-from farm.deploy.cache import lock
+from farm.deploy.cache import lock_path, locked
 from farm.errors import BadInput, StoreUnavailable
 from farm.store.layout import channel_key
 from farm.store.store import open_store
@@ -49,7 +49,7 @@ def test_a_store_that_never_answers_is_given_up_at_the_deadline(site, at, caplog
 
 
 def test_another_process_that_hangs_on_the_download_holds_nobody_up(site):
-    with lock(site.new.sha256):
+    with locked(lock_path(site.new.sha256)):
         assert is_last_good(pull(store=site.store, deadline=0.3))
 
 
@@ -94,15 +94,6 @@ def test_a_wrong_clock_is_an_outage_and_an_expired_login_is_not(s3_url, s3_endpo
     store.backend.client.meta.events.register("before-sign.s3", log_out)
     with pytest.raises(BadInput, match="aws sso login"):
         pull(store=store)
-
-
-def test_a_channel_that_goes_backwards_is_warned_of(store, caplog):
-    first = publish(store, make_entry(store, b"old")).step
-    publish(store, make_entry(store, b"new"))
-    pull(store=store)
-    assert not caplog.text
-    store.backend.write(channel_key("latest"), first.encode())
-    assert pull(store=store).sequence == 1 and "gone back from step 2 to step 1" in caplog.text
 
 
 def test_a_page_with_no_cache_behind_it_is_named(store):

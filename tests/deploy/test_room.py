@@ -62,14 +62,14 @@ def test_a_download_that_fills_the_disk_is_removed(store, monkeypatch):
 
 def test_a_trim_takes_partial_files_first_and_spares_the_loaded_and_the_last_good(store):
     entries = [make_entry(store, name * 100_000) for name in (b"a", b"b", b"c")]
-    for entry in entries:
-        publish(store, entry)
-        pull()
 
     def server():
         """Stands for a loaded engine."""
 
     mark_in_use(entries[0], server)
+    for entry in entries:
+        publish(store, entry)
+        pull()
     left = abandon_download(100_000)
     trim(350_000)
     assert not left.exists() and cached() == [b"a", b"b", b"c"]

@@ -12,7 +12,6 @@ from farm.errors import StoreUnavailable
 from farm.store.backends import base
 from farm.store.backends.http import HttpBackend
 from farm.store.store import open_store
-from farm.util.deadline import Deadline
 from farm.util.hashing import CHUNK
 from tests.deploy.test_delta import NEW, OLD, pull, release
 from tests.support.deploy import web_server
@@ -74,31 +73,17 @@ def test_a_body_that_ends_early_is_an_outage_on_s3(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("index", ["slow", "hangs"])
 def test_the_index_never_keeps_a_device_from_updating(store, index, monkeypatch):
-    clock, read = SimpleNamespace(now=1, step=0), HttpBackend.read
-
-    def monotonic():
-        clock.now += clock.step
-        return clock.now
-
-    def rule(path, offset):
-        clock.step = 6 if index == "hangs" and entry.chunks.sha256 in path else 0
-        return "hang" if clock.step else None
+    read = HttpBackend.read
 
     def read_whole(self, key, known=None):
         assert entry.chunks.sha256 not in key, "one read of the whole index shows no progress"
         return read(self, key, known)
 
-    def restarted(self):
-        """The clock runs only until the hung request is given up."""
-        clock.step = 0 if clock.now > 12 else clock.step
-        progressed(self)
-
     with web_server(store.url) as web:
         release(store, OLD)
         pull(store=web.url)
-        entry, web.rule, progressed = release(store, NEW), rule, Deadline.progressed
-        monkeypatch.setattr("farm.util.deadline.time", SimpleNamespace(monotonic=monotonic))
-        monkeypatch.setattr(Deadline, "progressed", restarted)
+        entry = release(store, NEW)
+        web.rule = lambda path, offset: "hang" if index == "hangs" and entry.chunks.sha256 in path else None
         monkeypatch.setattr(HttpBackend, "read", read_whole)
-        [new] = pull(store=web.url).pulled
+        [new] = pull(store=web.url, deadline=2).pulled
     assert new.path.read_bytes() == NEW and bool(new.reused_bytes) == (index == "slow")

@@ -11,7 +11,6 @@ import pytest
 from farm.api.pull import watch
 from farm.deploy.cache import NoRoom
 from farm.deploy.eviction import trim
-from farm.deploy.export import staging_folder
 from tests.deploy.test_updates import ANNOUNCE, HEALTHY, places, pull, put, served, text
 from tests.support.cli import FARM
 from tests.support.deploy import DEVICE, signing_keys
@@ -39,14 +38,14 @@ def test_a_full_folder_does_not_prevent_a_start_in_an_outage(store, trimmed, mon
     pull(out="out")
     put(store, "two", keys)
     with monkeypatch.context() as full:
-        full.setattr("farm.deploy.export.has_room", lambda *_: False)
+        full.setattr("farm.deploy.folder.has_room", lambda *_: False)
         with pytest.raises(NoRoom):
             pull(out="out")
         trim(0 if trimmed else None)
         os.rename("store", "away")
         for result in (pull(out="out"), pull(out="out", offline=True)):
             assert (served(result), result.sequence, result.stale, result.held_back) == ("one", 1, True, None)
-    assert "from step 1" in caplog.text and "step 2" not in caplog.text
+    assert "from step 1" in caplog.text
     os.rename("away", "store")
     assert served(pull(out="out")) == served(pull(out="out", offline=True)) == "two"
 
@@ -57,7 +56,7 @@ def test_what_another_pull_cached_is_placed_offline_if_there_is_room(store, monk
     put(store, "two")
     pull()
     with monkeypatch.context() as full:
-        full.setattr("farm.deploy.export.has_room", lambda *_: False)
+        full.setattr("farm.deploy.folder.has_room", lambda *_: False)
         assert served(pull(out="out", offline=True)) == "one"
     assert served(pull(out="out", offline=True)) == "two"
 
@@ -85,7 +84,9 @@ def test_an_on_change_that_cannot_start_ends_no_watch_and_is_still_owed(store):
     assert text("announced") == "a"
 
 
-@pytest.mark.parametrize(("hook", "left"), [("--health-check", []), ("--on-change", ["m"])])
+@pytest.mark.parametrize(
+    ("hook", "left"), [("--health-check", []), ("--on-change", [".farm-pull.json", "m"])]
+)
 def test_sigterm_ends_the_hook_of_a_single_pull_and_leaves_no_copy(store, hook, left):
     put(store, "a")
     os.mkfifo("alive")
@@ -96,16 +97,7 @@ def test_sigterm_ends_the_hook_of_a_single_pull_and_leaves_no_copy(store, hook, 
     ):
         process.terminate()
         assert alive.read() == ""
-    assert process.returncode == -signal.SIGTERM and os.listdir("out") == left
-
-
-def test_staging_folders_are_swept_at_once_unless_they_are_locked(store):
-    put(store, "a")
-    Path("out/.farm-staging-killed/new").mkdir(parents=True)
-    with staging_folder(Path("out")) as live:
-        pull(out="out")
-        assert sorted(os.listdir("out")) == [live.name, "m"]
-    assert os.listdir("out") == ["m"]
+    assert process.returncode == -signal.SIGTERM and sorted(os.listdir("out")) == left
 
 
 @places

@@ -134,11 +134,14 @@ def test_staying_on_the_last_good_release_is_no_replay(store, out, monkeypatch):
         update()
 
 
-def test_an_on_change_that_fails_is_told_once(store):
+def test_an_on_change_that_fails_is_run_again_until_it_succeeds(store):
     put(store, "a")
-    with pytest.raises(FarmError, match="in place, but --on-change exited with 3"):
-        pull(out="out", on_change="exit 3")
-    assert served(pull(out="out", on_change="exit 3")) == "a"
+    update = partial(pull, out="out", on_change=f"{ANNOUNCE}; test -e mended || exit 3")
+    for _ in range(2):
+        with pytest.raises(FarmError, match="in place, but --on-change exited with 3"):
+            update()
+    Path("mended").touch()
+    assert served(update()) == served(update()) == "a" and text("announced") == "aaa"
 
 
 def test_a_watch_tells_each_event_once_and_asks_conditionally(store):
@@ -196,6 +199,8 @@ def test_only_a_watch_gives_triton_rising_versions(store):
         versions.append(path.parent.name)
     assert versions == ["1", "2", "2", "3"]
     assert not farm.pull("m", **options).changed
+    put(store, "c", built_for=CLASSIC_L4)
+    assert farm.pull("m", **options).changed
     assert sorted(os.listdir("repo/m")) == ["1", "config.pbtxt", "entry.json"]
 
 

@@ -52,7 +52,7 @@ def watching(store, **options):
     told = Queue()
 
     def listen(event):
-        if event.activity in ("note", "warning") and event.name.startswith('"m"'):
+        if event.activity in ("note", "warning") and event.name.startswith(('"m"', "Step")):
             told.put(event.name)
 
     engine = farm.load("m", store=store, watch=True, interval=0.02, progress=listen, **options)

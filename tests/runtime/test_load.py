@@ -1,5 +1,7 @@
 """`farm.load`: from a store to an engine."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -22,21 +24,20 @@ def no_gpu_needed(monkeypatch):
     def engine(path, entry, **options):
         if path.read_bytes().startswith(b"broken"):
             raise GpuError(path.read_text())
-        return entry, options
+        return Mock(entry=entry, options=options)
 
     monkeypatch.setattr(load_module, "Engine", engine)
 
 
 def test_the_next_engine_is_tried_when_one_does_not_load(store, no_gpu_needed, caplog):
     publish(store, make_entry(store, b"broken half"), make_entry(store, b"good", precision="fp32", rank=1))
-    entry, _ = farm.load("m", store=store, device=DEVICE)
-    assert entry.precision == "fp32"
+    assert farm.load("m", store=store, device=DEVICE).entry.precision == "fp32"
     assert "m fp16 for t did not load: broken half" in caplog.text
 
 
 def test_every_failure_is_reported_when_none_loads(store, no_gpu_needed):
     publish(store, make_entry(store, b"broken a"), make_entry(store, b"broken b", precision="fp32", rank=1))
-    with pytest.raises(NoEngineFits, match="fp16 for t: broken a\n  fp32 for t: broken b"):
+    with pytest.raises(NoEngineFits, match=r"fp16 for t did not load: broken a\n  m fp32 .*: broken b"):
         farm.load("m", store=store, device=DEVICE)
 
 
@@ -46,7 +47,7 @@ def test_only_plugins_among_the_side_files_are_loaded(store, no_gpu_needed):
         for name in ("labels.txt", "nms.so")
     )
     publish(store, make_entry(store, files=files))
-    _, options = farm.load("m", store=store, device=DEVICE, allow_host_code=True)
+    options = farm.load("m", store=store, device=DEVICE, allow_host_code=True).options
     assert [path.read_text() for path in options["plugins"]] == ["nms.so"]
     assert options["files"]["labels.txt"].read_text() == "labels.txt"
 

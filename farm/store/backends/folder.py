@@ -12,7 +12,7 @@ from farm.errors import BadInput, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, Sent, StoredObject
-from farm.util.files import TEMPORARY_PREFIX, replacing, sync_file, write_atomic
+from farm.util.files import TEMPORARY_PREFIX, replacing, sync_file, sync_folder, write_atomic
 from farm.util.hashing import CHUNK, hash_bytes
 
 _LOCK = ".lock"
@@ -91,12 +91,7 @@ class FolderBackend(Backend):
 
     def _sync_folder(self, key: str) -> None:
         """Sync a rename, so that a power cut cannot keep a channel's move and lose its blobs."""
-        with suppress(OSError):  # Windows and some network file systems cannot sync a folder
-            folder = os.open((self.root / key).parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        sync_folder((self.root / key).parent)
 
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
         with self._explained():
