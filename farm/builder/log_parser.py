@@ -54,6 +54,11 @@ def cause_in(log: str) -> str:
             operator = operator or "".join(re.findall(r"^(?:import|check)(?!Input$)(\w+)", function))
             label = f' "{name}"' if name else "" if number == "-1" else f" {number}"
             return _short(f"{operator} node{label}: {_in_words(cause)}" if operator else _in_words(cause))
+    if errors and "Attention operation was not supported by a dedicated kernel" in errors[0]:
+        return (
+            "TensorRT has no fused kernel for an Attention node of these sizes.\n"
+            "To have it written out in plain operators, build the fp32 export with:  keep_fp32: [Attention]"
+        )
     if errors and (layer := _NO_KERNEL.search(errors[0])):
         return _short(f'TensorRT has no kernel for layer "{layer[1]}".')
     # A log's heading, which names the toolchain and the command, is no cause.

@@ -12,6 +12,7 @@ from farm.driver.versions import Versions, served_by
 from farm.graph.accuracy.memory import analysis_memory
 from farm.graph.accuracy.shapes import analysed_profiles
 from farm.graph.info import REWRITE_VERSION
+from farm.graph.obstacles import sure_failure
 from farm.planner.plan import Build
 from farm.planner.recipe import profile_sizes
 from farm.planner.requirements import Requirements
@@ -91,6 +92,8 @@ async def look_up(run: Run, wanted: Build) -> BuildOutcome:
     if ours and run.lease and wanted.key is None:
         # No node could settle its TensorRT, so it is not worth an analysis.
         return outcome.ended_by(no_node_for(wanted.requirements, run.pools.pool))
+    if ours and (cause := sure_failure(wanted.model.source.info, wanted.recipe.platform.runtime)):
+        return outcome.failed(cause)
     run.is_building |= ours
     return outcome
 

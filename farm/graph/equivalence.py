@@ -1,6 +1,7 @@
 """Confirming on the CPU that a repaired or opened graph computes what its source does."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,9 @@ from farm.graph.trial import GraphTrial
 from farm.graph.walk import all_nodes
 from farm.records import Profile
 
+# The inputs of each block, and the source graph's outputs for them.
+_Blocks = tuple[list[Arrays], list[Arrays]]
+
 _BLOCKS = 3
 _SMALL = 4
 # A file beside the rewritten graph. Rename it with a stricter rule, so that graphs are confirmed again.
@@ -26,33 +30,40 @@ _EXPORT_AGAIN = "Export the model with a dynamic batch axis, or leave axis 0 as 
 
 def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Profile) -> str | None:
     """Raise if `open_batch` or the repairs change the outputs. Returns why repairs could not be confirmed."""
-    exact = Rewrites(open_batch=rewrites.open_batch, repairs=rewrites.repairs)
+    exact = Rewrites(open_batch=rewrites.open_batch, repairs=rewrites.repairs, fix_dims=rewrites.fix_dims)
     changed = rewritten(path, source.sha256, exact)
     mark = changed.with_name(_MARK)
     if mark.exists():
         return None
     opened = " and ".join(f'"{name}"' for name in exact.open_batch)
     what = f"axis 0 of {opened} open" if opened else f"the repair {' and '.join(exact.repairs)}"
+    batched, advice = _batched(profile, exact.open_batch), f"\n{_EXPORT_AGAIN}" if opened else ""
     try:
-        batched = _batched(profile, exact.open_batch)
-        blocks, expected = _run_source(path, source, profile, batched)
+        runs = _run_source(path, source, profile, batched)
     except CannotRun as reason:
         if opened:
             raise _unproven(what, str(reason)) from None
         return f"{what} could not be confirmed on the CPU: {reason}."
-    joined = {name: np.concatenate([block[name] for block in blocks]) for name in batched}
-    advice = f"\n{_EXPORT_AGAIN}" if opened else ""
     try:
-        got = GraphTrial(changed, source).run(blocks[0] | joined)
+        trial = GraphTrial(changed, source)
+        results = [
+            trial.run(blocks[0] | {name: np.concatenate([each[name] for each in blocks]) for name in batched})
+            for blocks, _ in runs
+        ]
     except CannotRun as reason:
         raise FarmError(f"The graph does not run with {what}: {reason}.{advice}") from None
     per_row = _computed_from(path, batched) if opened else set()
-    for name, values in got.items():
-        if not _agrees(values, [each[name] for each in expected], per_row=name in per_row):
+    outputs = [
+        (name, values, [each[name] for each in expected])
+        for got, (_, expected) in zip(results, runs, strict=True)
+        for name, values in got.items()
+    ]
+    for name, values, expected in outputs:
+        if not _agrees(values, expected, per_row=name in per_row):
             raise FarmError(
                 f'With {what}, output "{name}" differs from the source graph\'s on the CPU.{advice}'
             )
-    if opened and all(_is_constant([each[name] for each in expected]) for name in got):
+    if opened and all(_is_constant(expected) for _, _, expected in outputs):
         raise _unproven(what, "made-up inputs all give the same outputs")
     mark.touch()
     return None
@@ -70,20 +81,24 @@ def _batched(profile: Profile, opened: Sequence[str]) -> dict[str, str]:
     return followers | {name: name for name in opened}
 
 
-def _run_source(
-    path: Path, source: Source, profile: Profile, batched: dict[str, str]
-) -> tuple[list[Arrays], list[Arrays]]:
-    """The inputs and outputs of several blocks of the graph's own batch size, small if it takes that."""
+def _run_source(path: Path, source: Source, profile: Profile, batched: dict[str, str]) -> list[_Blocks]:
+    """Several blocks of the graph's own batch size, small if it takes that, with its switches each way."""
     if any(node.op_type.startswith(RANDOM_OPERATORS) for node in all_nodes(read_structure(path))):
         raise CannotRun("the graph draws random numbers")
     trial = GraphTrial(path, source)
     fixed = {tensor.name: tensor.shape[0] for tensor in source.info.inputs if tensor.shape}
 
-    def run(shapes: dict[str, tuple[int, ...]]) -> tuple[list[Arrays], list[Arrays]]:
+    def run(shapes: dict[str, tuple[int, ...]]) -> list[_Blocks]:
         shapes |= {name: (int(fixed[opened] or 0), *shapes[name][1:]) for name, opened in batched.items()}
         drawn = [trial.inputs(shapes, seed) for seed in range(_BLOCKS if batched else 1)]
         blocks = [drawn[0] | {name: each[name] for name in batched} for each in drawn]
-        return blocks, [trial.run(block) for block in blocks]
+        runs = [(blocks, [trial.run(block) for block in blocks])]
+        switches = {n: np.asarray(~a) for n, a in drawn[0].items() if a.dtype == bool and a.size == 1}
+        if switches:
+            blocks = [block | switches for block in blocks]
+            with suppress(CannotRun):
+                runs.append((blocks, [trial.run(block) for block in blocks]))
+        return runs
 
     try:
         return run(consistent_shapes(profile, lambda least, best, most: _SMALL))
@@ -109,17 +124,19 @@ def _agrees(got: Array, blocks: list[Array], *, per_row: bool) -> bool:
     """Whether `got` is the blocks side by side along some axis or, unless `per_row`, their common value."""
     if any(block.shape != blocks[0].shape for block in blocks):
         return False
-    joined = (np.concatenate(blocks, axis) for axis in range(blocks[0].ndim))
+    # A Squeeze without axes drops a batch of 1.
+    joined = [np.stack(blocks), *(np.concatenate(blocks, axis) for axis in range(blocks[0].ndim))]
     return any(_close(got, each) for each in joined) or (not per_row and _is_constant([got, *blocks]))
 
 
 def _close(got: Array, expected: Array) -> bool:
+    got, expected = got.squeeze(), expected.squeeze()
     if got.shape != expected.shape or got.dtype != expected.dtype:
         return False
     if "float" not in got.dtype.name:
         return np.array_equal(got, expected)
     # Another batch size may sum in another order. `floor` is for channels that are near 0 by chance.
-    share, floor = (1e-3, 1e-5) if got.dtype.itemsize > 2 else (2e-2, 2e-3)
+    share, floor = 1e-3, 1e-5
     got, expected = got.astype(float), expected.astype(float)
     sizes = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
     # Each channel, along any axis, has its own scale: boxes must not set that of the scores beside them.

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 Dimension = int | str | None
 NORMS = frozenset(("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"))
+# The conditions under which some obstacles apply.
+STAYS_IN_FP32, SIZE_OF_ONE = "the graph stays in fp32", "a dynamic size can be 1"
+SQUEEZE_REPAIR = "name_squeeze_axes"
 
 
 def names_batch(dimension: Dimension) -> bool:
@@ -16,12 +19,14 @@ class GraphTensor:
 
     A dimension is a size, the name that the graph gives it, or None if it has neither. `shape` is
     None if even the rank is unknown. TensorRT reads the values of a shape tensor while it plans.
+    `numbered` are the axes whose size the graph gives as a name, like "512": TensorRT takes them as dynamic.
     """
 
     name: str
     dtype: str
     shape: tuple[Dimension, ...] | None
     shape_tensor: bool = False
+    numbered: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,8 @@ class Obstacle:
     """The nodes of one operator that TensorRT refuses for one cause.
 
     `runtimes` has each runtime that refuses them, with the release that no longer does, or "" for none.
-    `repair` is the pass that removes the obstacle, if there is one.
+    `repair` is the pass that removes the obstacle, if there is one. One with `when` applies only to some
+    builds. One that `stops` is sure to fail in TensorRT-RTX, so that no build is tried there.
     """
 
     operator: str
@@ -37,6 +43,8 @@ class Obstacle:
     cause: str
     runtimes: dict[str, str] = field(hash=False)
     repair: str | None = None
+    when: str | None = None
+    stops: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,7 @@ class Rewrites:
     obstacles, and `io_types` the inputs and outputs that get another precision. `quantised` is the
     precision of a graph that is quantised: with `calibrate` by the farm, else beforehand. `precision`
     is then that of the rest. With `half_norms`, the operators in `NORMS` take and give `precision` too.
+    `fix_dims` are dynamic axes of inputs that get one size, each as its input, axis and size.
     """
 
     precision: str | None = None
@@ -134,3 +143,4 @@ class Rewrites:
     quantised: str | None = None
     calibrate: bool = False
     half_norms: bool = False
+    fix_dims: tuple[tuple[str, int, int], ...] = ()

@@ -1,6 +1,8 @@
 """What an ONNX file holds, found without loading its weights."""
 
 import math
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 
@@ -16,8 +18,10 @@ from farm.graph.passes import cast_uint8_early, fold_constants, fold_int32_bias
 from farm.graph.read_structure import MalformedGraph, TruncatedGraph, read_structure
 from farm.graph.scope import Scope
 from farm.graph.shape_tensors import shape_inputs
-from farm.graph.walk import default_opset
+from farm.graph.walk import all_nodes, default_opset
 
+_JUDGED_BY_TYPE = ("Attention", "If", "MatMulNBits", "RotaryEmbedding")
+_NUMBER = re.compile(r"[1-9][0-9]{0,8}")
 _PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4_e2m1fn": 4}
 
 
@@ -84,20 +88,48 @@ def _read_model(path: Path, shown: str) -> onnx.ModelProto:
 
 def _find_obstacles(model: onnx.ModelProto) -> tuple[Obstacle, ...]:
     """Every node that TensorRT would refuse. One with no name is called by its index, like "#3"."""
-    functions = {(function.domain, function.name) for function in model.functions}
     groups: dict[tuple[str, str], tuple[NodeRefusal, list[str]]] = {}
+    for operator, name, place, refusal in (*_refusals(model), *_typed_refusals(model)):
+        label = name if isinstance(name, str) and name else f"#{place}"
+        groups.setdefault((operator, repr(refusal)), (refusal, []))[1].append(label)
+    return tuple(
+        Obstacle(operator, tuple(nodes), refusal.cause, dict(refusal.runtimes), *refusal[2:])
+        for (operator, _), (refusal, nodes) in groups.items()
+    )
+
+
+def _refusals(model: onnx.ModelProto) -> Iterator[tuple[str, str | None, int, NodeRefusal]]:
+    functions = {(function.domain, function.name) for function in model.functions}
     for depth, scope in enumerate(fold_constants.scopes_for_folding(model)):
         on_bytes = {} if depth else cast_uint8_early.refusals(scope)
         for place, node in enumerate(scope.body.node):
             if (node.domain, node.op_type) in functions:
                 continue
             if refusal := _refusal(node, scope) or on_bytes.get(place):
-                name = node.name if isinstance(node.name, str) and node.name else f"#{place}"
-                groups.setdefault((node.op_type, repr(refusal)), (refusal, []))[1].append(name)
-    return tuple(
-        Obstacle(operator, tuple(nodes), refusal.cause, dict(refusal.runtimes), refusal.repair)
-        for (operator, _), (refusal, nodes) in groups.items()
-    )
+                yield node.op_type, node.name, place, refusal
+
+
+def _typed_refusals(proto: onnx.ModelProto) -> Iterator[tuple[str, str | None, int, NodeRefusal]]:
+    """Those that depend on types and shapes. Inferring these is slow, so most graphs are spared it."""
+    if not any(
+        node.op_type in _JUDGED_BY_TYPE
+        or (node.op_type == "Squeeze" and not any((*node.input[1:], *node.attribute)))
+        for node in all_nodes(proto)
+    ):
+        return
+    from farm.graph.passes import expand_operators, name_squeeze_axes, unpack_matmul_nbits
+    from farm.graph.passes.inference import Inferred, flattened
+
+    with suppress(TypeError, ValueError, LookupError, RuntimeError):  # a malformed graph is left to TensorRT
+        known = Inferred(model := flattened(proto))
+        for graph in model.graphs():
+            for place, node in enumerate(graph):
+                for refusal in (
+                    *expand_operators.refusals(node, model, known),
+                    *unpack_matmul_nbits.refusals(node, known),
+                    *filter(None, [name_squeeze_axes.refusal(node, model, known)]),
+                ):
+                    yield node.op_type, node.name, place, refusal
 
 
 def _refusal(node: onnx.NodeProto, scope: Scope) -> NodeRefusal | None:
@@ -150,13 +182,15 @@ def _describe(value: onnx.ValueInfoProto, role: str, shown: str, shape_tensor: b
             "Export the model again with typed inputs and outputs, or upgrade onnx."
         )
     shape = tuple(_dimension(dim, shown) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
-    return GraphTensor(name, dtype or "unknown", shape, shape_tensor)
+    numbered = tuple(axis for axis, dim in enumerate(tensor.shape.dim) if _NUMBER.fullmatch(dim.dim_param))
+    return GraphTensor(name, dtype or "unknown", shape, shape_tensor, numbered)
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension, shown: str) -> Dimension:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    return _text(dim.dim_param, shown) or None
+    name = _text(dim.dim_param, shown)
+    return int(name) if _NUMBER.fullmatch(name) else name or None
 
 
 def _data_lengths(tensors: list[tuple[str, onnx.TensorProto]], shown: str) -> dict[str, int]:

@@ -88,6 +88,11 @@ class Weights:
         else:
             embed(tensor, b"".join(stored.pieces()))
 
+    def keep(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """A tensor that a pass made, in the form in which it belongs in the skeleton."""
+        self.take(proto := ir.serde.serialize_tensor(tensor), Path())
+        return ir.serde.deserialize_tensor(onnx.TensorProto.FromString(proto.SerializeToString()))
+
     def arrays(self, tensor: ir.TensorProtocol) -> Iterator[NDArray[Any]]:
         """A tensor's values, in flat pieces of bounded size."""
         if isinstance(tensor, ir.ExternalTensor):

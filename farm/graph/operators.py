@@ -30,12 +30,16 @@ _BEYOND_ONNX = ("TRT_", "ImageScaler", "ParametricSoftplus", "ScaledTanh")
 _COPIES = {"DequantizeLinear", "GatherND", "Gelu", "GridSample", "QuantizeLinear", "Range", "Trilu"}
 # ONNX Runtime's own operators that TensorRT-RTX takes, and since which release at the earliest.
 _ONNX_RUNTIMES_IN_RTX = {
-    **dict.fromkeys(("GroupQueryAttention", "MatMulNBits", "QMoE", "RotaryEmbedding"), "1.0"),
+    **dict.fromkeys(("GroupQueryAttention", "QMoE", "RotaryEmbedding"), "1.0"),
     **dict.fromkeys(("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"), "1.0"),
     **dict.fromkeys(("CausalConvWithState", "LinearAttention"), "1.5"),
     "MultiHeadAttention": "1.6",
 }
 _RTX_LACKS = "TensorRT-RTX lacks {}, and classic TensorRT has it. Build for a target with runtime: tensorrt."
+_MERGED_DECODER = (
+    "It merges two of Optimum's decoders, and TensorRT fails on the caches that its branches give. "
+    "Build decoder_model.onnx and decoder_with_past_model.onnx, which farm init FOLDER takes."
+)
 
 
 class NodeRefusal(NamedTuple):
@@ -44,6 +48,8 @@ class NodeRefusal(NamedTuple):
     cause: str
     runtimes: dict[str, str] = _EVERY_RELEASE
     repair: str | None = None
+    when: str | None = None
+    stops: bool = False
 
 
 def unsupported_operator(node: onnx.NodeProto) -> NodeRefusal | None:
@@ -51,6 +57,8 @@ def unsupported_operator(node: onnx.NodeProto) -> NodeRefusal | None:
     operator = node.op_type
     if operator.startswith(_INTEGER_ARITHMETIC):
         return NodeRefusal(f"TensorRT takes quantised graphs only in QDQ form. {QUANTISE_SYMMETRICALLY}")
+    if (node.domain, operator) == ("com.microsoft", "MatMulNBits"):  # its pass judges it, by its type
+        return None
     if node.domain.startswith("com.microsoft") or operator == "SimplifiedLayerNormalization":
         cause = (
             "This is ONNX Runtime's own operator, which its optimiser writes. "
@@ -78,6 +86,8 @@ def unsupported_use(node: onnx.NodeProto, scope: Scope) -> NodeRefusal | None:
         return NodeRefusal("TensorRT has this operator only without a reduction.")
     elif operator in ("AveragePool", "LpPool", "MaxPool") and set(attribute(node, "dilations", ())) - {1}:
         return NodeRefusal("TensorRT pools only without dilations.")
+    elif operator == "If" and operand(node, 0) == "use_cache_branch":
+        return NodeRefusal(_MERGED_DECODER, stops=True)
     elif operator == "MaxPool" and any(node.output[1:]):
         return NodeRefusal("TensorRT does not give the indices of the largest values.")
     elif operator == "Resize" and attribute(node, "antialias"):

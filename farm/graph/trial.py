@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from onnx import TensorProto
+
 from farm.graph import lazy_weights
 from farm.graph.accuracy.arrays import Arrays
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
+from farm.graph.accuracy.emulation import HALF_TYPES
 from farm.graph.accuracy.findings import GraphTooLarge
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
@@ -13,10 +16,11 @@ from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import Source
 from farm.graph.passes.mixed_precision import named_nodes
 from farm.graph.passes.pipeline import rewrite_errors
+from farm.graph.walk import all_nodes
 
 
 class GraphTrial:
-    """The graph at `path`, which has the inputs of `source`, ready to run. Any failure is a `CannotRun`."""
+    """The graph at `path`, with the inputs of `source`, ready to run in fp32. Failures are `CannotRun`."""
 
     def __init__(self, path: Path, source: Source) -> None:
         try:
@@ -26,6 +30,11 @@ class GraphTrial:
         with rewrite_errors(path):
             model, weights = lazy_weights.load(path)
             model = named_nodes(model)
+        # A repair may add casts to the graph's own 16-bit type, which must not count as differences.
+        for node in all_nodes(model):
+            for attribute in node.attribute:
+                if (node.op_type, attribute.name) == ("Cast", "to") and attribute.i in HALF_TYPES:
+                    attribute.i = TensorProto.FLOAT
         self._cpu = CpuGraph(model, weights)
         self._maker = InputMaker(source.info, input_domains(path))
 

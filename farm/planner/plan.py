@@ -13,7 +13,7 @@ from farm.config.models import ModelConfig
 from farm.errors import BadInput
 from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import GraphInfo, Rewrites, Source
-from farm.graph.obstacles import repairs_for
+from farm.graph.obstacles import fitted_to, repairs_for
 from farm.planner.data_set import Baseline
 from farm.planner.hot_shapes import hot_profiles
 from farm.planner.plugins import TargetPlugins
@@ -238,6 +238,8 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
     wide = info.doubles or any(tensor.dtype == "int64" for tensor in (*info.inputs, *info.outputs))
     ccs = () if target.config.ampere_plus else tuple(sorted({str(each.cc) for each in targets}, key=numbers))
     measured = calibrate or (half == "fp16" and config.analyze)
+    fitted = fitted_to(info, model.shapes.profiles)
+    repairs = repairs_for(info, target.runtime, target.version, stays_in_fp32=not halve)
     return Recipe(
         graph=model.source.sha256,
         rewrites=Rewrites(
@@ -246,7 +248,8 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
             truncate=config.truncate_long_and_double and bool(wide),
             unname_dims=model.shapes.unname_dims,
             open_batch=model.shapes.open_batch,
-            repairs=repairs_for(info, target.runtime, target.version),
+            repairs=tuple(sorted({*repairs, *fitted.repairs})),
+            fix_dims=fitted.fix_dims or model.shapes.fix_dims,
             io_types=_io_types(config, info),
             quantised=model.precision if quantised and (halve or calibrate) else None,
             calibrate=calibrate,

@@ -27,7 +27,8 @@ class ResolvedProfiles:
 
     `valued` are the shape tensors, whose ranges hold values, and `fixed` the inputs of fixed shape.
     `unname_dims` are names to remove, since TensorRT would require their axes to be equal. `open_batch`
-    are the inputs whose fixed axis 0 the job file opens. `warning` is for an option that had no effect.
+    are the inputs whose fixed axis 0 the job file opens. `fix_dims` are the axes that are named by a number
+    and get no other range. `warning` is for an option that had no effect.
     """
 
     profiles: tuple[Profile, ...]
@@ -35,6 +36,7 @@ class ResolvedProfiles:
     fixed: tuple[str, ...]
     unname_dims: tuple[str, ...]
     open_batch: tuple[str, ...] = ()
+    fix_dims: tuple[tuple[str, int, int], ...] = ()
     warning: str | None = field(default=None, compare=False)
 
 
@@ -92,6 +94,8 @@ def resolve_profiles(
     model: ModelConfig, inputs: Sequence[GraphTensor], options: ShapeOptions
 ) -> ResolvedProfiles:
     asked = asked_profiles(model, options)
+    inputs = [_with_asked_numbers(tensor, asked, options) for tensor in inputs]
+    numbered = tuple((t.name, axis, int(str((t.shape or ())[axis]))) for t in inputs for axis in t.numbered)
     valued = tuple(t.name for t in inputs if t.shape_tensor or any(t.name in each.values for each in asked))
     opened = tuple(t.name for t in inputs if t.name not in valued and _opens_batch(t, asked))
     inputs = [replace(t, shape=(None, *(t.shape or ())[1:])) if t.name in opened else t for t in inputs]
@@ -115,7 +119,7 @@ def resolve_profiles(
             f"{model.subject}: --dynamic-batch has no effect, because its graph fixes the batch: "
             f"{', '.join(map(describe, inputs))}.\n{_open_advice(model, inputs)}"
         )
-    return ResolvedProfiles(profiles, valued, fixed, unnamed, opened, warning)
+    return ResolvedProfiles(profiles, valued, fixed, unnamed, opened, numbered, warning)
 
 
 def has_batch_axis(info: GraphInfo, shapes: ResolvedProfiles) -> bool:
@@ -128,6 +132,20 @@ def has_batch_axis(info: GraphInfo, shapes: ResolvedProfiles) -> bool:
     batch = dimensions[0][0]
     named = (names_batch(batch) or str(batch).lower() in _SHORT_FOR_BATCH) and batch not in shapes.unname_dims
     return named and all(first == batch and batch not in rest for first, *rest in dimensions)
+
+
+def _with_asked_numbers(
+    tensor: GraphTensor, asked: Sequence[ProfileConfig], options: ShapeOptions
+) -> GraphTensor:
+    """A dimension whose name is a number has that size, unless the job or an option gives it a range."""
+    if not tensor.numbered or tensor.shape is None:
+        return tensor
+    names = set(options.dims).union(*(each.dims for each in asked))
+    is_shaped = any(tensor.name in each.shapes for each in asked)
+    ranged = {axis for axis in tensor.numbered if is_shaped or str(tensor.shape[axis]) in names}
+    ranged |= {0}.intersection(tensor.numbered if options.batch_size else ())
+    shape = tuple(str(size) if axis in ranged else size for axis, size in enumerate(tensor.shape))
+    return replace(tensor, shape=shape, numbered=tuple(a for a in tensor.numbered if a not in ranged))
 
 
 def _opens_batch(tensor: GraphTensor, asked: Sequence[ProfileConfig]) -> bool:
@@ -166,6 +184,19 @@ class _Resolver:
             leading = [t.shape[0] for t in self.data if t.shape and not isinstance(t.shape[0], int)]
             for first in leading[:1]:
                 self.batch = {first, *self.dependent.operands(str(first))[:1]}
+        self.batch |= self._other_names_of_batch()
+
+    def _other_names_of_batch(self) -> set[Dimension]:
+        """Exporters number their names, one for each input. Those that lead with the batch's range are it."""
+        stated = ranges_in(self.asked.dims)
+        shapes = [tensor.shape for tensor in self.data if tensor.shape]
+        for tensor in (t for t in self.data if t.shape and t.name in self.asked.shapes):
+            first_axis = next(zip(*self.asked.shapes[tensor.name], strict=False), None)
+            stated |= {str((tensor.shape or ())[0]): first_axis} if first_axis else {}
+        ranges = {stated.get(str(name)) for name in self.batch}
+        names = {shape[0] for shape in shapes} - {size for shape in shapes for size in shape[1:]}
+        numbered = (name for name in names if is_named(name) and re.fullmatch(r"[\w.:/]+\d", str(name)))
+        return {name for name in numbered if stated.get(str(name)) in ranges and name not in self.overrides}
 
     def _refuse(self, cause: str, advice: str = "") -> BadInput:
         listing = f"Its inputs: {', '.join(map(describe, self.inputs))}."

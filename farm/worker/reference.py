@@ -79,7 +79,7 @@ class BaselineTask(Task[ReferenceRecord]):
 
         context.progress(Event("reference", self.name))
         try:
-            cpu = load_source(graph := context.graph(self.source), self.source).cpu
+            cpu = load_source(graph := context.graph(self.source), self.source, self.profiles).cpu
         except CannotRun as reason:
             raise FarmError(f"{reason}.") from reason
         files, blobs = fetch_data(context, self.source, self.data), []

@@ -167,3 +167,17 @@ def test_a_fixed_batch_is_reported_or_opened():
 def test_shapes_as_trtexec_writes_them(shapes):
     profile = resolve({"x": (None, 3), "y:0": (None,)}, f"shapes: {shapes}").profiles[0]
     assert (profile["x"].min, profile["x"].max, profile["y:0"].opt) == ((1, 3), (1, 3), (2,))
+
+
+@pytest.mark.parametrize("name", ["p2o.DynamicDimension.{}", "unk__{}", "s{}"])
+@pytest.mark.parametrize("is_stated", [True, False])
+def test_the_batch_options_move_every_name_that_an_exporter_gave_the_batch(name, is_stated):
+    inputs = {f"x{index}": (name.format(index), 2) for index in range(3)} | {"boxes": (name.format(3), 4)}
+    dims = {name.format(index): [1, 8, 32] for index in range(3 * is_stated)} | {name.format(3): [1, 50, 99]}
+    (profile,) = resolve(inputs, f"dims: {dims}", batch_size=4).profiles
+    assert [each.opt[0] for each in profile.values()] == [4, 4, 4, 50]
+
+
+def test_a_dimension_with_a_real_name_is_not_the_batch_for_having_its_range():
+    inputs, keys = {"a": ("queries", 2), "b": ("texts", 2)}, "dims: {queries: [1, 8, 32], texts: [1, 8, 32]}"
+    assert [each.opt[0] for each in resolve(inputs, keys, batch_size=4).profiles[0].values()] == [4, 8]

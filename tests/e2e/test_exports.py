@@ -63,10 +63,11 @@ def test_a_repair_changes_no_output_and_leaves_no_obstacle(make):
 
 def test_a_fixed_batch_opens_only_where_the_rows_stay_apart():
     baked, mixing = node("Reshape", "h flat", "y", name="/Reshape"), node("Softmax", "h", "y", axis=0)
+    single = node("Squeeze", "h first", "y", name="/Squeeze")
     write_jobs(
         {
-            "fine": {"onnx": str(exports.batch_of_one(Path("a.onnx"))), "precision": "fp16", **OPEN},
-            "baked": {"onnx": str(exports.batch_of_one(Path("b.onnx"), baked)), "analyze": False, **OPEN},
+            "fine": {"onnx": str(exports.batch_of_one(Path("a.onnx"), baked)), "precision": "fp16", **OPEN},
+            "single": {"onnx": str(exports.batch_of_one(Path("b.onnx"), single)), "analyze": False, **OPEN},
             "mixing": {"onnx": str(exports.batch_of_one(Path("c.onnx"), mixing)), **OPEN},
             "named": model(
                 exports.batch_of_one(Path("d.onnx"), baked, "n"), dims={"n": [1, 1, 8]}, analyze=False
@@ -74,7 +75,7 @@ def test_a_fixed_batch_opens_only_where_the_rows_stay_apart():
         }
     )
     errors = {build.model: build.error for build in farm.build(concurrency=1).builds}
-    assert "/Reshape" in errors["baked"] and "dynamic batch axis" in errors["baked"]
+    assert "/Squeeze" in errors["single"] and "dynamic batch axis" in errors["single"]
     assert 'output "y" differs' in errors["mixing"]
     assert "/Reshape" in errors["named"] and "its max shapes" in errors["named"]
     (entry,) = entries()

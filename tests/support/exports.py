@@ -89,7 +89,7 @@ def batch_of_one(path, last=None, batch=1):
     """`last` is a node from "h" to "y", which may use the shape "flat"."""
     nodes = [node("MatMul", "x w", "h"), last or node("Relu", "h", "y")]
     ends = [tensor("x", FLOAT, [batch, 4])], [tensor("y", FLOAT, [1, 6])]
-    return save(path, nodes, *ends, {"w": noise(4, 6), "flat": ints(1, 6)})
+    return save(path, nodes, *ends, {"w": noise(4, 6), "flat": ints(1, 6), "first": ints(0)})
 
 
 def decoder(path, total="total_sequence"):
@@ -178,3 +178,15 @@ def seq2seq(folder, vocabulary=40):
     (folder / "decoder_model_merged.onnx").write_text("never read")
     config = {"n_positions": 48, "vocab_size": vocabulary, "decoder_start_token_id": 0, "eos_token_id": -1}
     return write_json(folder, config=config, tokenizer={}, tokenizer_config={"model_max_length": int(1e30)})
+
+
+def bare_squeeze(path, opset=13):
+    nodes = [node("MatMul", "x w", "score"), node("Squeeze", "score", "s"), node("Sigmoid", "s", "y")]
+    ends = [tensor("x", FLOAT, ["batch", 16])], [tensor("y", FLOAT, ["batch"])]
+    return save(path, nodes, *ends, {"w": noise(16, 1) / 4}, opset=opset)
+
+
+def flatten_as_reshape(path):
+    nodes = [node("Relu", "x", "r"), node("Reshape", "r flat", "f", allowzero=1), node("Gemm", "f w", "y")]
+    ends = [tensor("x", FLOAT, [1, 4, 4, 4])], [tensor("y", FLOAT, [1, 10])]
+    return save(path, nodes, *ends, {"flat": ints(1, 64), "w": noise(64, 10) / 8})

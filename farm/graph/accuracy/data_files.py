@@ -124,7 +124,8 @@ class DataFile:
                 f"{about}, and the {role} is [{sizes}].\nSave it with {len(tensor.shape)} dimensions."
             )
         for axis, size in enumerate(tensor.shape or ()):
-            if axis >= from_axis and isinstance(size, int) and size != shape[axis]:
+            is_fixed = isinstance(size, int) and axis not in tensor.numbered
+            if axis >= from_axis and is_fixed and size != shape[axis]:
                 raise BadInput(
                     f"{about}, and dimension {axis} of the {role} is {size}.\nSave it as the graph has it."
                 )

@@ -221,12 +221,29 @@ class _Emulator:
                 if node.op_type == "Cast":
                     rounded[node.output[0]] = attribute.i
                 attribute.i = _FLOAT
+            elif (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
+                attribute.i = 0  # It lets ONNX Runtime round the activations to int8.
         nodes = self._with_noise(node, types)
         node.input[:] = [self._aliases.get(name, name) for name in node.input]
+        if (node.domain, node.op_type, len(list(filter(None, node.input)))) == ("", "RotaryEmbedding", 3):
+            nodes = [*self._angles_for_each_row(node), *nodes]
         for name, dtype in rounded.items():
             if dtype in HALF_TYPES:
                 node.output[list(node.output).index(name)] = exact = self._name()
                 nodes += self._round(exact, name, dtype)
+        return nodes
+
+    def _angles_for_each_row(self, node: NodeProto) -> list[NodeProto]:
+        """PyTorch exports one row of angles for the whole batch, which ONNX Runtime refuses."""
+        rows, ones, shape, make = self._name(), self._name(), self._name(), helper.make_node
+        nodes = [
+            make("Shape", node.input[:1], [rows], end=1),
+            make("Constant", [], [ones], value_ints=[1, 1]),
+            make("Concat", [rows, ones], [shape], axis=0),
+        ]
+        for index in (1, 2):
+            nodes.append(make("Expand", [node.input[index], shape], [name := self._name()]))
+            node.input[index] = name
         return nodes
 
     def _with_noise(self, node: NodeProto, types: dict[str, int]) -> list[NodeProto]:

@@ -17,8 +17,9 @@ from farm.graph.accuracy.shapes import small_shapes
 from farm.graph.accuracy.source_graph import DRAWS, SourceGraph, SourceRun
 from farm.graph.accuracy.synthetic import InputMaker
 from farm.graph.info import GraphInfo, Rewrites, Source
+from farm.graph.obstacles import fitted_to
 from farm.graph.passes.mixed_precision import named_nodes
-from farm.graph.passes.pipeline import rewrite_errors
+from farm.graph.passes.pipeline import prepare, rewrite_errors
 from farm.graph.passes.quantise import Quantiser, read_ranges
 from farm.graph.passes.truncate import truncate
 from farm.graph.read_structure import read_structure
@@ -55,7 +56,7 @@ def write_reference(
     With `ranges` it is that of the graph as the farm quantised it, which clips what lies beyond them.
     """
     try:
-        original = load_source(graph, source, ranges)
+        original = load_source(graph, source, profiles, ranges)
         if _draws_random_numbers(graph):
             raise CannotRun("the graph draws random numbers")
     except CannotRun as reason:
@@ -71,12 +72,15 @@ def read_reference(path: Path) -> CheckReference:
     return CheckReference(cases, **about)
 
 
-def load_source(graph: Path, source: Source, ranges: Path | None = None) -> SourceGraph:
+def load_source(
+    graph: Path, source: Source, profiles: Sequence[Profile], ranges: Path | None = None
+) -> SourceGraph:
+    """The graph as it is written, but for what it needs to take the shapes of `profiles`."""
     require_memory(source)
     info = source.info
     with rewrite_errors(graph):
         model, weights = lazy_weights.load(graph)
-        model = named_nodes(model)
+        model = named_nodes(prepare(model, weights, fitted_to(info, profiles)))
         if ranges:
             precision, layers = read_ranges(ranges)
             model = Quantiser(model, weights, Rewrites(quantised=precision)).quantised(layers)

@@ -1,5 +1,7 @@
 """Putting casts and converted constants into a graph."""
 
+from typing import Any
+
 import onnx_ir as ir
 
 from farm.graph.lazy_weights import convert
@@ -73,6 +75,14 @@ class Editor:
         else:
             graph.append(node)
         return result
+
+    def before(self, node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """The result of a new node that stands just before `node`, and is named after it."""
+        assert node.graph is not None
+        name = self.name(node.outputs[0], op_type.lower())
+        new = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name)
+        node.graph.insert_before(node, new)
+        return new.outputs[0]
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.apply("Cast", value, to=dtype)

@@ -10,7 +10,7 @@ from farm.errors import FarmError
 from farm.graph.passes.edit import operator
 from farm.graph.walk import all_graphs, all_nodes, default_opset
 
-_IR_VERSIONS = {13: 7, 19: 9, 22: 10}
+_IR_VERSIONS = {13: 7, 19: 9, 21: 10, 22: 10}
 
 
 @cache
@@ -47,7 +47,9 @@ def for_bfloat16(model: onnx.ModelProto) -> onnx.ModelProto:
     return raise_opset(model, 22 if convolves else 13, "bf16")
 
 
-def raise_opset(model: onnx.ModelProto, new: int, purpose: str) -> onnx.ModelProto:
+def raise_opset(
+    model: onnx.ModelProto, new: int, purpose: str, way_out: str = ", or build fp16"
+) -> onnx.ModelProto:
     old = default_opset(model)
     if old == 0 or old >= new:
         return model
@@ -59,7 +61,7 @@ def raise_opset(model: onnx.ModelProto, new: int, purpose: str) -> onnx.ModelPro
         cause = str(error).strip().splitlines()[0].rpartition("failed: ")[2].rstrip(".")
         raise FarmError(
             f"{purpose} needs opset {new}, and the graph cannot be raised from {old}: {cause}. "
-            f"Export it with opset {new}, or build fp16."
+            f"Export it with opset {new}{way_out}."
         ) from error
     if old < 10:
         _keep_upsample_labels(model, raised)

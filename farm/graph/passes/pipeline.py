@@ -1,6 +1,6 @@
 """The order in which the passes rewrite a graph."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,11 +10,21 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from farm.errors import FarmError
 from farm.graph import lazy_weights
-from farm.graph.info import Rewrites
+from farm.graph.info import SQUEEZE_REPAIR, Rewrites
 from farm.graph.lazy_weights import Weights
-from farm.graph.passes import cast_uint8_early, fold_constants, fold_int32_bias
+from farm.graph.passes import (
+    cast_uint8_early,
+    expand_operators,
+    fold_constants,
+    fold_int32_bias,
+    unpack_matmul_nbits,
+)
+from farm.graph.passes.follow_batch import follow_batch
+from farm.graph.passes.inference import flattened
 from farm.graph.passes.io_precision import set_io_types
 from farm.graph.passes.mixed_precision import to_half
+from farm.graph.passes.name_squeeze_axes import name_squeeze_axes
+from farm.graph.passes.opset import raise_opset
 from farm.graph.passes.quantise import Quantiser, read_ranges
 from farm.graph.passes.truncate import truncate
 from farm.graph.walk import all_graphs, all_tensor_types
@@ -26,13 +36,21 @@ def rewrite(
     with rewrite_errors(path):
         model, weights = lazy_weights.load(path)
         model = apply_precision(prepare(model, weights, rewrites), weights, rewrites, kept_fp32, ranges)
+        if rewrites.precision:
+            model = expand_operators.expand_fp32_attention(model)
         weights.save(model, destination)
 
 
 def prepare(model: ModelProto, weights: Weights, rewrites: Rewrites) -> ModelProto:
     """The passes that leave a graph's results as they are. They may change `model`."""
+    inputs = {value.name: value.type.tensor_type.shape for value in model.graph.input}
+    for name, axis, size in rewrites.fix_dims:
+        inputs[name].dim[axis].dim_value = size
     if rewrites.open_batch:
+        model = _edited(model, lambda flat: follow_batch(flat, rewrites.open_batch))
         _open_batch(model, rewrites.open_batch)
+    if rewrites.open_batch or SQUEEZE_REPAIR in rewrites.repairs:
+        model = _edited(model, name_squeeze_axes)
     if rewrites.repairs:
         model = _repair(model, weights, rewrites.repairs)
     for declared in all_tensor_types(model):
@@ -42,6 +60,12 @@ def prepare(model: ModelProto, weights: Weights, rewrites: Rewrites) -> ModelPro
     if rewrites.truncate:
         model = truncate(model)
     return model
+
+
+def _edited(proto: ModelProto, edit: Callable[[ir.Model], bool]) -> ModelProto:
+    """A model that `edit` leaves alone keeps its bytes."""
+    model = flattened(proto)
+    return ir.serde.serialize_model(model) if edit(model) else proto
 
 
 def _open_batch(model: ModelProto, inputs: Collection[str]) -> None:
@@ -62,8 +86,16 @@ def _repair(model: ModelProto, weights: Weights, names: Collection[str]) -> Mode
         fold_int32_bias.fold_int32_bias(model, weights.read)
     if cast_uint8_early.NAME in names:
         cast_uint8_early.cast_uint8_early(model)
+    expands, unpacks = set(expand_operators.NAMES.values()) & set(names), unpack_matmul_nbits.NAME in names
+    if unpacks:
+        model = raise_opset(model, unpack_matmul_nbits.OPSET, "MatMulNBits", way_out="")
+    edited = flattened(model) if expands or unpacks else ir.serde.deserialize_model(model)
+    if unpacks:
+        unpack_matmul_nbits.unpack_matmul_nbits(edited, weights)
+    if expands:
+        expand_operators.expand_operators(edited, sorted(expands))
     # TensorRT also refuses a node whose result nothing reads.
-    return ir.serde.serialize_model(RemoveUnusedNodesPass()(ir.serde.deserialize_model(model)).model)
+    return ir.serde.serialize_model(RemoveUnusedNodesPass()(edited).model)
 
 
 def apply_precision(
