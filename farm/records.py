@@ -507,8 +507,8 @@ class Step(Signed):
 
     The fields after `action` are stored and signed only where they were set. A promotion has a `source`,
     a rollback the sequence that it `restores`, and either has `models` if it moved only some. `allowed`
-    names the gates that were waived, and `withdrawn` the engines that a submit or `rm --engine` took out
-    as wrong. The rest is the `ChannelMemory` that each step hands on.
+    names the gates that were waived, and `withdrawn` has short hashes of the engines that a submit or
+    `rm --engine` took out as wrong. The rest is the `ChannelMemory` that each step hands on.
     """
 
     channel: str
@@ -527,11 +527,11 @@ class Step(Signed):
     rolled_back: dict[str, int] = {}
     rolled_back_weights: dict[str, int] = {}
     former_weights: dict[str, int] = {}
-    withdrawn: tuple[Digest, ...] = ()
+    withdrawn: tuple[str, ...] = ()
 
     def withdraws(self, entry: Entry) -> bool:
         """Whether an engine that this step takes from a device was wrong, and not replaced or retired."""
-        return self.action == "verify" or entry.sha256 in self.withdrawn
+        return self.action == "verify" or entry.sha256.startswith(self.withdrawn)
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

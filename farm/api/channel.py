@@ -19,7 +19,7 @@ from farm.store.channels import (
     read_policy,
     require_trusted,
 )
-from farm.store.history import release_note
+from farm.store.history import release_note, withdrawal
 from farm.store.leases import writing
 from farm.store.logs import BuildLog, find_logs, log_text, named
 from farm.store.options import (
@@ -171,6 +171,8 @@ def rm(options: RmOptions) -> RmResult:
     if (known := read_channel(opened, channel)) is None:
         raise no_such_channel(opened, channel)
 
+    details: dict[str, object] = {}
+
     def change(current: Release | None) -> Manifest:
         manifest = current.manifest if current else Manifest()
         chosen = select_whole(patterns, manifest.engines, f'Channel "{channel}"')
@@ -183,10 +185,13 @@ def rm(options: RmOptions) -> RmResult:
         left = withdrawn_whole(manifest.engines, [entry for entry in manifest.engines if not goes(entry)])
         staying = {(entry.slot, entry.sha256) for entry in left}
         removed[:] = (entry for entry in named if (entry.slot, entry.sha256) not in staying)
+        details.update(withdrawal(manifest, manifest.with_engines(left)) if digests else {})
         return manifest.with_engines(left)
 
     with writing(opened, options.progress) as lease:
-        release = move_channel(lease, Move(channel, "rm", change, known=known), keys, options.progress)
+        release = move_channel(
+            lease, Move(channel, "rm", change, details=details.copy, known=known), keys, options.progress
+        )
     assert release is not None
     step = release.step
     return RmResult(channel=channel, manifest=step.manifest, sequence=step.sequence, removed=tuple(removed))

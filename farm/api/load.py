@@ -6,11 +6,12 @@ from importlib import import_module
 from typing import Any
 
 from farm.config.registry import JobPaths
-from farm.deploy.advance import NothingPassed, advance
+from farm.deploy.advance import advance
 from farm.deploy.hooks import Hooks
 from farm.deploy.options import DEFAULT_INTERVAL, Fetching, seconds
 from farm.deploy.program import RunningProgram
 from farm.deploy.results import PulledEngine
+from farm.deploy.search import NothingPassed
 from farm.deploy.watching import watching
 from farm.errors import BadInput, FarmError, NoEngineFits
 from farm.runtime.engine import Engine

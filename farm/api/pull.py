@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.deploy.advance import Assignment, advance
+from farm.deploy.advance import advance
+from farm.deploy.assignment import Assignment
 from farm.deploy.destination import Destination
 from farm.deploy.folder import Folder
 from farm.deploy.hooks import Hooks

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from farm.util.progress import Event, Progress
-from farm.util.text import format_size
+from farm.util.text import format_size, one_line
 
 
 def plain(text: object) -> str:
@@ -28,7 +28,7 @@ def warn(text: object) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never cut or wrapped, so that they can be searched and copied."""
-    table = [[heading.upper() for heading in headings], *([plain(cell) for cell in row] for row in rows)]
+    table = [[heading.upper() for heading in headings], *([one_line(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for row in table:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

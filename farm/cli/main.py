@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import sys
 import threading
@@ -81,6 +82,8 @@ def main() -> None:
     # A short run spends much of its time in the collector, going over modules that never go away.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the locale
     code: int | str | None = None
     # Registered before the command runs, so that it follows the exit handlers of all that this imports.
     atexit.register(lambda: _abandon_threads(code))

@@ -12,7 +12,7 @@ from farm.deploy.choose import Choice, EngineQuery, Rejection
 from farm.deploy.triton import import_caution
 from farm.errors import NoEngineFits
 from farm.records import CLASSIC, RTX, Entry
-from farm.util.text import suggest
+from farm.util.text import one_line, suggest
 
 
 class NothingFits(NoEngineFits):
@@ -66,7 +66,9 @@ def explain(choice: Choice, query: EngineQuery) -> str:
     who = describe_device(query.device) if query.device else f'target "{query.target}"'
     labels = [describe_entry(rejection.engine) for rejection in choice.rejected]
     width = max(map(len, labels), default=0)
-    rows = [f"  {label:<{width}}   {r.reason}" for label, r in zip(labels, choice.rejected, strict=True)]
+    rows = [
+        f"  {label:<{width}}   {one_line(r.reason)}" for label, r in zip(labels, choice.rejected, strict=True)
+    ]
     return "\n".join([f'No engine of "{choice.model}" fits {who}:', *rows, *_advice(choice, query)])
 
 
@@ -104,4 +106,4 @@ def cautions(entry: Entry, query: EngineQuery) -> list[str]:
             f"{about} was built with TensorRT for CUDA {built.cuda}, and the device's is for CUDA "
             f"{device.cuda}. It may not load."
         )
-    return found
+    return list(map(one_line, found))

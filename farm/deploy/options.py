@@ -10,7 +10,7 @@ from farm.compat.device import Device, DeviceLike, Runtimes
 from farm.compat.precisions import clean_precision
 from farm.config.devices import read_device, read_runtimes
 from farm.deploy import upgrade
-from farm.deploy.advance import Assignment
+from farm.deploy.assignment import Assignment
 from farm.deploy.choose import DEFAULT_VARIANT, EngineQuery
 from farm.deploy.destination import Destination
 from farm.deploy.hooks import Hooks

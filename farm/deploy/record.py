@@ -124,12 +124,12 @@ class DestinationRecord(Value):
         floor = max(self.signed if same else 0, step.sequence if signed else 0)
         return self.changed(store=store, channel=channel, newest=newest, signed=floor)
 
-    def after_placing(self, models: Sequence[ChosenModel]) -> "DestinationRecord":
+    def after_placing(self, models: Sequence[ChosenModel], scope: str) -> "DestinationRecord":
         placed = {(model.scope, model.name): model for model in self.placed}
         for model in models:
-            old = placed.get((model.scope, model.name), model)
+            old = placed.get((scope, model.name), model)
             before = old.before if old.content == model.content else old.digests
-            placed[model.scope, model.name] = model.model_copy(update={"before": before})
+            placed[scope, model.name] = model.model_copy(update={"scope": scope, "before": before})
         return self.changed(placed=tuple(placed.values()))
 
     def after_refusing(self, key: str, refusal: RefusedFiles | None) -> "DestinationRecord":

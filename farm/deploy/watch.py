@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import Any, Literal
 
-from farm.deploy.advance import Assignment, Withdrawn, advance
+from farm.deploy.advance import Withdrawn, advance
+from farm.deploy.assignment import Assignment
 from farm.deploy.results import PullResult
 from farm.errors import BadInput, FarmError, NoEngineFits, StoreUnavailable
 from farm.util.deadline import Stopped

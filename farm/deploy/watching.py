@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
-from farm.deploy.advance import Assignment
+from farm.deploy.assignment import Assignment
 from farm.deploy.program import RunningProgram
 from farm.deploy.watch import follow
 from farm.runtime.engine import Engine

@@ -20,6 +20,7 @@ from farm.records import Manifest
 from farm.releases.gates import GateRefusal, Gates
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import Move, Release, move_channel
+from farm.store.history import withdrawal
 from farm.store.whole_models import complete
 from farm.util.progress import Event
 
@@ -30,8 +31,13 @@ def publish(run: Run, made: Sequence[BuildOutcome]) -> SubmitResult:
     gates = Gates(run.store, run.keys, options.channel, "submit", options.allowed)
     move = partial(Move, options.channel, "submit", known=run.before)
 
+    withdrawn: dict[str, object] = {}
+
     def sound(manifest: Manifest) -> Manifest:
-        return _faults(run, made).taken_from(manifest)
+        nonlocal withdrawn
+        left = _faults(run, made).taken_from(manifest)
+        withdrawn = withdrawal(manifest, left)
+        return left
 
     merge = partial(merged, prune=options.prune, labels=options.note.labels)
     outcomes: list[BuildOutcome] = []
@@ -55,12 +61,12 @@ def publish(run: Run, made: Sequence[BuildOutcome]) -> SubmitResult:
 
     _faults(run, made).note_refused(run.cache, run.published.entries)
     try:
-        gated = move(change, admit, gates.step_fields, options.note)
+        gated = move(change, admit, lambda: gates.step_fields() | withdrawn, options.note)
         after = move_channel(run.lease, gated, run.keys, run.progress)
     except GateRefusal as refusal:
         # No policy keeps an engine in a channel once this submit has found it wrong.
-        withdrawal = move(lambda current: sound(current.manifest if current else Manifest()))
-        move_channel(run.lease, withdrawal, run.keys)
+        only_sound = move(lambda now: sound(now.manifest if now else Manifest()), details=lambda: withdrawn)
+        move_channel(run.lease, only_sound, run.keys)
         failed = (outcome for outcome in outcomes if outcome.error)
         lines = [f"{outcome.build.name}: {outcome.status}: {outcome.error}" for outcome in failed]
         lines += describe_faulty(withdraw_everywhere(run, _faults(run, made)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from farm.records import DeclaredTensor, Entry, Manifest, Tensor
+from farm.util.text import one_line
 
 _AnyTensor = Tensor | DeclaredTensor
 
@@ -97,7 +98,7 @@ def _changed(kind: str, before: Sequence[_AnyTensor], after: Sequence[_AnyTensor
 
 def _describe(tensor: _AnyTensor) -> str:
     shape = "of unknown shape" if tensor.shape is None else list(tensor.shape)
-    return f'"{tensor.name}" {tensor.dtype or "untyped"} {shape}'
+    return f'"{one_line(tensor.name)}" {tensor.dtype or "untyped"} {shape}'
 
 
 def narrowed_inputs(before: Entry, after: Entry) -> Iterator[str]:

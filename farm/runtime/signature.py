@@ -11,7 +11,7 @@ from farm.compat.profiles import tightest_profile
 from farm.errors import BadInput
 from farm.records import Profile, Range, Tensor
 from farm.runtime.arrays import Library, dtype_name, finite_extremes, library_of, numpy_dtype
-from farm.util.text import suggest
+from farm.util.text import one_line, suggest
 
 Shape = tuple[int, ...]
 
@@ -82,9 +82,11 @@ class EngineSignature:
         names = [tensor.name for tensor in self.inputs]
         for name in given:
             if name not in names:
-                raise BadInput(f'{self.model}: there is no input "{name}". {suggest(str(name), names)}')
+                raise BadInput(
+                    f'{self.model}: there is no input "{name}". {one_line(suggest(str(name), names))}'
+                )
         if absent := [tensor for tensor in self.inputs if tensor.name not in given]:
-            missing = (f'"{t.name}" ({t.source_dtype} {list(t.shape)})' for t in absent)
+            missing = (f'"{one_line(t.name)}" ({t.source_dtype} {list(t.shape)})' for t in absent)
             raise BadInput(f"{self.model}: the call lacks input {', '.join(missing)}.")
 
     def _argument(self, tensor: Tensor, value: Any, library: Library | None) -> CheckedInput:
@@ -138,7 +140,7 @@ class EngineSignature:
                 )
 
     def _refusal(self, tensor: Tensor, cause: str) -> BadInput:
-        return BadInput(f'{self.model}: input "{tensor.name}" {cause}')
+        return BadInput(f'{self.model}: input "{one_line(tensor.name)}" {cause}')
 
 
 def _fixed(shape: Shape) -> Range:
@@ -148,4 +150,4 @@ def _fixed(shape: Shape) -> Range:
 def _miss(tensor: Tensor, sizes: Shape, allowed: Range) -> str:
     span = f"{list(allowed.min)}" + (f" to {list(allowed.max)}" if allowed.min != allowed.max else "")
     what = "values" if tensor.shape_tensor else "shape"
-    return f'input "{tensor.name}" has {what} {list(sizes)}, and the engine takes {span}.'
+    return f'input "{one_line(tensor.name)}" has {what} {list(sizes)}, and the engine takes {span}.'

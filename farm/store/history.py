@@ -40,6 +40,18 @@ def release_note(store: Store, head: Head) -> StepNote:
     return StepNote()
 
 
+def withdrawal(old: Manifest, left: Manifest) -> dict[str, object]:
+    """The field of a step that tells devices which engines of `old` were found wrong, on any GPU."""
+
+    def offers(manifest: Manifest) -> set[tuple[object, ...]]:
+        return {
+            (e.sha256[:12], e.slot, e.built_for.cc, e.built_for.forward_compatible) for e in manifest.engines
+        }
+
+    wrong = sorted({str(offer[0]) for offer in offers(old) - offers(left)})
+    return {"withdrawn": wrong} if wrong else {}
+
+
 def grafted(base: Manifest, donor: Manifest, models: set[str] | None) -> Manifest:
     """`base` with those models as they are in `donor`; for None, `donor` itself."""
     if models is None:
