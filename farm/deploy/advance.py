@@ -116,7 +116,10 @@ class _Attempt:
     def _take(self, offer: Offer) -> list[PulledModel]:
         """Fetch, stage, check and swap what the destination lacks of an offer."""
         job, destination, fetcher = self._job, self._destination, self._fetcher
-        had = {(model.name, model.content) for model in self._placed.values()}
+        offer = offer.in_format(job.query.format.name)
+        # Plain files may serve another format as they are, which `find` tells.
+        formats = ("plain", job.query.format.name)
+        had = {(m.name, m.content) for m in self._placed.values() if m.origin.format in formats}
         same = [model for model in offer.models if (model.name, model.content) in had]
         if destination.kind == "cache":  # files that a trim has taken come back as they were, with no hooks
             fetcher.fetch(same)
@@ -135,7 +138,8 @@ class _Attempt:
             try:
                 staged = destination.stage(fetched, stopping(stop))
                 if staged and job.hooks.health_check:
-                    job.hooks.check(staged, [*staged, *kept.values()], stop)
+                    with destination.on_view(staged) as shown:
+                        job.hooks.check(shown, [*shown, *kept.values()], stop)
                     staged = destination.stage(fetcher.fetch(new), stopping(stop))
             except Unhealthy as fault:
                 self._failed.add(offer.content)

@@ -14,7 +14,7 @@ from farm.deploy.formats.base import Format
 from farm.errors import BadInput
 from farm.records import RTX, Blob, Check, Entry, Level, Tensor
 from farm.util.hashing import canonical
-from farm.util.text import suggest
+from farm.util.text import one_line, suggest
 
 # What --variant calls the job file's own shapes.
 DEFAULT_VARIANT = "default"
@@ -36,7 +36,6 @@ class EngineQuery:
     batch_size: int | None = None
     allow_host_code: bool = False
     require_check: Level | None = None
-    classic_only: bool = False
     format: Format = field(default_factory=Format)
     fastest: bool = False
 
@@ -240,10 +239,8 @@ def _objection(entry: Entry, query: EngineQuery) -> str | None:
         else _runtime_incompatibility(entry, query.runtimes)
     ):
         return reason
-    if query.classic_only and entry.built_for.runtime == RTX:
-        return "is a TensorRT-RTX engine, which Triton's TensorRT back end does not load"
     if reason := query.format.objection(entry):
-        return reason
+        return one_line(reason)
     if query.precisions and entry.precision not in query.precisions:
         return f"is not {' or '.join(query.precisions)}"
     if entry.variant not in query.variants:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 from farm.deploy.cache import lock_path, locked
 from farm.deploy.choose import EngineQuery
@@ -43,6 +43,10 @@ class Destination:
     def stage(self, models: Sequence[PulledModel], waiting: Callable[[], None]) -> list[PulledModel]:
         """Make verified files of these cached models ready beside the old. A second call mends them."""
         return list(models)
+
+    def on_view(self, staged: Sequence[PulledModel]) -> AbstractContextManager[list[PulledModel]]:
+        """The staged models as a health check gets them."""
+        return nullcontext(list(staged))
 
     def swap(self, staged: Sequence[PulledModel], replaced: Sequence[ChosenModel]) -> list[PulledModel]:
         """Put all the staged models in place, or none."""

@@ -9,7 +9,6 @@ from farm.compat.gpus import RTX_CCS, cc_of, gpu_model
 from farm.compat.rules import incompatibility, is_jetson, version_cautions
 from farm.compat.versions import LEAN, runtime_title
 from farm.deploy.choose import Choice, EngineQuery, Rejection
-from farm.deploy.triton import import_caution
 from farm.errors import NoEngineFits
 from farm.records import CLASSIC, RTX, Entry
 from farm.util.text import one_line, suggest
@@ -77,7 +76,7 @@ def _advice(choice: Choice, query: EngineQuery) -> list[str]:
     targets = {entry.target for entry in entries}
     if query.target is not None and query.target not in targets:
         return [f'It has no target "{query.target}". {suggest(query.target, targets)}']
-    usable = [entry for entry in entries if not (query.classic_only and entry.built_for.runtime == RTX)]
+    usable = [entry for entry in entries if query.format.loads_rtx or entry.built_for.runtime != RTX]
     if device is None or any(incompatibility(entry, device) is None for entry in usable):
         return []
     if not device.runtimes:
@@ -85,9 +84,9 @@ def _advice(choice: Choice, query: EngineQuery) -> list[str]:
         return [f"Install TensorRT, or name the one that will load it:  --runtime {built.runtime}=VERSION"]
     used = {entry.built_for.runtime for entry in entries}
     for runtime in sorted(device.runtimes, key=lambda name: (name not in used, name)):
-        if runtime != RTX or (device.cc in RTX_CCS and not query.classic_only):
+        if runtime != RTX or (device.cc in RTX_CCS and query.format.loads_rtx):
             return [f"Add to your job file:  {target_line(device, runtime)}"]
-    cause = "Triton" if query.classic_only else f"CC {device.cc}"
+    cause = f"CC {device.cc}" if query.format.loads_rtx else query.format.title
     return [f"TensorRT-RTX does not serve {cause}. Install TensorRT there, or add --runtime tensorrt=VERSION"]
 
 
@@ -97,8 +96,7 @@ def cautions(entry: Entry, query: EngineQuery) -> list[str]:
     found = [
         f"{about} {doubt}" for doubt in version_cautions(entry, device.runtimes if device else query.runtimes)
     ]
-    if query.classic_only and (doubt := import_caution(entry)):
-        found.append(f"{about} {doubt}")
+    found += (f"{about} {one_line(doubt)}" for doubt in query.format.cautions(entry))
     if entry.stale:
         found.append(f"{about} may hold other weights than the model's other engines.")
     if device and device.cuda and built.cuda and device.cuda != built.cuda:

@@ -57,15 +57,15 @@ class Folder(Destination):
         self.record = _FolderRecord(self._root / f"{OWN_PREFIX}pull.json", self._described)
 
     def narrow(self, query: EngineQuery) -> EngineQuery:
-        return self._layout.narrow(query)
+        return replace(query, format=self._layout.format)
 
     def finish_swap(self, stop: threading.Event | None) -> None:
         """The record is written before the swap, so it tells which staged folders had passed."""
-        if not self._layout.staging.exists():
+        if not (self._layout.staging.exists() or self._staged_files()):
             return
         with self.reserved("", stop):
             for name, model in self._folders(self.record.read().placed).items():
-                if self._whole(model, self._new, True) and not self._whole(model, self._root, True):
+                if not self._whole(model, self._root, True) and self._is_staged(model):
                     self._exchange(name)
             sync_folder(self._root)
 
@@ -76,8 +76,6 @@ class Folder(Destination):
         """Refuse to replace anything that an earlier pull did not write."""
         if self._root.exists() and not self._root.is_dir():
             raise BadInput(f"{self._root} is a file. Give a folder to pull into.")
-        for entry in (entry for model in models for entry in model.entries):
-            self._layout.approve(entry)
         new, old = self._folders(models), self._folders(replaced)
         for name in new | old:
             folder, known = self._root / on_disk(name), (new.get(name), old.get(name))
@@ -104,8 +102,7 @@ class Folder(Destination):
             except OSError as error:
                 raise FarmError(f"{self._root} cannot be written: {error.strerror or error}.") from error
             finally:
-                for staging in (self._layout.staging, *self._root.glob(f"{OWN_PREFIX}staging-*")):
-                    shutil.rmtree(staging, ignore_errors=True)
+                self._clear_staging()
 
     def stage(self, models: Sequence[PulledModel], waiting: Callable[[], None]) -> list[PulledModel]:
         contents: dict[Path, Copy | bytes] = {}
@@ -114,8 +111,9 @@ class Folder(Destination):
                 target = self._layout.locate(model.chosen, self._new, new=True)
                 contents |= self._layout.side_files(model, target) | self._layout.engines(model, target)
                 contents |= self._layout.notes(model, self._new)
+            contents = {self._staged_at(path): content for path, content in contents.items()}
             # A health check may have left files, or changed some.
-            for path in _listing(self._new):
+            for path in self._staged_files():
                 if path not in contents or not _holds(path, contents[path], True):
                     path.unlink()
             lacking = {path: content for path, content in contents.items() if not path.exists()}
@@ -149,12 +147,26 @@ class Folder(Destination):
                 held = kernels and part.kernel_cache and remembered_hash(part.kernel_cache) == kernels.sha256
                 parts.append(part if held else fetcher.kernels_for(part))
             for path, note in self._layout.notes(replace(model, parts=tuple(parts)), self._root).items():
-                kept = path.name == ENTRY and not self._layout.updates_entry and _read_entry(path)
+                kept = path.name == ENTRY and not self._layout.updates_entry and read_entry(path)
                 if not kept and not _holds(path, note, False):
                     _write(path, note, stopping(None))
         except OSError as error:
             fetcher.warn(f"{model.folder} has the right engine, but cannot be written: {error.strerror}.")
         return self._layout.locate(model.chosen, self._root)
+
+    def _staged_at(self, path: Path) -> Path:
+        """Where a file of the staging folder lies until the swap."""
+        return path
+
+    def _staged_files(self) -> set[Path]:
+        return listing(self._new)
+
+    def _is_staged(self, model: ChosenModel) -> bool:
+        return self._whole(model, self._new, True) is not None
+
+    def _clear_staging(self) -> None:
+        for staging in (self._layout.staging, *self._root.glob(f"{OWN_PREFIX}staging-*")):
+            shutil.rmtree(staging, ignore_errors=True)
 
     def _folders(self, models: Sequence[ChosenModel]) -> dict[str, ChosenModel]:
         return {each.name: each for model in models for each in self._layout.folders(model)}
@@ -168,10 +180,11 @@ class Folder(Destination):
         return found
 
     def _foreign(self, folder: Path, model: ChosenModel | None, replaced: ChosenModel | None) -> set[Path]:
-        listed, earlier = _listing(folder), [*filter(None, [replaced]), *self._described_in(folder)]
+        listed, earlier = listing(folder), [*filter(None, [replaced]), *self._described_in(folder)]
         # An `entry.json` marks the folder as ours even if it is cut short.
         if earlier or any(path.name == ENTRY for path in listed):
             listed -= {path for each in (model, *earlier) if each for path in self._layout.paths(each)}
+        listed -= self._layout.user_files(folder)
         return {path for path in listed if not path.name.startswith(TEMPORARY_PREFIX)}
 
     def _described(self) -> DestinationRecord:
@@ -184,10 +197,10 @@ class Folder(Destination):
         )
 
     def _described_in(self, folder: Path) -> Iterator[ChosenModel]:
-        if (found := _read_entry(folder / ENTRY)) and on_disk(found[0].model) == folder.name:
+        if (found := read_entry(folder / ENTRY)) and on_disk(found[0].model) == folder.name:
             yield ChosenModel(name=found[0].model, entries=[found[0]], origin=found[1])
             return
-        parts = {each[0].model: each for each in map(_read_entry, folder.glob(f"*/{ENTRY}")) if each}
+        parts = {each[0].model: each for each in map(read_entry, folder.glob(f"*/{ENTRY}")) if each}
         for entry, origin in list(parts.values())[:1]:
             if entry.whole and on_disk(entry.whole.name) == folder.name and {*entry.whole.models} <= {*parts}:
                 entries = [parts[name][0] for name in entry.whole.models]
@@ -217,7 +230,7 @@ def _atomic_exchange(first: Path, second: Path) -> bool:
     return bool(rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0)
 
 
-def _read_entry(path: Path) -> tuple[Entry, Origin] | None:
+def read_entry(path: Path) -> tuple[Entry, Origin] | None:
     with suppress(OSError, ValueError, TypeError):
         fields = dict(json.loads(path.read_bytes()))
         origin = Origin(**{name: fields.pop(name) for name in Origin.model_fields if name in fields})
@@ -225,7 +238,7 @@ def _read_entry(path: Path) -> tuple[Entry, Origin] | None:
     return None
 
 
-def _listing(folder: Path) -> set[Path]:
+def listing(folder: Path) -> set[Path]:
     """Everything below a folder but real folders."""
     return {
         path

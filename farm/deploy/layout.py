@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from farm.deploy.choose import EngineQuery
+from farm.deploy.formats import FORMATS
+from farm.deploy.formats.base import Format
 from farm.deploy.names import ENGINE, ENTRY, KERNEL_CACHE, on_disk
 from farm.deploy.record import ChosenModel
 from farm.deploy.results import PulledEngine, PulledModel
@@ -28,12 +29,12 @@ class Layout:
     """The layout of `--out`: `root/<model>/` holds the engine, `entry.json` and the side files.
 
     A model of several parts has its side files there, and a folder for each part with all else. Without
-    `nests_parts`, each part lies in `root` as a model of its own. `generated` names what `documents` gives.
+    `nests_parts`, each part lies in `root` as a model of its own.
     """
 
     root: Path
+    format: Format = FORMATS["plain"]
     nests_parts: ClassVar[bool] = True
-    generated: ClassVar[tuple[str, ...]] = ()
 
     @property
     def staging(self) -> Path:
@@ -45,13 +46,6 @@ class Layout:
         """Whether `entry.json` is kept up to date beside an engine that stays."""
         return True
 
-    def narrow(self, query: EngineQuery) -> EngineQuery:
-        """The query for only those engines that the program can load."""
-        return query
-
-    def approve(self, entry: Entry) -> None:
-        """Refuse an engine that cannot be laid out. This runs before it is downloaded."""
-
     def engine_in(self, folder: Path) -> str:
         """Where in `folder` its engine lies."""
         return ENGINE
@@ -60,16 +54,16 @@ class Layout:
         """Where a new engine goes, in the folder that replaces `folder`."""
         return ENGINE
 
-    def header(self, entry: Entry, files: Mapping[str, Path]) -> bytes:
-        """What stands before the plan in the engine's file. `files` are the side files, verified."""
-        return b""
+    def user_files(self, folder: Path) -> set[Path]:
+        """The files in a model's folder that the user may have written. `documents` has to carry them on."""
+        return set()
 
     def documents(self, entry: Entry, files: Mapping[str, Path], folder: Path) -> dict[str, bytes]:
         """Further files beside the engine. `folder` is the one in use, with what the user may have edited.
 
         One that differs is written again, and that is no change of the model.
         """
-        return {}
+        return self.format.documents(entry, files)
 
     def folders(self, model: ChosenModel) -> list[ChosenModel]:
         """The model as the folders in `root` that it takes."""
@@ -109,7 +103,7 @@ class Layout:
 
     def engines(self, source: PulledModel, target: PulledModel) -> dict[Path, Copy]:
         return {
-            new.path: Copy(old.path, old.engine.sha256, self.header(old.engine, old.files))
+            new.path: Copy(old.path, old.engine.sha256, self.format.header(old.engine, old.files))
             for old, new in zip(source.parts, target.parts, strict=True)
         }
 
@@ -127,6 +121,7 @@ class Layout:
 
     def paths(self, model: ChosenModel) -> set[Path]:
         """Every file that a pull may have written for the model."""
-        found, names = self.locate(model, self.root), (ENTRY, KERNEL_CACHE, *self.generated)
+        made = (*self.format.generated, *FORMATS.get(model.origin.format, self.format).generated)
+        found, names = self.locate(model, self.root), (ENTRY, KERNEL_CACHE, *made)
         beside = (self.folder_of(model, entry, self.root) / name for entry in model.entries for name in names)
         return {*self.side_files(found, found), *(part.path for part in found.parts), *beside}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from farm.deploy.choose import EngineQuery, Rejection, choose, choose_parts, latencies, matching_models
 from farm.deploy.explain import NothingFits, explain
@@ -39,6 +39,10 @@ class Offer:
     @property
     def content(self) -> str:
         return hash_value({model.name: model.content for model in self.models})
+
+    def in_format(self, name: str) -> "Offer":
+        origins = ((model, model.origin.model_copy(update={"format": name})) for model in self.models)
+        return replace(self, models=tuple(model.model_copy(update={"origin": new}) for model, new in origins))
 
 
 def named_models(snapshot: Snapshot, patterns: Iterable[str]) -> list[str]:

@@ -182,6 +182,10 @@ class PullOptions(Fetching):
     models: Annotated[str | Iterable[str], Argument("Names or globs.", metavar="MODEL", many=True)]
     _: KW_ONLY
     out: Annotated[FolderPath | None, Option("Copy each model to DIR/<model>/.", metavar="DIR")] = None
+    format: Annotated[
+        str | None,
+        Option("With --out: plain, ultralytics or onnxruntime. Default: as pulled before.", metavar="NAME"),
+    ] = None
     triton: Annotated[FolderPath | None, Option("Write a Triton repository.", metavar="DIR")] = None
     health_check: Annotated[
         str | None, Option("Must pass on new files ($FARM_ENGINE) before the swap.", metavar="CMD")
@@ -193,7 +197,8 @@ class PullOptions(Fetching):
 def _scope(store: str, channel: str | None, query: EngineQuery) -> list[object]:
     """What tells one kind of pull from another. A new driver or TensorRT keeps it."""
     wanted = [query.target, query.precisions, query.variants, query.batch_size, query.fastest]
-    allowed = [query.require_check, query.allow_host_code, query.classic_only]
+    allowed: list[object] = [query.require_check, query.allow_host_code, query.format.name == "triton"]
+    allowed += [] if query.format.name in ("plain", "triton") else [query.format.name]
     device = query.device and [query.device.gpu, query.device.cc]
     runtimes = sorted(query.device.runtimes if query.device else query.runtimes)
     return [store, channel, device, runtimes, *wanted, *allowed]

@@ -25,7 +25,7 @@ _PAUSE_GROWTH, _LONGEST_PAUSE = 4, 86400
 class Origin(Value):
     """The release that a model came from, and the public keys under which its step was accepted.
 
-    A pinned manifest has no channel and no step.
+    A pinned manifest has no channel and no step. `format` is the one in which the model was pulled.
     """
 
     store: str = ""
@@ -33,6 +33,7 @@ class Origin(Value):
     sequence: int | None = None
     manifest: str = ""
     trust: tuple[str, ...] = ()
+    format: str = "plain"
 
     @property
     def title(self) -> str:

@@ -71,7 +71,7 @@ def test_the_fastest_is_published_and_stays(job):
     farm_cli("pull", "m", "--target", "l4", "--triton", "models")
     config = Path("models/m/config.pbtxt").read_text()
     assert "max_batch_size: 4\n" in config
-    assert 'profile: ["0", "1", "2", "3"]' in config
+    assert 'profile: ["0", "1", "3"]' in config  # Triton never picks an exact profile at the range's opt
 
     assert build(tune=False)[1] == ["reference", "check"]
     assert (entries()[0].tuning, entries()[0].key) == (None, entry.tuning.candidates[0].key)

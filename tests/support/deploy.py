@@ -7,9 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from farm.records import COMPARE_VERSION, Check, Entry, Part, Range, SideFile, Tensor
+from farm.records import COMPARE_VERSION, Check, Entry, Part, Range, SideFile, Tensor, WholeModel
 from farm.store.signing import load_keys, write_key_pair
 from farm.util.hashing import hash_bytes
+from tests.support.releases import make_entry
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DEVICE = EXAMPLES / "rtx-4090.json"
@@ -39,6 +40,16 @@ def check(level="compared", cc="8.9", version="1.7.1.116", **fields):
 
 def side_file(store, name, data=b"cat\ndog\n", **fields):
     return SideFile(**store.put_bytes(data).to_json(), name=name, **fields)
+
+
+def two_parts(store, data, **fields):
+    """The entries of "t5", whose engines and tokenizer begin with `data`."""
+    files = (side_file(store, "tokenizer.json", data),)
+    whole = WholeModel(name="t5", part_names=("encoder", "decoder"), files=files, digest=hash_bytes(data))
+    return [
+        make_entry(store, data + m.encode(), model=m, whole=whole, files=files, **fields)
+        for m in whole.models
+    ]
 
 
 def indexed(store, entry, data):

@@ -12,6 +12,7 @@ from farm.cli.command import runs
 from farm.cli.display import plain, print_table, say
 from farm.deploy.check_summary import describe_precision
 from farm.deploy.explain import describe_model
+from farm.deploy.formats import FORMATS
 from farm.deploy.options import DEFAULT_INTERVAL, PullOptions
 from farm.deploy.results import PullResult
 from farm.errors import BadInput
@@ -36,8 +37,7 @@ def _pull(options: _PullOrWatchOptions) -> PullResult:
     if options.interval is not None:
         raise BadInput("--interval says how often --watch looks. Add:  --watch")
     result = pull(**values_of(options, PullOptions))
-    if options.triton is not None:
-        _tell_server_flags(result, options.progress)
+    _advise(result, options.progress)
     return result
 
 
@@ -59,12 +59,11 @@ def pull_command(result: PullResult) -> None:
     say(f"\n{result.checks.sentences()}")
 
 
-def _tell_server_flags(result: PullResult, progress: Progress) -> None:
-    from farm.deploy.triton import server_advice
-
-    for pulled in result.pulled:
-        if advice := server_advice(pulled.engine, pulled.path.parents[1]):
-            progress(Event("note", advice))
+def _advise(result: PullResult, progress: Progress) -> None:
+    for model in result.models:
+        for part in model.parts:
+            if advice := FORMATS[model.chosen.origin.format].advice(part.engine, part.files):
+                progress(Event("note", advice))
 
 
 def _watch(options: _PullOrWatchOptions) -> NoReturn:
@@ -77,6 +76,6 @@ def _watch(options: _PullOrWatchOptions) -> NoReturn:
     for event in watch(**values_of(options, PullOptions), interval=interval, stop=stop):
         line = f"{event.time}  {event.event:<9}  {' '.join(plain(event.message).split())}"
         print(json.dumps(event.to_json()) if options.as_json else line, file=sys.__stdout__, flush=True)
-        if options.triton is not None and event.result and event.result.changed:
-            _tell_server_flags(event.result, options.progress)
+        if event.result and event.result.changed:
+            _advise(event.result, options.progress)
     sys.exit(0)

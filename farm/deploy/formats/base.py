@@ -13,12 +13,14 @@ from farm.records import RTX, Entry, Profile
 class Format:
     """The form in which a program reads an engine. This one is the bare plan, for TensorRT's own API.
 
-    Objections and cautions are phrases, before which the caller puts the engine's name.
+    Objections and cautions are phrases, before which the caller puts the engine's name. `generated` names
+    the files that are made for it. `files` are always an engine's side files, as pulled.
     """
 
-    name: ClassVar[str] = ""
+    name: ClassVar[str] = "plain"
     title: ClassVar[str] = "TensorRT"
     loads_rtx: ClassVar[bool] = True
+    generated: ClassVar[tuple[str, ...]] = ()
 
     def objection(self, entry: Entry) -> str | None:
         """Why the program cannot load the engine, if it cannot."""
@@ -37,12 +39,12 @@ class Format:
             ranges = (", ".join(f"{n} {list(r.min)} to {list(r.max)}" for n, r in p.items()) for p in served)
             yield f"takes fewer shapes in {self.title} than it was built for: {'; '.join(ranges)}."
 
-    def advice(self, entry: Entry, folder: Path) -> str | None:
-        """What the program has to be told in order to load the engine from `folder`."""
+    def advice(self, entry: Entry, files: Mapping[str, Path]) -> str | None:
+        """What the program has to be told in order to load the engine."""
         return None
 
     def header(self, entry: Entry, files: Mapping[str, Path]) -> bytes:
-        """What stands before the plan in the engine's file. `files` are the side files, as pulled."""
+        """What stands before the plan in the engine's file."""
         return b""
 
     def documents(self, entry: Entry, files: Mapping[str, Path]) -> dict[str, bytes]:
@@ -50,7 +52,7 @@ class Format:
         return {}
 
 
-def plugin_paths(entry: Entry, folder: Path) -> str:
+def plugin_paths(entry: Entry, files: Mapping[str, Path]) -> str:
     """The libraries that must be opened before the engine, as Triton and ONNX Runtime take them."""
     names = () if entry.built_for.embeds_plugins else (file.name for file in entry.files if file.plugin)
-    return ";".join(str(folder / name) for name in names)
+    return ";".join(str(files[name]) for name in names)

@@ -37,6 +37,7 @@ class OnnxRuntimeFormat(Format):
 
     name = "onnxruntime"
     title = "ONNX Runtime"
+    generated = (WRAPPER,)
 
     def objection(self, entry: Entry) -> str | None:
         built, (inputs, outputs) = entry.built_for, _tensors(entry)
@@ -71,12 +72,12 @@ class OnnxRuntimeFormat(Format):
                 "build changed their names or types, the answers will be wrong."
             )
 
-    def advice(self, entry: Entry, folder: Path) -> str | None:
+    def advice(self, entry: Entry, files: Mapping[str, Path]) -> str | None:
         if entry.built_for.runtime == RTX:
             return (
                 f'"{entry.model}" needs ONNX Runtime\'s provider for TensorRT-RTX, not the one for TensorRT.'
             )
-        if plugins := plugin_paths(entry, folder):
+        if plugins := plugin_paths(entry, files):
             return f'For "{entry.model}", give the provider the option trt_extra_plugin_lib_paths={plugins}'
         return None
 

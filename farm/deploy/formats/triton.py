@@ -1,7 +1,7 @@
 """What Triton Inference Server can serve, and the flags that it needs."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from farm.deploy.formats.base import Format, plugin_paths
@@ -16,6 +16,7 @@ class TritonFormat(Format):
     name = "triton"
     title = "Triton"
     loads_rtx = False
+    generated = (CONFIG,)
 
     def objection(self, entry: Entry) -> str | None:
         if reason := super().objection(entry):
@@ -46,9 +47,9 @@ class TritonFormat(Format):
                 "Triton will refuse it: then import it with a graph that has that size."
             )
 
-    def advice(self, entry: Entry, folder: Path) -> str | None:
+    def advice(self, entry: Entry, files: Mapping[str, Path]) -> str | None:
         settings = ["version-compatible=true"] if entry.built_for.forward_compatible else []
-        if plugins := plugin_paths(entry, folder):
+        if plugins := plugin_paths(entry, files):
             settings.append(f"plugins={plugins}")
         if not settings:
             return None

@@ -112,7 +112,9 @@ def test_what_it_cannot_load_is_passed_over(fields, built_for, reason):
 def test_a_plugin_is_named_for_the_provider():
     entry = classic(fields=TENSORS | {"files": (PLUGIN,)}, host_code=True)
     assert FORMAT.objection(entry) is None
-    assert FORMAT.advice(entry, Path("m")).endswith(f"trt_extra_plugin_lib_paths={Path('m/p.so')}")
+    assert FORMAT.advice(entry, {"p.so": Path("m/p.so")}).endswith(
+        f"trt_extra_plugin_lib_paths={Path('m/p.so')}"
+    )
 
 
 def test_only_the_first_profile_counts():
