@@ -23,6 +23,7 @@ _NO_PLUGIN = re.compile(r"Plugin not found|getPluginCreatorVersion")
 _NO_KERNEL = re.compile(r"failed\. (.*) has no runners that implement it")
 _NO_VC_PLUGINS = re.compile(r"Unable to open library: \S*(libnvinfer_vc_plugin\.so\.(\d+))")
 _INCONSISTENT = re.compile(r"k(MIN|MAX) values (?:for profile \d+ )?are not self-consistent\.? *(.*)")
+_VIOLATED = re.compile(r"k(MIN|OPT|MAX) values for profile \d+ violate shape constraints: (.*)")
 # Where the parser was, and the look for a driver that a build with no GPU does not need.
 _NO_CAUSE = re.compile(r"---|ModelImporter\.cpp:\d+: (While parsing|ERROR: )|cudaError 35")
 _TRANSIENT = (
@@ -54,6 +55,11 @@ def cause_in(log: str) -> str:
             operator = operator or "".join(re.findall(r"^(?:import|check)(?!Input$)(\w+)", function))
             label = f' "{name}"' if name else "" if number == "-1" else f" {number}"
             return _short(f"{operator} node{label}: {_in_words(cause)}" if operator else _in_words(cause))
+    if errors and (violated := _VIOLATED.search(errors[0])):
+        return (
+            f"{_cannot_run(*violated.groups())}\n"
+            "Give dimensions that the graph needs to be equal one range, or a formula under dims."
+        )
     if errors and "Attention operation was not supported by a dedicated kernel" in errors[0]:
         return (
             "TensorRT has no fused kernel for an Attention node of these sizes.\n"
@@ -92,14 +98,17 @@ def _short(line: str) -> str:
 
 def inconsistent_profile(log: str) -> str | None:
     """TensorRT only warns of a profile that cannot run at its min or max, and builds it all the same."""
-    lines: list[str] = []
-    for bound, detail in dict(reversed(_INCONSISTENT.findall(log))).items():
-        detail = re.sub(r"^I\w+Layer ", "", re.split(r"\.? (?:In \S+ at /|Instruction: )", detail)[0])
-        node, colon, cause = detail.partition(": ")
-        where = f'node "{node}": {cause}' if colon else detail
-        lines.insert(0, _short(f"The graph cannot run at its {bound.lower()} shapes: {where}."))
+    found = dict(reversed(_INCONSISTENT.findall(log)))
+    lines = [_cannot_run(bound, detail) for bound, detail in reversed(found.items())]
     advice = "Narrow that range, or export the model so that it takes these sizes."
     return "\n".join([*lines, advice]) if lines else None
+
+
+def _cannot_run(bound: str, detail: str) -> str:
+    detail = re.sub(r"^I\w+Layer ", "", re.split(r"\.? (?:In \S+ at /|Instruction: )", detail)[0])
+    node, colon, cause = detail.partition(": ")
+    where = f'node "{node}": {cause}' if colon else detail
+    return _short(f"The graph cannot run at its {bound.lower()} shapes: {where}.")
 
 
 def is_parse_error(log: str) -> bool:

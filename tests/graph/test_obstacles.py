@@ -138,3 +138,14 @@ def test_both_bounds_of_an_inconsistent_profile_are_named():
 
 def test_a_log_with_only_its_heading_names_no_cause():
     assert cause_in("# TensorRT-RTX 1.4.0.76\n$ polygraphy convert model.onnx\n") == ""
+
+
+def test_an_opt_at_which_two_inputs_disagree_is_named_without_tensorrts_source():
+    log = (
+        "[E] IBuilder::buildSerializedNetwork: Error Code 4: Internal Error (kOPT values for profile 0 "
+        "violate shape constraints: scale: dimensions not compatible for elementwise. "
+        "In operator() at /_src/runtime/core/shapeMachine.cpp:652)"
+    )
+    first, advice = cause_in(log).splitlines()
+    assert first.endswith('its opt shapes: node "scale": dimensions not compatible for elementwise.')
+    assert "one range" in advice

@@ -56,7 +56,7 @@ def write_cases(path: Path, cases: Sequence[Case], **about: object) -> None:
     stored: dict[str, Any] = {}
 
     def store(array: NDArray[Any]) -> list[Any]:
-        stored[key := str(len(stored))] = np.frombuffer(array.tobytes(), np.uint8)
+        stored[key := str(len(stored))] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         return [
             key,
             array.dtype.name if hasattr(ml_dtypes, array.dtype.name) else array.dtype.str,

@@ -1,8 +1,9 @@
 """What the original graph computes on a CPU: the truth that an engine is compared with."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ from farm.graph.accuracy.cpu import CannotRun
 from farm.graph.accuracy.input_ranges import input_domains
 from farm.graph.accuracy.memory import require_memory
 from farm.graph.accuracy.ranked import selected_outputs
-from farm.graph.accuracy.shapes import small_shapes
+from farm.graph.accuracy.shapes import doubled, small_shapes
 from farm.graph.accuracy.source_graph import DRAWS, SourceGraph, SourceRun
 from farm.graph.accuracy.synthetic import InputMaker
+from farm.graph.accuracy.work_budget import WorkBudget
 from farm.graph.info import GraphInfo, Rewrites, Source
 from farm.graph.obstacles import fitted_to
 from farm.graph.passes.mixed_precision import named_nodes
@@ -112,6 +114,25 @@ def without_reference(
     )
 
 
+def _held_points(
+    budget: WorkBudget, info: GraphInfo, profiles: Sequence[Profile]
+) -> Iterator[tuple[str, int, dict[str, tuple[int, ...]], bool]]:
+    """Each of `points`, and whether there is room for its outputs. If not, the largest that fits comes first.
+
+    Its batch grows before its lengths, since an opt often has one row.
+    """
+    for name, index, sizes in points(profiles):
+        if not (is_held := budget.holds(sizes)):
+            budget.left_out.append(name)
+            profile = profiles[index]
+            steps = [{n: list(r.opt if name == "max" else r.min) for n, r in profile.items()}]
+            for batch in (True, False):
+                steps += takewhile(budget.holds, doubled(info, profile, steps[-1], name, batch=batch))
+            if len(steps) > 1:
+                yield f"near {name}", index, {n: tuple(shape) for n, shape in steps[-1].items()}, True
+        yield name, index, sizes, is_held
+
+
 def _compute(
     original: SourceGraph, graph: Path, info: GraphInfo, profiles: Sequence[Profile], samples: Sequence[Case]
 ) -> CheckReference:
@@ -136,12 +157,13 @@ def _compute(
     blank, runs = bool(cases) and not is_real, []
     finite = True  # whether ordinary inputs have given finite outputs so far
     first_at: dict[object, int] = {}
-    for name, index, sizes in points(profiles):
+    for name, index, sizes, is_held in _held_points(original.budget, info, profiles):
         # An exact profile often has the shapes of a range's min or opt.
         if (first := first_at.setdefault(tuple(sizes.items()), len(cases))) < len(cases):
             cases.append(replace(cases[first], name=name, profile=index))
             continue
-        if not original.budget.allows(name, inputs := maker.ordinary(sizes), 1 + DRAWS):
+        inputs = maker.ordinary(sizes)
+        if not (is_held and original.budget.allows(name, inputs, 1 + DRAWS)):
             cases.append(Case(name, index, inputs, None, judged=finite))
             continue
         try:

@@ -4,11 +4,22 @@ Work is counted in multiplications and never in seconds, so every machine leaves
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from farm.graph.accuracy.arrays import Arrays
 
 MULTIPLICATIONS = 2e13
+# The inputs and outputs of one case of a reference. Working out its tolerances takes 50 bytes for each.
+VALUES = 1 << 26
+
+
+class _Measured(NamedTuple):
+    """One run: the number of values in each input and in all outputs, and its work."""
+
+    inputs: dict[str, int]
+    outputs: int
+    multiplications: int
 
 
 class WorkBudget:
@@ -17,10 +28,16 @@ class WorkBudget:
     def __init__(self) -> None:
         self.left_out: list[str] = []
         self._left = MULTIPLICATIONS
-        self._measured: list[tuple[dict[str, int], int]] = []
+        self._measured: list[_Measured] = []
 
-    def record(self, inputs: Arrays, multiplications: int) -> None:
-        self._measured.append((_sizes(inputs), multiplications))
+    def record(self, inputs: Arrays, outputs: Arrays, multiplications: int) -> None:
+        self._measured.append(_Measured(_sizes(inputs), sum(_sizes(outputs).values()), multiplications))
+
+    def holds(self, shapes: Mapping[str, Sequence[int]]) -> bool:
+        """Whether a reference has room for inputs of these shapes and their outputs. The first always fit."""
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+        times, nearest = self._nearest(sizes)
+        return not self._measured or sum(sizes.values()) + times * nearest.outputs <= VALUES
 
     def allows(self, name: str, inputs: Arrays, runs: int, *, regardless: bool = False) -> bool:
         """Set aside that many runs, if they fit. Until one has been made, nothing is refused."""
@@ -42,12 +59,18 @@ class WorkBudget:
 
     def estimate(self, sizes: Mapping[str, int]) -> float:
         """The work for inputs of so many values: that of the nearest run, times the most that one grows."""
+        times, nearest = self._nearest(sizes)
+        return times * nearest.multiplications
+
+    def _nearest(self, sizes: Mapping[str, int]) -> tuple[float, _Measured]:
         grown = [
-            (max((size / known[name] for name, size in sizes.items() if known[name]), default=1), work)
-            for known, work in self._measured
+            (
+                max((size / run.inputs[name] for name, size in sizes.items() if run.inputs[name]), default=1),
+                run,
+            )
+            for run in self._measured
         ]
-        times, work = min(grown, key=lambda each: abs(math.log(each[0] or 1)), default=(0, 0))
-        return times * work
+        return min(grown, key=lambda each: abs(math.log(each[0] or 1)), default=(0, _Measured({}, 0, 0)))
 
 
 def _sizes(inputs: Arrays) -> dict[str, int]:
