@@ -14,13 +14,13 @@ from farm.config.fields import clean_name
 from farm.deploy.options import DeviceFile, Gpu, find_device
 from farm.driver.job_files import require_portable_names
 from farm.errors import BadInput, FarmError
-from farm.graph.info import GraphTensor
+from farm.graph.info import GraphTensor, Source
 from farm.graph.sources.side_files import find_files
 from farm.records import CLASSIC, RTX, Blob, DeclaredTensor, Entry, Manifest, SideFile, SourceRef
 from farm.releases.engine_file import open_engine_file
 from farm.releases.gates import Gates
-from farm.releases.imported import ImportFlags, built_for, present_graphs, slot_name
-from farm.store.channel_memory import ChannelMemory
+from farm.releases.import_merge import with_import
+from farm.releases.imported import ImportFlags, built_for, slot_name
 from farm.store.channels import (
     DEFAULT_CHANNEL,
     Move,
@@ -31,7 +31,7 @@ from farm.store.channels import (
     require_writable,
 )
 from farm.store.leases import writing
-from farm.store.metadata import METADATA_FILE, split_metadata
+from farm.store.metadata import split_metadata
 from farm.store.options import (
     Channel,
     Noting,
@@ -96,7 +96,8 @@ def import_engine(options: ImportOptions) -> Entry:
     flags = ImportFlags(options.forward_compatible, options.same_cc_compatible, options.ampere_plus)
     with open_engine_file(path) as offered:
         place, before = built_for(offered, builder, name, flags), fingerprint(offered.plan)
-        metadata, large = split_metadata(offered.metadata)
+        source = _graph(os.fspath(options.onnx), progress) if options.onnx is not None else None
+        metadata, large = split_metadata(offered.metadata or (source.info.metadata if source else {}))
         files = _side_files(options, large)
         entry = Entry(
             model=clean_name(options.model),
@@ -112,8 +113,7 @@ def import_engine(options: ImportOptions) -> Entry:
             files=tuple(file for *_, file in files),
             **describe_file(offered.plan).to_json(),
         )
-        if options.onnx is not None:
-            entry = _with_graph(entry, os.fspath(options.onnx), progress)
+        entry = _with_graph(entry, source) if source else entry
         opened = options.opened
         known = read_channel(opened, channel)
         require_writable(known, channel, keys)
@@ -128,46 +128,13 @@ def import_engine(options: ImportOptions) -> Entry:
             def change(current: Release | None) -> Manifest:
                 nonlocal published
                 manifest = current.manifest if current else Manifest()
-                published = _as_part(_published(entry, manifest, recall(opened, current)), manifest, options)
-                others = (other for other in manifest.engines if not _replaces(entry, other))
-                return manifest.with_engines([*others, published])
+                manifest, published = with_import(entry, manifest, recall(opened, current), channel)
+                return manifest
 
             move = Move(channel, "import", change, gates.admit, gates.step_fields, note, known=known)
             move_channel(lease, move, keys, progress)
     gates.warn(progress)
     return published
-
-
-def _published(entry: Entry, manifest: Manifest, memory: ChannelMemory) -> Entry:
-    """The entry as it joins the manifest: with its rank, and stale if the channel has left its graph."""
-    published = _among(entry, manifest)
-    if entry.source is None:
-        return published
-    # With no other engine left, the whole model goes back, and the gates warn of that.
-    graphs = present_graphs(entry, (other for other in manifest.engines if not _replaces(entry, other)))
-    left = published.stale or memory.moved_on_at(entry)
-    return published.model_copy(update={"stale": bool(left and graphs and entry.source.sha256 not in graphs)})
-
-
-def _as_part(entry: Entry, manifest: Manifest, options: ImportOptions) -> Entry:
-    """An engine joins a model of several parts only as another build of a graph that this has there."""
-    family = [e for e in manifest.engines if e.whole and entry.model in (e.whole.name, *e.whole.models)]
-    if not family:
-        return entry
-    place = (entry.model, entry.source and entry.source.sha256, entry.part_set[1:])
-    same = (e for e in family if (e.model, e.source and e.source.sha256, e.part_set[1:]) == place)
-    if (held := min(same, key=lambda each: each.stale, default=None)) and not options.files:
-        files = (
-            *(file for file in held.files if not file.plugin and file.name != METADATA_FILE),
-            *entry.files,
-        )
-        return entry.model_copy(update={"whole": held.whole, "files": files, "stale": held.stale})
-    places = dict.fromkeys(f"{each.target} ({each.built_for.version})" for each in family)
-    raise BadInput(
-        f'"{family[0].whole_name}" is a model of several parts in channel "{options.channel}". An import can '
-        "only be another build of one part: with --onnx naming that part's present graph, no --files, and a "
-        f"--target and version that the model has: {', '.join(places)}.\nOr import it under another name."
-    )
 
 
 def _side_files(options: ImportOptions, metadata: Path | None) -> list[tuple[Path, list[int], SideFile]]:
@@ -192,11 +159,14 @@ def _only_runtime(device: Device) -> str:
     return next(iter(device.runtimes))
 
 
-def _with_graph(entry: Entry, address: str, progress: Progress) -> Entry:
+def _graph(address: str, progress: Progress) -> Source:
     require("build", "onnx")
     from farm.graph.sources.resolve import resolve
 
-    source = resolve(address, progress=progress)
+    return resolve(address, progress=progress)
+
+
+def _with_graph(entry: Entry, source: Source) -> Entry:
     fields = {
         "source": SourceRef(address=source.address, revision=source.revision, sha256=source.sha256),
         "graph_inputs": tuple(map(_declared, source.info.inputs)),
@@ -212,43 +182,6 @@ def _declared(tensor: GraphTensor) -> DeclaredTensor:
         shape=tensor.shape and tuple(size if isinstance(size, int) else -1 for size in tensor.shape),
         shape_tensor=tensor.shape_tensor,
     )
-
-
-def _replaces(entry: Entry, other: Entry) -> bool:
-    """A target keeps engines of other versions, and of other CCs, beside the import."""
-    new, old = entry.built_for, other.built_for
-    same_version = other.target_version == entry.target_version or old.version == new.version
-    return other.slot[:-1] == entry.slot[:-1] and same_version and not {*old.cc}.isdisjoint(new.cc)
-
-
-def _among(entry: Entry, manifest: Manifest) -> Entry:
-    """The entry with the job file's rank for its precision, or else ranked after the job file's."""
-    built = [other for other in manifest.engines if other.model == entry.model and not other.imported]
-    last = max((other.rank + 1 for other in built), default=0)
-    rank = min((other.rank for other in built if other.precision == entry.precision), default=last)
-    for other in manifest.engines:
-        if (other.slot, other.sha256, other.built_for) == (entry.slot, entry.sha256, entry.built_for):
-            return _again(entry.model_copy(update={"rank": rank}), other)
-    return entry.model_copy(update={"rank": rank})
-
-
-def _again(entry: Entry, held: Entry) -> Entry:
-    """A second import of the same bytes keeps what it does not say anew. Another graph voids the checks."""
-    same_graph = entry.source is None or (held.source and held.source.sha256 == entry.source.sha256)
-    listed, large = (
-        [[file for file in each.files if (file.name == METADATA_FILE) == wanted] for each in (entry, held)]
-        for wanted in (False, True)
-    )
-    files = (*(listed[0] or listed[1]), *(large[0] or large[1]))
-    fields = {
-        "labels": held.labels | entry.labels,
-        "metadata": entry.metadata or held.metadata,
-        "files": files,
-    }
-    graph = {
-        name: getattr(entry, name) for name in ("source", "graph_inputs", "graph_outputs") if entry.source
-    }
-    return (held if same_graph else entry).model_copy(update=fields | graph)
 
 
 def _upload(store: Store, path: Path, blob: Blob, hashed_as: list[int], progress: Progress) -> None:

@@ -22,7 +22,7 @@ def about(model: ModelConfig) -> AbstractContextManager[None]:
 
 
 class Graphs:
-    """`sources` has each graph that was pinned, by the address that its job file gives."""
+    """The graphs of one submit. `sources` has each that was pinned, by its address in the job file."""
 
     def __init__(self, options: BuildOptions, progress: Progress) -> None:
         self.sources: dict[str, Source] = {}

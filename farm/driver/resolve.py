@@ -1,32 +1,25 @@
 """Reading the job files and pinning the graphs, which gives all that a driver anywhere needs."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 from farm.config.addresses import model_path
-from farm.config.fields import clean_name
 from farm.config.models import ModelConfig, ShapeOptions
-from farm.config.shapes import require_known_settings, variant_name
-from farm.driver.graphs import Graphs, about
-from farm.driver.job_files import JobFiles
+from farm.config.shapes import require_known_settings
+from farm.driver.model_resolver import ModelResolver
 from farm.driver.options import SubmitOptions
-from farm.driver.parts import is_in_place, pin_published, resolve_whole, with_own_ranges
-from farm.driver.selection import Precisions, Selection, listed_precisions, select
+from farm.driver.selection import Selection, select
 from farm.errors import BadInput
 from farm.graph.info import Source
-from farm.graph.sources.resolve import materialise
 from farm.planner.dependent_dims import dimension_names
-from farm.planner.plan import Build, ResolvedModel, ResolvedWhole, plan_builds
-from farm.planner.profiles import ResolvedProfiles, resolve_profiles
-from farm.planner.quantisation import CALIBRATED
+from farm.planner.plan import Build, ResolvedModel, plan_builds
 from farm.planner.targets import Defaults, ResolvedTarget, resolve_target
 from farm.records import Entry
 from farm.store.channels import read_channel
-from farm.store.metadata import split_metadata
 from farm.store.store import Store, describe_file
 from farm.util.progress import Event, Progress
 from farm.util.text import suggest
@@ -68,7 +61,7 @@ def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: boo
     selection = select(options)
     require_known_settings(selection.models, options.shape_options)
     targets = _resolve_targets(options, selection)
-    resolver = _Resolver(options, selection, targets, progress)
+    resolver = ModelResolver(options, selection, targets, progress)
     resolver.graphs.pin((model, selection.precisions[model.name]) for model in selection.models)
     _require_known_dims(options.shape_options, resolver.graphs.sources.values(), selection.models)
     reads_channel = publishes and (selection.unnamed or selection.wholes)
@@ -97,83 +90,6 @@ def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: boo
             [model for model in models if model.name in selection.unnamed], held, options, progress
         )
     return resolved
-
-
-class _Resolver:
-    """Makes a `ResolvedModel` of each selected model and precision."""
-
-    def __init__(
-        self,
-        options: SubmitOptions,
-        selection: Selection,
-        targets: dict[str, list[ResolvedTarget]],
-        progress: Progress,
-    ) -> None:
-        self.graphs, self.files = Graphs(options, progress), JobFiles(options, progress)
-        self._options, self._selection, self._progress = options, selection, progress
-        self._targets = {
-            model.name: tuple(
-                target for each in selection.targets[model.name] for target in targets[each.name]
-            )
-            for model in selection.models
-        }
-        self._wholes = dict(selection.wholes)
-        self._resolved: dict[str, ResolvedWhole] = {}
-
-    def parts_to_add(self, held: Sequence[Entry]) -> list[tuple[ModelConfig, Precisions]]:
-        """The parts that were not selected, but that the channel lacks or has with other weights."""
-        added, selection = [], self._selection
-        for name, whole in {whole.name: (name, whole) for name, whole in selection.wholes.items()}.values():
-            parts = [whole.part(each) for each in whole.parts]
-            pin_published(parts, held, self.graphs)
-            targets = [
-                t for t in self._targets[name] if selection.named is None or t.config.name in selection.named
-            ]
-            for part in (part for part in parts if part.name not in selection.wholes):
-                if self._options.upgrade or not is_in_place(part, targets, held, self.graphs):
-                    self._wholes[part.name], self._targets[part.name] = whole, self._targets[name]
-                    added.append((part, listed_precisions(part, self._options.precisions)))
-        if added:
-            names = ", ".join(part.name for part, _ in added)
-            why = f'a model is published whole, and "{self._options.channel}" has no such engine yet'
-            self._progress(Event("note", f"Adding {names}: {why}."))
-        self.graphs.pin(added)
-        return added
-
-    def resolve(
-        self, listed: ModelConfig, precisions: Precisions, asked: SubmitOptions
-    ) -> Iterator[ResolvedModel]:
-        graphs, files, progress = self.graphs, self.files, self._progress
-        config, targets = _with_fp16_as_the_rest(listed, graphs.sources, progress), self._targets[listed.name]
-        if (of := self._wholes.get(config.name)) and of.name not in self._resolved:
-            self._resolved[of.name] = resolve_whole(of, graphs, files)
-        whole = self._resolved[of.name] if of else None
-        with about(config):
-            side_files = (
-                whole.files[config.name] if whole else files.side_files(config, graphs.commits([config]))
-            )
-            plugins = files.plugins(config, side_files, targets, self._selection.local)
-        for wanted in precisions if config is listed or asked.precisions else config.precisions:
-            source = graphs.sources[config.graph(wanted)]
-            precision = wanted or source.info.precision
-            ranged = with_own_ranges(config, of, source) if of else config
-            shapes = resolve_profiles(ranged, source.info.inputs, asked.shape_options)
-            with about(config):
-                _require_known_patterns(config, source, self._options.api_key, progress)
-                baseline = files.baseline(config, graphs.sources.get(config.baseline_graph or "", source))
-                verify = files.verification(config, source, shapes.profiles, baseline)
-                calibration = files.calibration(config, source, precision)
-            variant = _variant(asked, ranged, source, shapes)
-            ranked = config.precisions or (source.info.precision,)
-            rank = ranked.index(precision) if precision in ranked else len(ranked)
-            metadata, large = split_metadata(source.info.metadata)
-            shipped = (*side_files, files.side_file(large)) if large else side_files
-            known = (ranged, precision, rank, variant, source, shapes, targets, shipped, verify, metadata)
-            yield ResolvedModel(*known, plugins, calibration, baseline, whole)
-        if config.calibration and not {*config.precisions, *asked.precisions}.intersection(CALIBRATED):
-            progress(
-                Event("warning", f"{config.subject} has calibration, but neither int8 nor fp8 in precision.")
-            )
 
 
 def _require_own_names(
@@ -230,31 +146,6 @@ def _resolve_targets(options: SubmitOptions, selection: Selection) -> dict[str, 
     return targets
 
 
-def _with_fp16_as_the_rest(model: ModelConfig, sources: dict[str, Source], progress: Progress) -> ModelConfig:
-    """One quantised graph cannot give an fp16 engine, so `[int8, fp16]` means int8 with fp16 around it."""
-    if not isinstance(model.onnx, str) or "fp16" not in model.precision or model.float_precision == "fp32":
-        return model
-    info = sources[model.onnx].info
-    if not info.quantised or info.precision not in model.precision:
-        return model
-    said = f"its graph is quantised, so it gets one {info.precision} engine with the rest in fp16"
-    progress(Event("note", f"{model.subject}: {said}."))
-    others = tuple(each for each in model.precision if each != "fp16")
-    return model.model_copy(update={"precision": others, "float_precision": "fp16"})
-
-
-def _require_known_patterns(
-    model: ModelConfig, source: Source, token: str | None, progress: Progress
-) -> None:
-    """A misspelt `keep_fp32` pattern would leave a node in fp16 that is known to overflow."""
-    if model.keep_fp32 and (source.info.precision == "fp32" or model.float_precision == "fp16"):
-        from farm.graph.passes.mixed_precision_patterns import unmatched_patterns
-
-        graph = materialise(source, token=token, progress=progress)
-        for message in unmatched_patterns(graph, model.keep_fp32).values():
-            raise BadInput(message)
-
-
 def _require_known_dims(
     options: ShapeOptions, sources: Iterable[Source], models: Iterable[ModelConfig]
 ) -> None:
@@ -262,19 +153,6 @@ def _require_known_dims(
     known.update(name for model in models for profile in (model, *model.profiles) for name in profile.dims)
     for name in sorted(options.dims.keys() - known):
         raise BadInput(f'--dim {name}: no selected graph has a dimension "{name}". {suggest(name, known)}')
-
-
-def _variant(options: SubmitOptions, model: ModelConfig, source: Source, shapes: ResolvedProfiles) -> str:
-    """Shapes that differ from the job file's get a slot of their own."""
-    if options.variant:
-        return clean_name(options.variant)
-    if options.shape_options == ShapeOptions() or not model.place:
-        return ""
-    try:
-        changed = resolve_profiles(model, source.info.inputs, ShapeOptions()) != shapes
-    except BadInput:  # the job file leaves its shapes to the command line
-        return ""
-    return variant_name(options.shape_options) if changed else ""
 
 
 def _require_possible(builds: list[Build], *, named_targets: bool) -> None:

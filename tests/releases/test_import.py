@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 import farm
@@ -240,3 +241,12 @@ def test_side_files_travel_with_an_import_and_stay_when_it_is_repeated():
         "b.json": "tok/b.json",
         "labels, old.txt": "labels, old.txt",
     }
+
+
+def test_an_engine_with_no_header_gets_the_metadata_of_its_graph():
+    graph = onnx.load(graphs.relu(Path("m.onnx")))
+    onnx.helper.set_model_props(graph, {"task": "detect"})
+    onnx.save(graph, "m.onnx")
+    Path("m.engine").write_bytes(PLAN)
+    entry = farm.import_engine("m.engine", model="m", precision="fp16", device=L4, onnx="m.onnx")
+    assert entry.metadata == {"task": "detect"}
