@@ -15,6 +15,8 @@ Sizes = tuple[int | str | None, ...]
 def flattened(proto: onnx.ModelProto) -> ir.Model:
     """The model sorted and without local functions, since each call may have other types and shapes."""
     model = ir.serde.deserialize_model(proto)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     model.graph.sort()
     return InlinePass()(model).model if model.functions else model
 
