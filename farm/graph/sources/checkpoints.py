@@ -8,7 +8,7 @@ from farm.errors import BadInput
 from farm.graph.sources.export_folder import ExportFolder
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
-_INSTALL = "pip install 'optimum-onnx[onnxruntime]'"
+_INSTALL = "pip install 'optimum-onnx[onnxruntime]==0.1.0'"
 _HUB_FOLDER = re.compile(r"hf://([^/]+/[^/@]+)(?:@(refs/\w+/[^/]+|[^/]+))?(.*)")
 # Optimum learns a model's task from the hub. For a folder it has to be told, and the class's name tells.
 _TASKS = {
