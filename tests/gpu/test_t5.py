@@ -54,7 +54,7 @@ def test_the_example_gives_the_tokens_of_a_made_up_model():
     export, prompt = exports.seq2seq(Path("small")), [5, 9, 31, 1]
     with farm.load(release(export), channel="prod", precision="fp32") as model:
         tokens = EXAMPLE["generate"](model, prompt, 12)
-    assert tokens == by_onnx_runtime(export, prompt, 12) and len(set(tokens)) > 2
+    assert tokens == by_onnx_runtime(export, prompt, 12) and len(set(tokens)) > 4
 
 
 @pytest.mark.skipif(not T5_SMALL.is_dir(), reason="needs the export of:  make zoo-optimum ARGS=t5-small")

@@ -10,9 +10,10 @@ FILES = [
     "tests/builder/test_run_engine.py",
     "tests/runtime/test_load.py",
     "tests/gpu/test_watch.py",
+    "tests/gpu/test_t5.py",
 ]
 # Device arrays need a real GPU, and hundreds of calls of a whole network would take minutes.
-LEFT_OUT = "not torch and not cupy and not threads"
+LEFT_OUT = "not torch and not cupy and not threads and not pretrained"
 
 
 def test_the_gpu_tests_pass_as_classic_tensorrt(tmp_path):

@@ -161,7 +161,7 @@ def seq2seq(folder, vocabulary=40):
                 for each in (own, "kept")
             ),
             node("Sub", f"mean_of_kept mean_of_{own}", "context"),
-            node("Add", "new context", "state"),
+            node("Mul", "new context", "state"),
             node("MatMul", "state head", "logits"),
         ]
         inputs = [
