@@ -71,7 +71,7 @@ class PartConfigs:
             step = _size(steps.get("size_divisor")) or 1
             best, most = min(short or long, long), -(-long // step) * step
             # The long side's limit makes the short side of a wide picture shorter than shortest_edge.
-            ranges = [(min(least, best), best, most) for least in (32, 128, best)]
+            ranges = [(min(least, best), best, most) for least in (128, best)]
             return ranges, ranges
         if short and isinstance(size, dict) and not (exact or steps.get("crop_pct")):
             ranges = [(short, short, 2 * short), *_fixed(short)]

@@ -131,8 +131,8 @@ def test_a_pipeline_has_a_folder_for_each_part_and_one_size_of_latents():
 @pytest.mark.parametrize(
     ("preprocessor", "height", "width"),
     [
-        ({"size": {"shortest_edge": 800, "longest_edge": 1333}}, (32, 800, 1333), None),
-        ({"size": 800, "max_size": 1333, "size_divisor": 32}, (32, 800, 1344), None),
+        ({"size": {"shortest_edge": 800, "longest_edge": 1333}}, (128, 800, 1333), None),
+        ({"size": 800, "max_size": 1333, "size_divisor": 32}, (128, 800, 1344), None),
         ({"size": {"height": 96, "width": 48}}, (96, 96, 96), (48, 48, 48)),
         ({"size": {"shortest_edge": 256}, "do_center_crop": True, "crop_size": 224}, (224, 224, 224), None),
         ({"size": {"shortest_edge": 224}, "crop_pct": 0.875}, (224, 224, 224), None),

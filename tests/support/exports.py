@@ -135,8 +135,7 @@ def write_json(folder, **files):
 
 def seq2seq(folder, vocabulary=40):
     """A small T5, with the files, tensors and axes of `optimum-cli export onnx`. It never ends a text."""
-    rng, batch, encoded = np.random.default_rng(0), "batch_size", "encoder_sequence_length"
-    table, head = (rng.standard_normal(shape, np.float32) for shape in ((vocabulary, 8), (8, vocabulary)))
+    table, batch, encoded = noise(vocabulary, 8), "batch_size", "encoder_sequence_length"
     ids = tensor("input_ids", TensorProto.INT64, [batch, encoded])
     ends = [ids, tensor("attention_mask", TensorProto.INT64, [batch, encoded])]
     nodes = [
@@ -156,12 +155,10 @@ def seq2seq(folder, vocabulary=40):
             node("Identity" if is_step else "Neg", source, cross),
             node("Cast", "encoder_attention_mask", "mask", to=FLOAT),
             node("Einsum", f"{cross} mask", "kept", equation="btc,bt->btc"),
-            *(
-                node("ReduceMean", each, f"mean of {each}".replace(" ", "_"), axes=[1])
-                for each in (own, "kept")
-            ),
-            node("Sub", f"mean_of_kept mean_of_{own}", "context"),
-            node("Mul", "new context", "state"),
+            node("ReduceMean", "kept", "read", axes=[1]),
+            node("ReduceSum", f"{own} one", "said"),
+            node("Sub", "read said", "context"),
+            node("Add", "new context", "state"),
             node("MatMul", "state head", "logits"),
         ]
         inputs = [
@@ -174,7 +171,9 @@ def seq2seq(folder, vocabulary=40):
             tensor("logits", FLOAT, [batch, "1" if is_step else "decoder_sequence_length", vocabulary]),
             *(tensor(name, FLOAT, [batch, None, 8]) for name in ((own,) if is_step else (own, cross))),
         ]
-        save(folder / f"{stem}.onnx", nodes, inputs, outputs, {"table": table, "head": head})
+        save(
+            folder / f"{stem}.onnx", nodes, inputs, outputs, {"table": table, "head": table.T, "one": ints(1)}
+        )
     (folder / "decoder_model_merged.onnx").write_text("never read")
     config = {"n_positions": 48, "vocab_size": vocabulary, "decoder_start_token_id": 0, "eos_token_id": -1}
     return write_json(folder, config=config, tokenizer={}, tokenizer_config={"model_max_length": int(1e30)})
