@@ -16,6 +16,7 @@ NEEDS = {
     "cached": None,
     "pull": None if shutil.which("minio") else "minio on the PATH",
     "delta": None if shutil.which("minio") else "minio on the PATH",
+    "fleet": None if shutil.which("minio") else "minio on the PATH",
     "simulation": None,
     "scaling": None if host_cpus() >= 16 else "16 cores",
     "runtime": None if find_gpus() else "a GPU",

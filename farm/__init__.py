@@ -34,6 +34,8 @@ _EXPORTS = {
         "DiffResult",
         "KeyPair",
     ),
+    "farm.api.fleet": ("fleet",),
+    "farm.releases.fleet": ("FleetResult",),
     "farm.api.report": ("report", "ReportResult"),
     "farm.api.submit": ("plan", "submit", "build"),
     "farm.api.verify": ("verify", "VerifyResult", "VerifyReport"),
@@ -86,6 +88,7 @@ if TYPE_CHECKING:
     from farm.api.doctor import DoctorResult as DoctorResult
     from farm.api.doctor import Finding as Finding
     from farm.api.doctor import doctor as doctor
+    from farm.api.fleet import fleet as fleet
     from farm.api.import_engine import import_engine as import_engine
     from farm.api.init import init as init
     from farm.api.jobs import ModelInfo as ModelInfo
@@ -151,6 +154,7 @@ if TYPE_CHECKING:
     from farm.records import Entry as Entry
     from farm.records import Policy as Policy
     from farm.releases.diff import Change as Change
+    from farm.releases.fleet import FleetResult as FleetResult
     from farm.runtime.engine import Engine as Engine
     from farm.runtime.model import LoadedModel as LoadedModel
     from farm.runtime.scratch import Scratch as Scratch

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -492,14 +493,33 @@ class Policy(Value):
     same_interface: bool = False
     no_rolled_back: bool = False
     max_slowdown: str | None = None
+    reports: str | None = None
+    max_failures: str | None = None
 
     def options(self) -> str:
         """The options of `farm policy` that set it."""
         chosen = self.model_dump(exclude_defaults=True)
         return " ".join(
-            f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}"
+            f"--{name.replace('_', '-')}{'' if value is True else f' {shlex.quote(str(value))}'}"
             for name, value in chosen.items()
         )
+
+
+class Rollout(Value):
+    """A release that a channel offers to `percent` of its devices, `since` the step of that number."""
+
+    manifest: Digest
+    percent: float
+    salt: str
+    since: int
+
+    @property
+    def share(self) -> str:
+        return f"{self.percent:g}% of its devices"
+
+    def includes(self, device_id: str) -> bool:
+        """Each device has a place between 0 and 100, so a larger share keeps those of a smaller one."""
+        return int(hash_value([self.salt, device_id])[:12], 16) / 16**12 * 100 < self.percent
 
 
 class Step(Signed):
@@ -508,7 +528,8 @@ class Step(Signed):
     The fields after `action` are stored and signed only where they were set. A promotion has a `source`,
     a rollback the sequence that it `restores`, and either has `models` if it moved only some. `allowed`
     names the gates that were waived, and `withdrawn` has short hashes of the engines that a submit or
-    `rm --engine` took out as wrong. The rest is the `ChannelMemory` that each step hands on.
+    `rm --engine` took out as wrong. During a `rollout`, `manifest` is the stable release, which is all that
+    devices before 0.3 know of. The rest is the `ChannelMemory` that each step hands on.
     """
 
     channel: str
@@ -523,6 +544,7 @@ class Step(Signed):
     labels: dict[str, str] = {}
     message: str = ""
     allowed: tuple[str, ...] = ()
+    rollout: Rollout | None = None
     policy: Policy | None = None
     rolled_back: dict[str, int] = {}
     rolled_back_weights: dict[str, int] = {}

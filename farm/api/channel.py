@@ -7,9 +7,10 @@ from typing import Annotated
 from farm.checks.narrowing import withdrawn_whole
 from farm.deploy.check_summary import CheckSummary, summarize
 from farm.errors import BadInput
-from farm.records import Entry, Manifest, Policy, Value
+from farm.records import Entry, Manifest, Policy, Rollout, Value
 from farm.releases.rollback import named_channel, select_whole
 from farm.store import layout
+from farm.store.channel_memory import release_id
 from farm.store.channels import (
     DEFAULT_CHANNEL,
     Move,
@@ -31,6 +32,7 @@ from farm.store.options import (
     Writing,
 )
 from farm.store.references import manifest_at, no_such_channel
+from farm.store.rollouts import staged_manifest
 from farm.store.store import open_store
 from farm.util.options import Argument, Option, takes
 from farm.util.text import split_list, suggest
@@ -43,6 +45,7 @@ class LsResult(Value):
 
     A channel with no release has no manifest and sequence 0; a manifest by itself has no sequence.
     `labels` and `message` are those of the step that made the release. Each engine has labels of its own.
+    During a `rollout`, all that is of the stable release, and `rollout_engines` are those that it brings.
     """
 
     format: int
@@ -53,6 +56,8 @@ class LsResult(Value):
     labels: dict[str, str] = {}
     message: str = ""
     policy: Policy | None = None
+    rollout: Rollout | None = None
+    rollout_engines: tuple[Entry, ...] = ()
 
 
 class LogsResult(Value):
@@ -100,7 +105,15 @@ def ls(options: LsOptions) -> LsResult:
     require_trusted(release.step, options.channel, keys)
     policy = read_policy(opened, release)
     listing = _listing(release.manifest, release.step.manifest, release.step.sequence)
-    return listing.model_copy(update={**dict(release_note(opened, release)), "policy": policy})
+    stable, staged = (
+        set(map(release_id, listing.engines)),
+        staged_manifest(opened, release.step) or Manifest(),
+    )
+    rollout = {
+        "rollout": release.step.rollout,
+        "rollout_engines": tuple(entry for entry in staged.engines if release_id(entry) not in stable),
+    }
+    return listing.model_copy(update={**dict(release_note(opened, release)), "policy": policy, **rollout})
 
 
 def _listing(manifest: Manifest, digest: str | None, sequence: int | None) -> LsResult:

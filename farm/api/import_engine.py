@@ -38,6 +38,7 @@ from farm.store.options import (
     Waiving,
     Writing,
 )
+from farm.store.rollouts import require_no_rollout
 from farm.store.store import Store, describe_file
 from farm.util.extras import require
 from farm.util.hashing import fingerprint
@@ -117,6 +118,8 @@ def import_engine(options: ImportOptions) -> Entry:
         opened = options.opened
         known = read_channel(opened, channel)
         require_writable(known, channel, keys)
+        if known:
+            require_no_rollout(known.step, "import")
         with writing(opened, progress) as lease:
             _upload(opened, offered.plan, entry, before, progress)
             entry = entry.model_copy(update={"chunks": opened.put_index(offered.plan)})

@@ -96,11 +96,14 @@ def _load(options: LoadOptions) -> Engine | LoadedModel:
     program = RunningProgram(partial(_engine, options), options.scratch, options.progress)
     assignment = options.assignment([options.model], program, Hooks(), seconds("interval", options.interval))
     try:
-        result = advance(assignment)
+        with assignment.reporter.running():
+            result = advance(assignment)
     except NothingPassed as error:
         causes = "".join(f"\n  {reason}" for reason in error.reasons)
         raise NoEngineFits(f'No engine of "{options.model}" could be loaded:{causes}') from None
-    if options.build_if_missing and result.held_back and not result.offline:
+    # During a rollout the channel takes no build, and the stable release is the right one to run.
+    may_build = options.build_if_missing and not result.offline
+    if may_build and result.held_back and not assignment.source.step().rollout:
         program.current.unload()
         raise NoEngineFits(result.held_back.sentence())
     if not options.watch:

@@ -1,9 +1,9 @@
 """A channel's policy: show it, set it, remove it."""
 
-import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
+from farm.deploy.reports import open_reports
 from farm.errors import BadInput
 from farm.records import Manifest, Policy, Value
 from farm.store.channels import (
@@ -18,7 +18,9 @@ from farm.store.channels import (
 )
 from farm.store.leases import writing
 from farm.store.options import (
+    MaxFailures,
     Message,
+    Reports,
     RequiringCheck,
     Writing,
 )
@@ -26,7 +28,7 @@ from farm.store.references import absent_channel
 from farm.store.step_notes import StepNote
 from farm.util.options import Argument, Option, takes
 from farm.util.progress import Event
-from farm.util.text import nearest
+from farm.util.text import nearest, parse_percent
 
 
 class PolicyResult(Value):
@@ -60,6 +62,8 @@ class PolicyOptions(RequiringCheck, Writing):
     max_slowdown: Annotated[
         str | None, Option("Refuse engines that are slower by more, like 10%.", metavar="PERCENT")
     ] = None
+    reports: Reports = None
+    max_failures: MaxFailures = None
     clear: Annotated[bool, Option("Remove the policy; with other options, replace it.")] = False
     message: Message = None
 
@@ -75,7 +79,9 @@ def policy(options: PolicyOptions) -> PolicyResult:
         "require_evaluated": options.require_evaluated,
         "same_interface": options.same_interface,
         "no_rolled_back": options.no_rolled_back,
-        "max_slowdown": None if options.max_slowdown is None else _percentage(options.max_slowdown),
+        "max_slowdown": _percentage("--max-slowdown", options.max_slowdown),
+        "reports": None if options.reports is None else open_reports(options.reports, opened).url,
+        "max_failures": _percentage("--max-failures", options.max_failures),
     }
     given = {name: value for name, value in gates.items() if value is not None}
     note = StepNote.parse(None, options.message)
@@ -86,6 +92,8 @@ def policy(options: PolicyOptions) -> PolicyResult:
             raise BadInput(
                 "--checked-on says where a check has to pass. Add:  --require-check loaded|compared"
             )
+        if new.max_failures and not new.reports:
+            raise BadInput("--max-failures is held against the reports of devices. Add:  --reports URL")
         return new if new.options() else None
 
     def same(current: Release | None) -> Manifest:
@@ -120,8 +128,5 @@ def _all_or_any(text: str) -> str:
     return "any" if word == "any" else "all"
 
 
-def _percentage(text: str) -> str:
-    """A bare number is refused, as 0.1 could be a share or a percentage."""
-    if not (match := re.fullmatch(r"\+?([0-9]{1,6}(?:\.[0-9]{1,3})?)\s*%", str(text).strip())):
-        raise BadInput(f'--max-slowdown "{text}" is not a percentage. Write it like 10% or 2.5%.')
-    return f"{match[1]}%"
+def _percentage(option: str, text: str | None) -> str | None:
+    return None if text is None else f"{parse_percent(option, text):.9g}%"

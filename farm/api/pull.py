@@ -39,7 +39,9 @@ def pull(options: PullOptions) -> PullResult:
     With `out`, `format` writes them for `ultralytics` or `onnxruntime`.
     `health_check` and `on_change` are shell commands, run before and after new files replace the old.
     """
-    return advance(_assignment(options, DEFAULT_INTERVAL, watching=False))
+    assignment = _assignment(options, DEFAULT_INTERVAL, watching=False)
+    with assignment.reporter.running():
+        return advance(assignment)
 
 
 @takes(WatchOptions)

@@ -1,16 +1,19 @@
 """Releases: promote, roll back, compare, and the keys that sign them."""
 
+import secrets
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Annotated
 
 from farm.deploy.check_summary import CheckSummary, summarize
 from farm.errors import BadInput
-from farm.records import Manifest, Step, Value
+from farm.records import Manifest, Policy, Rollout, Step, Value
 from farm.releases.diff import Change, changes_between
 from farm.releases.gates import GateRefusal, Gates
+from farm.releases.health import Candidate, unhealthy
+from farm.releases.objections import Objection
 from farm.releases.rollback import RollbackSearch, named_channel, select_whole, still_holding
 from farm.store import layout
 from farm.store.channels import (
@@ -37,18 +40,20 @@ from farm.store.options import (
 )
 from farm.store.reachability import require_whole
 from farm.store.references import absent_channel, looks_like_digest, no_such_channel, resolve
+from farm.store.rollouts import Stage, staged_manifest, staged_or_lost
 from farm.store.signing import KeyPath, Keys, write_key_pair
-from farm.store.store import open_store
+from farm.store.store import Store, open_store
 from farm.util.options import Argument, Option, takes
 from farm.util.progress import Event, Progress, silent
-from farm.util.text import split_list
+from farm.util.text import parse_percent, split_list
 
 
 class MoveResult(Value):
     """Where a channel stands now. `moved` is false if it held this already, and no step was made.
 
     `checks` covers all that the channel holds. `allowed` names the gates that the move was let past,
-    and `still_held_by` the other channels that have what a rollback undid.
+    and `still_held_by` the other channels that have what a rollback undid. During a `rollout`, `manifest`
+    is the stable release.
     """
 
     channel: str
@@ -61,6 +66,7 @@ class MoveResult(Value):
     warnings: tuple[str, ...] = ()
     allowed: tuple[str, ...] = ()
     still_held_by: tuple[str, ...] = ()
+    rollout: Rollout | None = None
 
 
 class HistoryStep(Step):
@@ -80,12 +86,14 @@ class HistoryResult(Value):
 class DiffResult(Value):
     """The changes between two releases. `before` and `after` are the digests of their manifests.
 
-    `before` is None for a channel that does not exist yet.
+    `before` is None for a channel that does not exist yet. A channel that has one of the `rollouts` counts
+    with its stable release.
     """
 
     before: str | None
     after: str
     changes: tuple[Change, ...]
+    rollouts: dict[str, Rollout] = {}
 
 
 class KeyPair(Value):
@@ -105,17 +113,24 @@ def _patterns(models: str | Iterable[str] | None) -> tuple[str, ...] | None:
     return None if "all" in patterns else patterns
 
 
-def _moved(channel: str, old: Release | None, new: Release, restores: int | None = None) -> MoveResult:
-    moved = old is None or old.digest != new.digest
+def _moved(
+    store: Store, channel: str, old: Release | None, new: Release, restores: int | None = None
+) -> MoveResult:
+    """The changes are those for the devices of a rollout, where one has begun or was ended."""
+    moved, before = old is None or old.digest != new.digest, old.manifest if old else Manifest()
+    if old and old.step.rollout and restores == old.step.rollout.since - 1:
+        before = staged_or_lost(store, old.step)
+    after = staged_manifest(store, new.step) or new.manifest
     return MoveResult(
         channel=channel,
         manifest=new.step.manifest,
         sequence=new.step.sequence,
         moved=moved,
         restores=restores,
-        changes=changes_between(old.manifest if old else Manifest(), new.manifest),
-        checks=summarize(new.manifest.engines),
+        changes=changes_between(before, after),
+        checks=summarize(after.engines),
         allowed=new.step.allowed if moved else (),
+        rollout=new.step.rollout,
     )
 
 
@@ -133,17 +148,32 @@ class PromoteOptions(RequiringCheck, Waiving, Noting, Writing):
     channel: Annotated[str, Argument("The channel to move.")]
     _: KW_ONLY
     models: Models = None
+    percent: Annotated[
+        float | str | None, Option("Offer it only to this share of the devices, like 5.", metavar="SHARE")
+    ] = None
+    salt: Annotated[str | None, Option("What picks the devices of a new rollout. Default: random.")] = None
+
+    @property
+    def stage(self) -> Stage | None:
+        if self.percent is None:
+            if self.salt is not None:
+                raise BadInput("--salt picks the devices of a rollout. Add:  --percent SHARE")
+            return None
+        text = str(self.percent).strip()
+        if not 0 < (share := parse_percent("--percent", text if text.endswith("%") else f"{text}%")) <= 100:
+            raise BadInput(f"--percent {text} is not above 0 and up to 100. To end a rollout:  farm rollback")
+        return Stage(share, secrets.token_hex(8) if self.salt is None else self.salt)
 
 
 @takes(PromoteOptions)
 def promote(options: PromoteOptions) -> MoveResult:
     """Give `channel` the engines of `source`: a channel, `channel@sequence` or a manifest's digest.
 
-    `allow` waives gates by name.
+    `allow` waives gates by name. With `percent` it starts or resizes a rollout, and without finishes one.
     """
     opened, keys, source, channel = options.opened, options.keys, options.source, options.channel
     layout.channel_key(channel)
-    patterns, note = _patterns(options.models), options.note
+    patterns, note, stage = _patterns(options.models), options.note, options.stage
     gates = Gates(opened, keys, channel, "promote", options.allowed, options.check_level)
     found = resolve(opened, source, keys)
     details: dict[str, object] = {
@@ -151,9 +181,16 @@ def promote(options: PromoteOptions) -> MoveResult:
     }
     replaced: Release | None = None
 
+    def fleet(policy: Policy, old: Manifest, new: Manifest) -> Iterable[Objection]:
+        candidate = Candidate(channel, old, new, replaced.step.rollout if replaced else None, found.digest)
+        return unhealthy(candidate, policy, opened, stage, found.step.channel if found.step else None)
+
+    gates.fleet = fleet
+
     def change(current: Release | None) -> Manifest:
         nonlocal replaced
         replaced, old, chosen = current, current.manifest if current else Manifest(), None
+        gates.allow = options.allowed | (_waived_at_start(opened, current, keys) if current else set())
         if patterns is not None:
             chosen = select_whole(patterns, (*found.manifest.engines, *old.engines), f'"{source}"')
             details["models"] = sorted(chosen)
@@ -176,6 +213,7 @@ def promote(options: PromoteOptions) -> MoveResult:
         admit=gates.admit,
         details=lambda: {name: value for name, value in details.items() if value} | gates.step_fields(),
         note=note,
+        stage=stage,
         over_damage=patterns is None,
         over_untrusted=found.step is None and patterns is None,
     )
@@ -184,7 +222,15 @@ def promote(options: PromoteOptions) -> MoveResult:
     assert release is not None
     gates.warn(options.progress, but="interface")  # The table of changes shows those.
     verdict = {"warnings": tuple(gates.warnings()), "allowed": tuple(gates.waived)}
-    return _moved(channel, replaced, release).model_copy(update=verdict)
+    return _moved(opened, channel, replaced, release).model_copy(update=verdict)
+
+
+def _waived_at_start(store: Store, head: Release, keys: Keys) -> set[str]:
+    """What a rollout was allowed at its start holds to its end, but for what its devices go on to report."""
+    rollout = head.step.rollout
+    steps = takewhile(lambda pair: rollout and pair[0].sequence >= rollout.since, steps_from(store, head))
+    trusted = (step for step, _ in steps if is_trusted(step, head.step.channel, keys))
+    return {cause for step in trusted for cause in step.allowed} - {"unhealthy"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,7 +244,7 @@ class RollbackOptions(Waiving, Noting, Writing):
 
 @takes(RollbackOptions)
 def rollback(options: RollbackOptions) -> MoveResult:
-    """Undo a channel's last release, or go back to step `to`, as a new step.
+    """Undo a channel's last release, or go back to step `to`, as a new step. It ends a rollout.
 
     No gate stands in its way but `failed`. `channel` may be left out only if the store has none but `latest`.
     """
@@ -217,12 +263,12 @@ def rollback(options: RollbackOptions) -> MoveResult:
             raise no_such_channel(opened, channel)
         search = RollbackSearch(opened, channel, current, patterns, keys)
         found = search.previous() if options.to is None else search.to(options.to)
-        if restores is not None and found.step.sequence != restores:
+        if restores is not None and found.sequence != restores:
             raise BadInput(
                 f'Channel "{channel}" moved meanwhile, so this would undo a different release.\n'
                 f"Look again:  farm history --channel {channel}"
             )
-        replaced, restores = current, found.step.sequence
+        replaced, restores = current, found.sequence
         details.clear()
         details["restores"] = restores
         if found.models is not None:
@@ -245,7 +291,7 @@ def rollback(options: RollbackOptions) -> MoveResult:
         release = move_channel(lease, move, keys, options.progress)
     assert release is not None and replaced is not None
     holders = still_holding(opened, channel, replaced, release, options.progress)
-    return _moved(channel, replaced, release, restores).model_copy(update={"still_held_by": holders})
+    return _moved(opened, channel, replaced, release, restores).model_copy(update={"still_held_by": holders})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,7 +314,7 @@ def history(options: HistoryOptions) -> HistoryResult:
     for step, digest in islice(steps_from(opened, head), options.limit):
         trusted = is_trusted(step, channel, keys) if keys.trusted else None
         # A listing has these fields for every step, also where the stored step leaves them out.
-        always = {name: getattr(step, name) for name in ("labels", "message", "allowed", "policy")}
+        always = {name: getattr(step, name) for name in ("labels", "message", "allowed", "policy", "rollout")}
         steps.append(HistoryStep(**step.to_json() | always, digest=digest, trusted=trusted))
     return HistoryResult(channel=channel, steps=tuple(steps))
 
@@ -289,9 +335,13 @@ def diff(
         progress(Event("note", f"{absent_channel(opened, before)} All of {after} is shown as added."))
         return DiffResult(before=None, after=new.digest, changes=changes_between(Manifest(), new.manifest))
     old = resolve(opened, before, Keys())
-    return DiffResult(
-        before=old.digest, after=new.digest, changes=changes_between(old.manifest, new.manifest)
-    )
+    rollouts = {
+        name: each.step.rollout
+        for name, each in ((before, old), (after, new))
+        if each.step and each.step.rollout
+    }
+    changes = changes_between(old.manifest, new.manifest)
+    return DiffResult(before=old.digest, after=new.digest, changes=changes, rollouts=rollouts)
 
 
 def keygen(path: Annotated[KeyPath, Argument("Where to write the private key.")]) -> KeyPair:

@@ -6,20 +6,22 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated
 
+from farm.api.fleet import read_fleet
 from farm.compat.versions import numbers
 from farm.config.models import LOCAL
 from farm.config.options import Jobs
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
-from farm.errors import BadInput, IntegrityError
+from farm.errors import BadInput, FarmError, IntegrityError
 from farm.records import Entry, Value
 from farm.releases.report_html import FailedBuild, Gap, Overview, render
-from farm.store.channels import DEFAULT_CHANNEL, read_policy, read_step
+from farm.store.channels import DEFAULT_CHANNEL, read_channel, read_policy
 from farm.store.history import release_note
 from farm.store.logs import BuildLog, find_logs, log_text
 from farm.store.options import (
     Channel,
     ManifestDigest,
     Reading,
+    Reports,
 )
 from farm.store.references import ResolvedManifest, manifest_at, resolve
 from farm.store.step_notes import StepNote
@@ -51,6 +53,7 @@ class ReportOptions(Reading):
     channel: Channel = DEFAULT_CHANNEL
     manifest: ManifestDigest = None
     jobs: Jobs = None
+    reports: Reports = None
 
 
 @takes(ReportOptions)
@@ -59,12 +62,18 @@ def report(options: ReportOptions) -> ReportResult:
     opened, path, keys = options.opened, Path(options.out).expanduser(), options.keys
     channel, manifest = options.channel, options.manifest
     found: ResolvedManifest | None = None
-    note, policy = StepNote(), None
+    note, policy, fleet = StepNote(), None, None
     if manifest is not None:
         found = manifest_at(opened, manifest)
-    elif head := read_step(opened, channel):
+    elif head := read_channel(opened, channel):
         found = resolve(opened, channel, keys)
         note, policy = release_note(opened, head), read_policy(opened, head)
+        try:
+            fleet = read_fleet(opened, head, options.reports, None)
+        except FarmError as error:
+            if options.reports:
+                raise
+            options.progress(Event("warning", f"The report leaves the fleet out: {error}"))
     engines = found.manifest.engines if found else ()
     registry, failed = _registry(options.jobs, options.progress), _failed_builds(opened, options.progress)
     # A first submit that failed leaves logs to show, and no release.
@@ -84,6 +93,7 @@ def report(options: ReportOptions) -> ReportResult:
         gaps=_gaps(models, targets, engines, registry, failed),
         failures=[FailedBuild(log, _tail(opened, log)) for log in failed[:_MOST_LOGS]],
         failed=len(failed),
+        fleet=fleet,
     )
     try:
         write_atomic(path, render(overview).encode(errors="replace"))

@@ -30,7 +30,8 @@ COMMANDS = {
     },
     "Release": dict.fromkeys(
         ("promote", "policy", "rollback", "history", "diff", "rm", "keygen", "report"), "release"
-    ),
+    )
+    | {"fleet": "fleet"},
     "Look after a store": dict.fromkeys(("fsck", "gc", "pin", "mirror"), "store") | {"doctor": "doctor"},
 }
 

@@ -4,7 +4,8 @@ It takes the first offer of the search that can be fetched, staged and checked, 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from farm.deploy.assignment import Assignment
@@ -17,6 +18,7 @@ from farm.deploy.hooks import HookNotStarted, Unhealthy, stoppable
 from farm.deploy.memory import PullMemory, RecordChanged
 from farm.deploy.offers import Offer
 from farm.deploy.record import ChosenModel
+from farm.deploy.reporter import describe_pull
 from farm.deploy.results import PulledModel, PullResult
 from farm.deploy.search import TRY_AGAIN, OfferSearch
 from farm.errors import BadInput, FarmError, StoreUnavailable
@@ -43,24 +45,45 @@ def advance(assignment: Assignment) -> PullResult:
     memory.begin()
     before, failed = memory.cache.read(), set[str]()
     for _ in range(_ATTEMPTS):
+        search = OfferSearch(assignment, memory, fetcher)
         try:
-            result = _Attempt(assignment, memory, fetcher, failed).run()
+            with _reported(assignment, memory, search):
+                result = _Attempt(assignment, memory, fetcher, search, failed).run()
+                _announce(assignment, memory, result)
+            return result
         except (RecordChanged, CacheChanged):
             continue
         except NoRoom:
             if not free_unneeded(spare_before=False):
                 raise
-            continue
         except LoginExpired as error:
             raise BadInput(str(error)) from error
         finally:
             if memory.cache.read() != before:
                 free_unneeded()
-        _announce(assignment, memory, result)
-        return result
     raise FarmError(
         "The cache was emptied or damaged again and again during this pull. Let `farm cache` keep more."
     )
+
+
+@contextmanager
+def _reported(job: Assignment, memory: PullMemory, search: OfferSearch) -> Iterator[None]:
+    """Tell the fleet how an attempt has ended."""
+
+    def tell(fault: Exception | None) -> None:
+        if job.reporter.is_on and not job.source.pinned:
+            placed = [model for model in memory.placed().values() if model.is_named(job.patterns)]
+            refused = [model for offer, _ in search.refusals for model in offer.models]
+            cause = search.refusals[0][1] if search.refusals else search.unfit or fault
+            about = (job.query, job.source.channel, job.patterns, search.head)
+            job.reporter.tell(describe_pull(*about, placed, refused, cause))
+
+    try:
+        yield
+    except (FarmError, OSError) as error:
+        tell(error)
+        raise
+    tell(search.outage)
 
 
 def _announce(job: Assignment, memory: PullMemory, result: PullResult) -> None:
@@ -77,11 +100,16 @@ class _Attempt:
     """One pass through the offers. `failed` has those that this pull has refused, even with `recheck`."""
 
     def __init__(
-        self, assignment: Assignment, memory: PullMemory, fetcher: Fetcher, failed: set[str]
+        self,
+        assignment: Assignment,
+        memory: PullMemory,
+        fetcher: Fetcher,
+        search: OfferSearch,
+        failed: set[str],
     ) -> None:
         self._job, self._memory, self._fetcher, self._failed = assignment, memory, fetcher, failed
         self._destination, self._placed = assignment.destination, memory.placed()
-        self._search = OfferSearch(assignment, memory, fetcher)
+        self._search = search
 
     def run(self) -> PullResult:
         job, search = self._job, self._search

@@ -8,6 +8,7 @@ from farm.deploy.choose import EngineQuery
 from farm.deploy.destination import Destination
 from farm.deploy.hooks import Hooks
 from farm.deploy.release_source import ReleaseSource
+from farm.deploy.reporter import Reporter
 from farm.util.progress import Progress
 
 
@@ -32,5 +33,6 @@ class Assignment:
     progress: Progress
     deadline: float
     pause: float
+    reporter: Reporter
     patient: bool = False
     stop: threading.Event | None = None

@@ -130,8 +130,11 @@ class LookBack:
         return list(found.values())[: _MOST_EARLIER + 1]
 
     def _walk(self) -> Iterator[tuple[Snapshot, set[str]]]:
-        later, kept = self._head, self._fitting(self._head)
         try:
+            later = self._source.stable(self._head)
+            kept = self._fitting(later)
+            if self._head.rollout:
+                yield later, set()
             for snapshot, undone in self._source.earlier(self._head):
                 assert later.step is not None
                 fitting, slots = self._fitting(snapshot), {entry.slot for entry in kept}

@@ -13,9 +13,11 @@ from farm.deploy import upgrade
 from farm.deploy.assignment import Assignment
 from farm.deploy.choose import DEFAULT_VARIANT, EngineQuery
 from farm.deploy.destination import Destination
+from farm.deploy.device_id import clean_device_id
 from farm.deploy.hooks import Hooks
 from farm.deploy.record import DestinationRecord, cache_record
 from farm.deploy.release_source import ReleaseSource, address
+from farm.deploy.reporter import Reporter
 from farm.errors import BadInput
 from farm.store.channels import DEFAULT_CHANNEL
 from farm.store.options import ManifestDigest, Reading, RequiringCheck
@@ -114,6 +116,13 @@ class Fetching(Selecting):
         str | float,
         Option("Serve the last good pull after so long with too little progress.", metavar="TIME"),
     ] = "10s"
+    report: Annotated[
+        FolderPath | None, Option("Tell how it went to this folder or s3://bucket/prefix.", metavar="URL")
+    ] = None
+    device_id: Annotated[
+        str | None,
+        Option("This device's name in reports and rollouts. Default: from its hardware.", metavar="ID"),
+    ] = None
 
     def assignment(
         self, patterns: Sequence[str], destination: Destination, hooks: Hooks, pause: float
@@ -128,7 +137,8 @@ class Fetching(Selecting):
             query = replace(query, runtimes=read_runtimes(self.runtime))
         else:
             query = replace(query, device=find_device(self.device, self.runtime, self.gpu, self.progress))
-        source = self._followed(patterns, destination, query)
+        device_id = clean_device_id(self.device_id)
+        source = self._followed(patterns, destination, query, device_id if self.target is None else None)
         return Assignment(
             source,
             query,
@@ -143,10 +153,11 @@ class Fetching(Selecting):
             progress=self.progress,
             deadline=seconds("--deadline", self.deadline),
             pause=pause,
+            reporter=Reporter(None if self.offline else self.report, source.url, device_id, self.progress),
         )
 
     def _followed(
-        self, patterns: Sequence[str], destination: Destination, query: EngineQuery
+        self, patterns: Sequence[str], destination: Destination, query: EngineQuery, device_id: str | None
     ) -> ReleaseSource:
         """The store, channel and keys that were given, else those that the destination remembers."""
         record = destination.record.read() if destination.record else DestinationRecord()
@@ -168,7 +179,7 @@ class Fetching(Selecting):
             record = cache_record(address(store), channel).read()
         if record.trust and not keys.trusted and not self.forget:
             keys = trusting(record.trust)
-        return ReleaseSource(store, channel, self.manifest, keys)
+        return ReleaseSource(store, channel, self.manifest, keys, device_id)
 
     def require_watchable(self) -> None:
         if self.manifest is not None or self.offline:

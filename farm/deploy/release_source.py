@@ -14,7 +14,7 @@ from farm.deploy.download import BlobMissing
 from farm.deploy.explain import NothingFits
 from farm.deploy.record import Origin
 from farm.errors import BadInput, IntegrityError, StoreUnavailable
-from farm.records import MAX_RECORD_BYTES, Manifest, Step, decode
+from farm.records import MAX_RECORD_BYTES, Manifest, Rollout, Step, decode
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, ReadOnlyBackend, StoredObject
 from farm.store.channels import Head, require_trusted
@@ -52,6 +52,11 @@ class Snapshot:
     def sequence(self) -> int | None:
         return self.origin.sequence
 
+    @property
+    def rollout(self) -> Rollout | None:
+        """The rollout that offers this manifest in the place of the stable one."""
+        return self.step.rollout if self.step and self.step.manifest != self.digest else None
+
 
 class _DeadlineBackend(ReadOnlyBackend):
     """A back end whose reads end at a `Deadline`. `kept` has the small blobs that were read before."""
@@ -79,9 +84,15 @@ class _DeadlineBackend(ReadOnlyBackend):
 
 
 class ReleaseSource:
-    """A channel or a pinned manifest of one store, and the keys that have to sign it."""
+    """A channel or a pinned manifest of one store, and the keys that have to sign it.
 
-    def __init__(self, store: StoreLike, channel: str, manifest: str | None, keys: Keys) -> None:
+    With a `device_id`, it gives the release of a rollout that includes this device.
+    """
+
+    def __init__(
+        self, store: StoreLike, channel: str, manifest: str | None, keys: Keys, device_id: str | None = None
+    ) -> None:
+        self._device_id = device_id
         self._store = store if isinstance(store, Store) else None
         self.url, self.keys = address(store), keys
         self.channel, self._key = channel, layout.channel_key(channel)
@@ -117,13 +128,13 @@ class ReleaseSource:
         """A step's release, or for None the pinned one."""
         if cached := self.cached(step):
             return cached
-        data = self._fetch(step.manifest) if step else self._fetch_pinned()
+        data = self._fetch(self._offered(step)) if step else self._fetch_pinned()
         with suppress(OSError):
             write_atomic(_manifest_path(hash_bytes(data)), data, durable=True)
         return self._snapshot(data, step)
 
     def cached(self, step: Step | None) -> Snapshot | None:
-        path = _manifest_path(step.manifest if step else self.pinned or "")
+        path = _manifest_path(self._offered(step) if step else self.pinned or "")
         with suppress(OSError):
             if hash_bytes(data := path.read_bytes()) == path.name:
                 with suppress(OSError):
@@ -131,11 +142,24 @@ class ReleaseSource:
                 return self._snapshot(data, step)
         return None
 
+    def stable(self, head: Snapshot) -> Snapshot:
+        """The release of the devices that a rollout leaves out."""
+        return self.snapshot(_without_rollout(head.step)) if head.step and head.rollout else head
+
+    def _offered(self, step: Step) -> str:
+        rollout = step.rollout
+        return (
+            rollout.manifest
+            if rollout and self._device_id and rollout.includes(self._device_id)
+            else step.manifest
+        )
+
     def earlier(self, head: Snapshot) -> Iterator[tuple[Snapshot, frozenset[str]]]:
         """The releases before `head`, each with the models for which a rollback has undone it."""
         steps = earlier_steps(self.store(), Head(head.step, head.step.encode(), "")) if head.step else ()
         for step, undone in islice(steps, _MOST_STEPS_BACK):
             require_trusted(step, self.channel, self.keys)
+            step = _without_rollout(step)
             yield self.cached(step) or self._snapshot(self.store().get_bytes(step.manifest), step), undone
 
     def _snapshot(self, data: bytes, step: Step | None) -> Snapshot:
@@ -172,6 +196,10 @@ class ReleaseSource:
         if hash_bytes(stored.data) != digest:
             raise IntegrityError(f"Manifest {digest} in {self.url} does not match its hash. Run:  farm fsck")
         return stored.data
+
+
+def _without_rollout(step: Step) -> Step:
+    return step.model_copy(update={"rollout": None}) if step.rollout else step
 
 
 @contextmanager

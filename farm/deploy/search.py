@@ -42,8 +42,8 @@ class NothingPassed(FarmError):
 class OfferSearch:
     """Gives the next offer for as long as the caller notes why it could not take the last.
 
-    `outage`, `unfit` and `refusals` are what stood in the way. `gone` has the last good models that the
-    channel has taken back.
+    `outage`, `unfit` and `refusals` are what stood in the way of `head`, the newest release. `gone` has the
+    last good models that the channel has taken back.
     """
 
     def __init__(self, assignment: Assignment, memory: PullMemory, fetcher: Fetcher) -> None:
@@ -52,14 +52,14 @@ class OfferSearch:
         self.unfit: NothingFits | None = None
         self.refusals: list[tuple[Offer, FarmError]] = []
         self.gone: list[ChosenModel] = []
-        self._head: Snapshot | None = None
+        self.head: Snapshot | None = None
         self._last_good = list(filter(self._serves, memory.placed().values()))
         if not any(self._together(self._last_good)):
             self._last_good = list(filter(self._serves, (memory.inherited() | memory.placed()).values()))
         self._good = [model for model in self._last_good if not model.withdrawn]
 
     def __iter__(self) -> Iterator[Offer]:
-        self._head = head = self._read_head()
+        self.head = head = self._read_head()
         if head:
             # A pattern does not notice that one of its models has left the channel.
             ours = filter(self._is_ours, self._good)
@@ -93,10 +93,8 @@ class OfferSearch:
 
     def held_back(self) -> HeldBack | None:
         """The best release that was passed over, and why."""
-        if self._head and self.unfit and self._fetcher.online:
-            return HeldBack(
-                self._head.digest, self._head.sequence, "the engine for this device was withdrawn"
-            )
+        if self.head and self.unfit and self._fetcher.online:
+            return HeldBack(self.head.digest, self.head.sequence, "the engine for this device was withdrawn")
         for offer, fault in self.refusals[:1]:
             return HeldBack(offer.origin.manifest, offer.origin.sequence, str(fault).rstrip("."))
         return None

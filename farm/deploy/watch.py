@@ -57,6 +57,12 @@ def follow(assignment: Assignment, stop: threading.Event, *, started: bool = Fal
 
     Only bad input at the first poll ends a watch. Any other fault may be fixed while the device runs.
     """
+    with assignment.reporter.running(assignment.pause):
+        yield from _polls(assignment, stop, started)
+    yield WatchEvent("stopped", "Stopped.")
+
+
+def _polls(assignment: Assignment, stop: threading.Event, started: bool) -> Iterator[WatchEvent]:
     warnings, last = _NewWarnings(assignment.progress), None
     first = replace(assignment, progress=warnings, stop=stop)
     later = replace(first, recheck=False, forget=False, patient=True)
@@ -77,7 +83,6 @@ def follow(assignment: Assignment, stop: threading.Event, *, started: bool = Fal
             yield event
         last, started = state, True
         warnings.next_poll()
-    yield WatchEvent("stopped", "Stopped.")
 
 
 def _describe(result: PullResult) -> WatchEvent:

@@ -19,6 +19,7 @@ from farm.planner.requirements import Requirements
 from farm.records import Blob, BuildRecord, Verification
 from farm.scheduler.autoscaling import no_node_for
 from farm.store.logs import note_log
+from farm.store.rollouts import require_no_rollout
 from farm.store.whole_models import require_no_part
 from farm.util.hashing import hash_value
 from farm.util.progress import Event
@@ -55,6 +56,8 @@ def make_engines(run: Run, resolved: ResolvedSubmit) -> list[BuildOutcome]:
     Builds may turn out to share an engine once their versions are settled. Each target then keeps only
     the outcome that covers the most targets.
     """
+    if run.lease and run.before:
+        require_no_rollout(run.before.step, "submit")
     alone = (model.name for model in resolved.models if not model.whole)
     require_no_part(alone, run.published.entries, run.options.channel)
     versions = Versions(run, resolved)

@@ -10,6 +10,7 @@ from farm.driver.run import Run
 from farm.errors import FarmError
 from farm.records import Entry, Manifest
 from farm.store.channels import Move, Release, channel_names, move_channel, read_channel
+from farm.store.rollouts import staged_or_lost
 from farm.store.signing import Keys
 from farm.store.step_notes import StepNote
 from farm.store.store import store_url
@@ -38,25 +39,37 @@ def _withdraw(run: Run, channel: str, release: Release, faults: Faults) -> Itera
     def change(current: Release | None) -> Manifest:
         return faults.taken_from(current.manifest if current else Manifest(), only_proved=True)
 
-    faults.note_refused(run.cache, release.manifest.engines)
-    if change(release) != release.manifest:
+    def served(each: Release) -> list[Entry]:
+        both = (*each.manifest.engines, *staged_or_lost(run.store, each.step).engines)
+        return list({(entry.slot, entry.sha256): entry for entry in both}.values())
+
+    faults.note_refused(run.cache, before := served(release))
+    if any(
+        faults.taken_from(each, only_proved=True) != each
+        for each in (release.manifest, staged_or_lost(run.store, release.step))
+    ):
         note = StepNote(message="Withdrew what gives wrong results for its own samples.")
         try:
             keys = run.keys if signed else Keys()
             after = move_channel(run.lease, Move(channel, "verify", change, note=note), keys) or release
         except FarmError as error:
             reason = f"the channel could not be moved ({str(error).splitlines()[0].rstrip('.')})"
-    staying = {(entry.slot, entry.sha256) for entry in after.manifest.engines if faults.bear_on(entry)}
-    for entry in filter(faults.bear_on, release.manifest.engines):
+    staying = {(entry.slot, entry.sha256) for entry in served(after) if faults.bear_on(entry)}
+    for entry in filter(faults.bear_on, before):
         about = (channel, entry.model, entry.precision, entry.target, entry.sha256)
         if (entry.slot, entry.sha256) in staying:
-            yield FaultyEngine(*about, False, reason, _command(run, channel, entry, signed))
+            yield FaultyEngine(*about, False, reason, _command(run, after, entry, signed))
         else:
             yield FaultyEngine(*about, True)
 
 
-def _command(run: Run, channel: str, entry: Entry, signed: bool) -> str:
-    words = ["farm", "rm", entry.model, "--engine", entry.sha256[:12], "--channel", channel]
+def _command(run: Run, release: Release, entry: Entry, signed: bool) -> str:
+    words = (
+        ["rm", entry.model, "--engine", entry.sha256[:12]]
+        if entry in release.manifest.engines
+        else ["rollback"]
+    )
+    words = ["farm", *words, "--channel", release.step.channel]
     is_default = run.store.url in (store_url(None), os.path.abspath(store_url(None)))
     words += [] if is_default else ["--store", run.store.url]
     return shlex.join([*words, *(["--sign-key", "KEY"] if signed else [])])

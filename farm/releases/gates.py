@@ -1,6 +1,6 @@
 """What a promotion, a submit or an import has to pass on its way into a channel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,6 +28,7 @@ _REMEDIES: dict[Cause, str] = {
     "interface": "Publish it under another name, or update the model's callers first.",
     "rolled-back": "Submit a mended model, or move only the other --models.",
     "slower": "See what changed:  farm diff",
+    "unhealthy": "See the devices:  farm fleet --devices",
 }
 
 
@@ -39,7 +40,8 @@ class GateRefusal(BadInput):
 class Gates:
     """The gates of one move. `admit` runs again whenever another writer wins.
 
-    `incoming` is what a promotion takes from its source, and `level` its `--require-check`. `passed` has
+    `incoming` is what a promotion takes from its source, and `level` its `--require-check`. `fleet` gives
+    the objections of the devices' reports. `passed` has
     the objections that did not stop the last try.
     """
 
@@ -50,6 +52,7 @@ class Gates:
     allow: frozenset[str]
     level: Level | None = None
     incoming: list[Entry] = field(default_factory=list)
+    fleet: Callable[[Policy, Manifest, Manifest], Iterable[Objection]] | None = None
     passed: list[Objection] = field(default_factory=list)
 
     def admit(self, memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
@@ -126,6 +129,7 @@ class Gates:
             # What the channel holds already may stay as it is.
             known = {each.cause for each in objections.short_of(policy, before)} if before else set()
             yield from (each for each in objections.short_of(policy, entry) if each.cause not in known)
+        yield from self.fleet(policy, old, new) if self.fleet else ()
         predecessors = Predecessors(old, new)
         for entry in arriving:
             yield from objections.against_predecessor(policy, entry, predecessors)

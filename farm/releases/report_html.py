@@ -12,11 +12,14 @@ from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_analysis, describe_precision, inputs_of, summarize
 from farm.deploy.tuning_summary import describe_shapes, describe_trial, describe_tuning
 from farm.records import Check, Entry, Policy, Step, Value
+from farm.releases.fleet import STATES, FleetResult
+from farm.releases.health import describe_reasons
 from farm.store.logs import BuildLog
 from farm.store.step_notes import StepNote, describe_labels
 from farm.util.text import format_size
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_MOST_DEVICES = 1000
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -51,6 +54,7 @@ class Overview:
     gaps: Sequence[Gap]
     failures: Sequence[FailedBuild]
     failed: int
+    fleet: FleetResult | None = None
 
 
 class _Html(str):
@@ -73,7 +77,13 @@ def _tag(selector: str, *children: str, **attributes: str) -> _Html:
 def render(overview: Overview) -> str:
     style = files("farm.releases").joinpath("report.css").read_text(encoding="utf-8")
     body = _tag(
-        "main", _header(overview), _totals(overview), _matrix(overview), _gaps(overview), _logs(overview)
+        "main",
+        _header(overview),
+        _totals(overview),
+        _fleet(overview.fleet),
+        _matrix(overview),
+        _gaps(overview),
+        _logs(overview),
     )
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -94,6 +104,10 @@ def _header(overview: Overview) -> _Html:
         signers = ", ".join(signature.key[:12] for signature in step.signatures)
         signed = f"signature of key {signers}" if signers else "not signed"
         facts.append(_tag("p", f"Step {step.sequence} · {step.action} · {_time(step.time)} · {signed}"))
+        if step.rollout:
+            facts.append(
+                _tag("p", "Rolling ", _tag("code", step.rollout.manifest), f" out to {step.rollout.share}")
+            )
         if step.allowed:
             facts.append(_tag("p", f"Gates waived: {', '.join(step.allowed)}"))
     if note := overview.note.describe():
@@ -124,6 +138,41 @@ def _totals(overview: Overview) -> _Html:
         for label, count, bad in totals
     )
     return _tag("dl.totals", *tiles)
+
+
+def _fleet(fleet: FleetResult | None) -> str:
+    if fleet is None:
+        return ""
+    groups = _table(
+        ("GPU", "Release", "Current", "Behind", "Held back", "Silent", "Reasons"),
+        (
+            (g.kind, g.release, *(str(getattr(g, s)) for s in STATES), describe_reasons(g.reasons))
+            for g in fleet.groups
+        ),
+    )
+    worst = sorted(fleet.devices, key=lambda device: -STATES.index(device.state))[:_MOST_DEVICES]
+    devices = _table(
+        ("Device", "GPU", "State", "Release", "Reported", "Reason"),
+        ((d.id, d.kind, d.state.replace("_", " "), d.release, _time(d.time), d.reason) for d in worst),
+    )
+    listed = _tag(
+        "details", _tag("summary", f"{len(worst)} of {len(fleet.devices)} devices, the worst first"), devices
+    )
+    verdicts = (
+        _tag("p.gap" if each.unhealthy else "p", line)
+        for each, line in zip(fleet.health, fleet.verdicts(), strict=True)
+    )
+    tables = (_tag("div.matrix", groups, tabindex="0"), listed) if fleet.groups else ()
+    return _tag("section.fleet", _tag("h2", "Fleet"), _tag("p", fleet.summary()), *verdicts, *tables)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> _Html:
+    head = _tag("tr", *(_tag("th", heading, scope="col") for heading in headings))
+    body = (
+        _tag("tr", _tag("th", first, scope="row"), *(_tag("td", cell) for cell in rest))
+        for first, *rest in rows
+    )
+    return _tag("table", _tag("thead", head), _tag("tbody", *body))
 
 
 def _matrix(overview: Overview) -> str:

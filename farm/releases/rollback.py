@@ -9,7 +9,7 @@ from farm.checks.faults import faulty_entries
 from farm.checks.narrowing import as_built, withdrawn_whole
 from farm.deploy.choose import matching_models, select_models
 from farm.errors import BadInput, FarmError, IntegrityError
-from farm.records import Entry, Manifest, Step
+from farm.records import Entry, Manifest, Rollout, Step
 from farm.releases.objections import offer
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import (
@@ -22,6 +22,7 @@ from farm.store.channels import (
     steps_from,
 )
 from farm.store.history import earlier_steps
+from farm.store.rollouts import offers, require_no_rollout, staged_or_lost
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.store.whole_models import with_other_parts
@@ -33,7 +34,7 @@ from farm.util.progress import Event, Progress
 class Restore:
     """What a rollback brings back: `models`, or for None everything, from one step's manifest."""
 
-    step: Step
+    sequence: int
     manifest: Manifest
     models: set[str] | None
 
@@ -64,7 +65,8 @@ def still_holding(
     store: Store, channel: str, old: Release, new: Release, progress: Progress
 ) -> tuple[str, ...]:
     """The other channels with what a rollback took out. The rollback stands even if this fails."""
-    undone = ChannelMemory().after(old.manifest, new.manifest, new.step.sequence, "rollback")
+    had = Manifest(engines=(*old.manifest.engines, *staged_or_lost(store, old.step).engines))
+    undone = ChannelMemory().after(had, new.manifest, new.step.sequence, "rollback")
 
     def holds(name: str) -> bool:
         try:
@@ -72,7 +74,8 @@ def still_holding(
         except FarmError as error:
             progress(Event("warning", f'Channel "{name}" may still hold what was undone: {error}'))
             return False
-        return release is not None and any(map(undone.rolled_back_at, release.manifest.engines))
+        served = (release.manifest, staged_or_lost(store, release.step)) if release else ()
+        return any(undone.rolled_back_at(entry) for manifest in served for entry in manifest.engines)
 
     try:
         others = [name for name in channel_names(store) if name != channel] if undone.rolled_back else []
@@ -112,7 +115,9 @@ class RollbackSearch:
     def to(self, sequence: int) -> Restore:
         step = step_at(self.store, self.current, sequence)
         manifest = self._manifest_of(step)
-        return Restore(step, manifest, self._chosen([*manifest.engines, *self.current.manifest.engines]))
+        return Restore(
+            step.sequence, manifest, self._chosen([*manifest.engines, *self.current.manifest.engines])
+        )
 
     def previous(self) -> Restore:
         """The last state of the chosen models that differs from this one, and that was not undone.
@@ -120,6 +125,8 @@ class RollbackSearch:
         Adding checks or labels is no release, and neither is taking away what failed a check.
         """
         now = self.current.manifest
+        if rollout := self.current.step.rollout:
+            return self._before(rollout)
         seen = {entry.model: entry for entry in now.engines}
         for step, undone in earlier_steps(self.store, self.current):
             if step.manifest == self.current.step.manifest:
@@ -140,7 +147,7 @@ class RollbackSearch:
             sound = withdrawn_whole(before, [e for e in before if e.sha256 in held or e not in failed])
             if _released(sound) != _released(after):
                 everything = self._chosen(known) is None and not undone
-                return Restore(step, manifest, None if everything else models)
+                return Restore(step.sequence, manifest, None if everything else models)
         chosen = self._chosen([*seen.values()])
         what = "release" if chosen is None else f"release of {', '.join(sorted(chosen))}"
         *_, (oldest, _) = steps_from(self.store, self.current)
@@ -148,6 +155,16 @@ class RollbackSearch:
         raise BadInput(
             f'Channel "{self.channel}" has no earlier {what} to go back to.{lost}\n{self._history()}'
         )
+
+    def _before(self, rollout: Rollout) -> Restore:
+        """A rollout is the last release of the models that it changes, and ends whole."""
+        stable, staged = self.current.manifest, staged_or_lost(self.store, self.current.step)
+        changed = {slot.model for slot, *_ in offers(stable) ^ offers(staged)}
+        if (chosen := self._chosen([*stable.engines, *staged.engines])) and not chosen & changed:
+            require_no_rollout(self.current.step, "rollback of other models")
+        if not stable.engines:
+            raise IntegrityError(f"The stable release cannot be read.\n{self._history()}")
+        return Restore(rollout.since - 1, stable, None)
 
     def faults(self, restore: Restore) -> list[str]:
         """A line for each engine that would come back though it was found wrong."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from functools import cached_property
 from itertools import islice, pairwise
@@ -14,6 +14,15 @@ from farm.records import MAX_RECORD_BYTES, Manifest, Policy, Step, decode
 from farm.store import layout
 from farm.store.channel_memory import ChannelMemory, release_id
 from farm.store.leases import Lease
+from farm.store.rollouts import (
+    Stage,
+    next_rollout,
+    offers,
+    require_no_rollout,
+    staged_manifest,
+    staged_or_lost,
+    still_staged,
+)
 from farm.store.signing import Keys, key_id
 from farm.store.step_notes import MOST_LABELS, StepNote
 from farm.store.store import Store
@@ -58,6 +67,7 @@ class Move:
     `change` makes the new manifest from the newest release. `admit` sees the channel's memory with the
     old and the new manifest, and refuses by raising. `details` gives further fields of the step, and
     `set_policy` the new policy from the old. `known` is a release whose manifest need not be read again.
+    A promotion with a `stage` offers the new manifest to that share of devices, and keeps the old one.
 
     With `over_damage`, a manifest that cannot be read reaches `change` as an empty one. With
     `over_untrusted`, a signer may replace a step that it does not trust, so `change` must take nothing
@@ -72,6 +82,7 @@ class Move:
     note: StepNote = field(default_factory=StepNote)
     set_policy: Callable[[Policy | None], Policy | None] | None = None
     known: Release | None = None
+    stage: Stage | None = None
     over_damage: bool = False
     over_untrusted: bool = False
 
@@ -234,36 +245,74 @@ def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = sile
             memory = signed.model_copy(update={"policy": signed.policy or memory.policy})
         if move.set_policy:
             memory = memory.model_copy(update={"policy": move.set_policy(memory.policy)})
-        old, manifest = current.manifest if current else Manifest(), move.change(current)
-        require_complete(old, manifest, channel)
+        # A signer that replaces a step takes nothing from it.
+        running = current.step.rollout if current and trusted else None
+        old, new = current.manifest if current else Manifest(), move.change(current)
+        stable, staged = _sides(store, move, current if trusted else None, intact, new)
+        for manifest in filter(None, (stable, staged)):
+            require_complete(old, manifest, channel)
         if move.admit:
-            move.admit(memory, old, manifest)
-        if current is None and not manifest.engines and not memory.policy:
+            move.admit(memory, old, new)
+        if current is None and not stable.engines and not memory.policy:
             return None
-        content = _encoded(manifest)
-        if current and sound and intact and memory == known_memory and content == old.encode():
+        content, number = _encoded(stable), max(sequence, floor) + 1
+        offered = _encoded(staged) if staged else b""
+        rollout = next_rollout(running, move.stage, hash_bytes(offered), number) if staged else None
+        if (
+            current
+            and sound
+            and intact
+            and (memory, content, rollout) == (known_memory, old.encode(), running)
+        ):
             if note.message or (note.labels and action in ("promote", "rollback")):
                 progress(Event("warning", f"No step was made, so this is not recorded: {note.describe()}"))
             return current
-        untouched = current.step.manifest if current and intact and manifest is old else None
+        untouched = current.step.manifest if current and intact and stable is old else None
         step = Step(
             channel=channel,
-            sequence=max(sequence, floor) + 1,
+            sequence=number,
             manifest=untouched or store.put_bytes(content).sha256,
             parent=current.digest if current else None,
             time=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
             action=action,
         )
-        carried = memory.after(old, manifest, step.sequence, action).step_fields()
-        written = _note_fields(note, old, manifest)
+        written = _note_fields(note, old, new)
+        if rollout:
+            store.put_bytes(offered)
+            written["rollout"] = rollout.to_json()
+        elif current and running and action == "rollback":
+            old = Manifest(engines=(*old.engines, *staged_or_lost(store, current.step).engines))
+        carried = memory.after(old, stable, step.sequence, action).step_fields()
         step = keys.sign(Step.model_validate(step.to_json() | carried | written | move.details()))
-        made = Release(step, step.encode(), "", manifest)
+        made = Release(step, step.encode(), "", stable)
         store.put_bytes(made.data)
         lease.require_held()
         tag = current.tag if current else None
         if store.swap(key, made.data, tag) or _landed(store, made):
             return made
     raise StoreUnavailable(f'Other writers kept moving channel "{channel}". Try again.')
+
+
+def _sides(
+    store: Store, move: Move, current: Release | None, intact: bool, new: Manifest
+) -> tuple[Manifest, Manifest | None]:
+    """The stable manifest after a move, and the one that a rollout then offers."""
+    if move.stage and not (current and intact and current.manifest.engines):
+        raise BadInput(
+            f'Channel "{move.channel}" has no sound release for its other devices to stay on.\n'
+            "Promote this one with no --percent."
+        )
+    if current is None or not (current.step.rollout or move.stage):
+        return new, None
+    step, stable = current.step, current.manifest
+    if move.action != "promote":
+        return new, still_staged(
+            store, step, stable, move.action, lambda m: move.change(replace(current, manifest=m))
+        )
+    if (staged := staged_manifest(store, step)) and offers(staged) != offers(new):
+        require_no_rollout(step, "other release")
+    # With no new engine, there is nothing to try first.
+    return (stable, new) if move.stage and offers(new) != offers(stable) else (new, None)
 
 
 def _note_fields(note: StepNote, old: Manifest, new: Manifest) -> dict[str, object]:

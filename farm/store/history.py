@@ -32,10 +32,10 @@ def earlier_steps(store: Store, head: Head) -> Iterator[tuple[Step, frozenset[st
 
 
 def release_note(store: Store, head: Head) -> StepNote:
-    """The note of the last step that released something: adding checks or a policy does not hide it."""
+    """The note of the last step that released something: checks, a policy or a rollout do not hide it."""
     with suppress(IntegrityError):
         for step, _ in islice(steps_from(store, head), LOOK_BACK):
-            if step.action not in ("verify", "policy"):
+            if step.action not in ("verify", "policy") and not step.rollout:
                 return StepNote.of(step)
     return StepNote()
 

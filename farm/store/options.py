@@ -1,5 +1,6 @@
 """The options of everything that reads or writes a store."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, get_args
@@ -24,6 +25,13 @@ Trust = Annotated[
 ]
 SingleWriter = Annotated[bool, Option("Promise that nothing else writes to the store meanwhile.")]
 Message = Annotated[str | None, Option("Why the channel moves, for its history.")]
+Reports = Annotated[
+    str | os.PathLike[str] | None,
+    Option("The folder or s3://bucket/prefix that devices --report to.", metavar="URL"),
+]
+MaxFailures = Annotated[
+    str | None, Option("How many of a kind of GPU may fail on a release. Default: 5%.", metavar="PERCENT")
+]
 RELEASE = "A channel, CHANNEL@SEQUENCE or a manifest's digest."
 
 

@@ -19,6 +19,7 @@ Cause = Literal[
     "interface",
     "rolled-back",
     "slower",
+    "unhealthy",
 ]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 Labels = Mapping[str, str | int | float] | Sequence[str] | str | None
@@ -26,7 +27,7 @@ Causes = Sequence[str] | str | None
 
 MOST_LABELS = 32
 _LONGEST_VALUE = 256
-_LONGEST_MESSAGE = 4000
+LONGEST_MESSAGE = 4000
 
 
 class StepNote(Value):
@@ -91,6 +92,6 @@ def _clean_labels(labels: Labels) -> dict[str, str]:
 
 
 def _clean_message(message: str) -> str:
-    if len(message) > _LONGEST_MESSAGE:
-        raise BadInput(f"--message has {len(message)} characters. Shorten it to {_LONGEST_MESSAGE}.")
+    if len(message) > LONGEST_MESSAGE:
+        raise BadInput(f"--message has {len(message)} characters. Shorten it to {LONGEST_MESSAGE}.")
     return message.strip().encode(errors="replace").decode()

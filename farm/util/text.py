@@ -55,7 +55,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def one_line(text: object) -> str:
     """A name from a graph or a store, with no character that would break the line of a message."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", "\ufffd", str(text))
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", str(text))
 
 
 def split_list(value: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -94,6 +94,13 @@ def require_unit(option: str, text: str | None, example: str) -> None:
     """For options that delete, where a small bare number is surely not meant as bytes or seconds."""
     if text and re.fullmatch(r"[\d.]{1,6}", text.strip()) and text.strip(" 0."):
         raise BadInput(f"{option} {text} has no unit. Write it like {text.strip()}{example}.")
+
+
+def parse_percent(option: str, text: str) -> float:
+    """A bare number is refused, as 0.1 could be a share or a percentage."""
+    if not (match := re.fullmatch(r"\+?([0-9]{1,6}(?:\.[0-9]{1,3})?)\s*%", str(text).strip())):
+        raise BadInput(f'{option} "{text}" is not a percentage. Write it like 10% or 2.5%.')
+    return float(match[1])
 
 
 def parse_duration(value: str | float) -> float:

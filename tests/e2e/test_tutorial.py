@@ -68,7 +68,7 @@ def test_the_tutorial():
                 served.append(now)
         device.send_signal(signal.SIGINT)
         assert device.wait(60) in (0, 130)
-    assert served == ["41", "42", "41"]
+    assert served == ["41", "42", "41", "43"]
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")

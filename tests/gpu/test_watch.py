@@ -14,6 +14,7 @@ import farm
 from farm.deploy.eviction import trim
 from farm.system.cuda import visible_gpus
 from farm.system.tensorrt_version import loaded_version
+from tests.support.cluster import eventually
 from tests.support.gpu_engines import RUNTIME, build_engine
 from tests.support.graphs import FLOAT, node, save, tensor
 from tests.support.releases import make_entry, publish
@@ -117,3 +118,17 @@ def test_it_serves_as_an_engine_and_its_watch_ends_with_it(store, engines):
     gc.collect()
     thread.join(120)
     assert dropped() is None and not watches()
+
+
+def test_a_program_reports_a_rollout_that_does_not_load_and_so_halts_it(store, engines):
+    release(store, engines[2])
+    farm.promote("latest", "prod", store=store)
+    engine, next_word = watching(store, channel="prod", report="reports")
+    release(store, engines[3][:100])
+    farm.promote("latest", "prod", store=store, percent=100)
+    assert "did not load" in next_word()
+    eventually(
+        lambda: farm.fleet(store=store, channel="prod", reports="reports", halt=True).halted, "its report"
+    )
+    np.testing.assert_array_equal(engine(x=X)["y"], 2 * X)
+    engine.unload()

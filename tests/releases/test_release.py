@@ -16,7 +16,7 @@ from tests.support.cli import farm_cli
 from tests.support.faults import interrupted
 from tests.support.releases import make_entry, publish
 
-NO_NOTE = {"labels": {}, "message": "", "policy": None}
+NO_NOTE = {"labels": {}, "message": "", "policy": None, "rollout": None, "rollout_engines": []}
 pytestmark = pytest.mark.usefixtures("default_store")
 
 

@@ -41,6 +41,10 @@ def ls_command(listing: LsResult, channel: str, store: str | None) -> None:
     headings = ("model", "precision", "target", "toolchain", "cc", "size", "checked", "notes")
     print_table(headings, map(_row, listing.engines))
     say(f"\n{listing.checks.sentences()}")
+    if rollout := listing.rollout:
+        say(f"\nSince step {rollout.since}, it rolls manifest {rollout.manifest} out to {rollout.share}.")
+    if listing.rollout_engines:
+        print_table(headings, map(_row, listing.rollout_engines))
 
 
 def _row(entry: Entry) -> tuple[str, ...]:

@@ -48,6 +48,8 @@ def diff_command(result: DiffResult, before: str, after: str) -> None:
         _show_changes(result.changes)
     else:
         say(f"{before} and {after} hold the same engines.")
+    for name, rollout in result.rollouts.items():
+        say(f"That is the stable release of {name}, which rolls {rollout.manifest} out to {rollout.share}.")
 
 
 @runs(rm)
@@ -103,6 +105,8 @@ def _step_row(step: HistoryStep) -> tuple[object, ...]:
         action += f" {', '.join(models[:3])}{more}"
     if step.source:
         action += f" from {step.source}"
+    if step.rollout:
+        action += f" (rollout of {step.rollout.manifest[:12]} at {step.rollout.percent:g}%)"
     if step.restores is not None:
         action += f" to {step.restores}"
     if step.action == "policy":
@@ -126,6 +130,8 @@ def _show_move(result: MoveResult) -> None:
     back = "" if result.restores is None else f" went back to step {result.restores} and"
     stands = f"{back} is now at" if result.moved else " holds this already:"
     say(f'Channel "{result.channel}"{stands} {where}')
+    if result.rollout:
+        say(f"That stays the stable release, while {result.rollout.manifest} goes to {result.rollout.share}.")
     for other in result.still_held_by:
         say(f'Channel "{other}" did not move, and still holds what was undone.')
 

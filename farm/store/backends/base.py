@@ -105,11 +105,12 @@ class StoredObject:
 
 @dataclass(frozen=True)
 class ObjectInfo:
-    """An object as a listing shows it."""
+    """An object as a listing shows it. Objects with one `tag`, where there is any, have the same bytes."""
 
     key: str
     size: int
     modified: float
+    tag: str | None = None
 
 
 class Backend(ABC):

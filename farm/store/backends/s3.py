@@ -133,7 +133,10 @@ class S3Backend(Backend):
             for page in pages.paginate(Bucket=self.bucket, Prefix=self.prefix + prefix):
                 for item in page.get("Contents", ()):
                     yield ObjectInfo(
-                        item["Key"][len(self.prefix) :], item["Size"], item["LastModified"].timestamp()
+                        item["Key"][len(self.prefix) :],
+                        item["Size"],
+                        item["LastModified"].timestamp(),
+                        item.get("ETag"),
                     )
 
     def _put(self, key: str, data: bytes, **condition: str) -> str:

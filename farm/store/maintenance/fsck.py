@@ -105,6 +105,8 @@ class _Scanner:
         if self.store.backend.stat(layout.blob_key(head.digest)) is None:
             self._problem(key, "step", "has no copy among the blobs, so the next step would end its history")
         step = head.step
+        if step.rollout:
+            self._read_manifest(step.rollout.manifest, f"the rollout of {channel}", current=True)
         try:
             for step, digest in steps_from(self.store, head):
                 self.found.records += 1

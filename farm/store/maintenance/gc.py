@@ -128,6 +128,8 @@ class _Marker:
     def channel(self, head: Head, keep: int) -> None:
         for step, digest in islice(steps_from(self.store, head), keep):
             self.live.add(blob_key(digest))
+            if step.rollout:
+                self.manifest(step.rollout.manifest, may_be_lost=digest != head.digest)
             aside = blob_key(step.manifest) in self.aside
             self.manifest(step.manifest, may_be_lost=digest != head.digest and aside)
 

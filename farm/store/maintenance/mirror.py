@@ -62,6 +62,8 @@ def mirror_channel(
             with suppress(IntegrityError):
                 copier.seeds += destination.get_manifest(there.step.manifest).engines
         copier.copy(head.step.manifest)
+        if head.step.rollout:
+            copier.copy(head.step.rollout.manifest)
         for step, digest in islice(new, 1, keep):
             if not copier.copy_if_whole(step.manifest):
                 progress(

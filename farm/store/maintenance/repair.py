@@ -46,6 +46,9 @@ def repair(
                 store.put_bytes(head.data)
             if _is_lost(store, head.step.manifest):
                 done.append(_replace_manifest(lock, channel, head, keys, is_sound))
+            elif head.step.rollout and _is_lost(store, head.step.rollout.manifest):
+                move = Move(channel, "repair", lambda current: current.manifest if current else Manifest())
+                done.append(_moved(lock, move, keys, "its rollout was ended"))
     for pin in read_pins(store):
         if _is_lost(store, pin.manifest):
             key = layout.pin_key(pin.manifest)
@@ -104,7 +107,6 @@ def _replace_manifest(
     lock: Lease, channel: str, head: Head, keys: Keys, is_sound: Callable[[Manifest], bool]
 ) -> Problem:
     """Roll a channel whose manifest is lost back to the last sound one that is there, or else empty it."""
-    problem = Problem(key=layout.channel_key(channel), kind="channel", cause="names a lost manifest")
     manifest, details, how = Manifest(), dict[str, object](), "emptied, as no sound earlier manifest is left"
     try:
         for step, undone in earlier_steps(lock.store, head):
@@ -116,8 +118,20 @@ def _replace_manifest(
                 manifest, details = earlier, {"restores": step.sequence}
                 how = f"rolled back to step {step.sequence}"
                 break
-        move = Move(channel, "repair", lambda _: manifest, details=details.copy, over_damage=True)
+    except (BadInput, IntegrityError) as error:
+        return _lost_manifest(channel, f". {error}")
+    return _moved(
+        lock, Move(channel, "repair", lambda _: manifest, details=details.copy, over_damage=True), keys, how
+    )
+
+
+def _moved(lock: Lease, move: Move, keys: Keys, how: str) -> Problem:
+    try:
         move_channel(lock, move, keys)
     except (BadInput, IntegrityError) as error:
-        return problem.model_copy(update={"cause": f"{problem.cause}. {error}"})
-    return _repaired(problem, how)
+        return _lost_manifest(move.channel, f". {error}")
+    return _repaired(_lost_manifest(move.channel), how)
+
+
+def _lost_manifest(channel: str, more: str = "") -> Problem:
+    return Problem(key=layout.channel_key(channel), kind="channel", cause=f"names a lost manifest{more}")
