@@ -118,6 +118,7 @@ class _Attempt:
         job.source.deadline = Deadline(
             seconds, job.source.url, self._can_fall_back, job.stop, patient=job.patient
         )
+        blocked: FarmError | None = None
         for offer in search:
             try:
                 return self._told(offer, self._take(offer))
@@ -125,14 +126,16 @@ class _Attempt:
                 search.refusals.append((offer, fault))
             except (StoreUnavailable, BlobMissing) as error:
                 search.note_outage(error)
-            except NoRoom as error:
+            except FarmError as error:
                 if self._fetcher.online:
                     raise
+                # With no store, a start on what is in place counts for more than a newer release in the cache.
                 self._fetcher.warn(f"The files of {offer.origin.title} cannot be put in place: {error}")
+                blocked = blocked or error
         if search.unfit and (staying := self._withdrawn()):
             result = self._result(Offer(tuple(model.chosen for model in staying)), staying)
             raise Withdrawn(search.unfit, replace(result, held_back=None))
-        raise search.failure()
+        raise blocked or search.failure()
 
     def _can_fall_back(self) -> bool:
         quick = Fetcher(self._job.source, self._job.query, False, self._job.progress)

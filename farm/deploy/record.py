@@ -13,7 +13,7 @@ from pathlib import Path
 from farm.deploy.cache import locked
 from farm.deploy.choose import matching_models
 from farm.records import Entry, SideFile, Step, Value
-from farm.util.files import cache_root, sync_folder, write_atomic
+from farm.util.files import cache_root, sync_file, sync_folder
 from farm.util.hashing import canonical, hash_bytes, hash_value
 
 CHANNELS = "channels"
@@ -181,7 +181,10 @@ class RecordFile(RecordKeeper):
         if change(was).to_json() == was.to_json():  # most pulls change nothing, and need no lock
             return
         with locked(self.path.with_suffix(".lock")):
-            write_atomic(self.path, canonical(change(self.read()).to_json()), durable=True)
+            draft = self.path.with_suffix(".new")  # a fixed name, so that killed pulls leave no pile
+            draft.write_bytes(canonical(change(self.read()).to_json()))
+            sync_file(draft)
+            draft.replace(self.path)
             sync_folder(self.path.parent)
 
 

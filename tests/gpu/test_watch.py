@@ -1,4 +1,4 @@
-"""`farm.load(watch=True)` on a GPU. tests/runtime/test_on_standin.py also runs these without one."""
+"""Loading parts, and watching, on a GPU. tests/runtime/test_on_standin.py also runs these without one."""
 
 import gc
 import itertools
@@ -15,9 +15,10 @@ from farm.deploy.eviction import trim
 from farm.system.cuda import visible_gpus
 from farm.system.tensorrt_version import loaded_version
 from tests.support.cluster import eventually
+from tests.support.deploy import parts, release_only
 from tests.support.gpu_engines import RUNTIME, build_engine
 from tests.support.graphs import FLOAT, node, save, tensor
-from tests.support.releases import make_entry, publish
+from tests.support.releases import make_entry
 
 pytestmark = pytest.mark.gpu
 X = np.arange(1, 13, dtype=np.float32).reshape(4, 3)
@@ -43,9 +44,21 @@ def engines(tmp_path_factory):
     }
 
 
+def here():
+    return {"runtime": RUNTIME, "version": loaded_version(RUNTIME), "cc": (visible_gpus()[0].cc,)}
+
+
 def release(store, data):
-    here = {"runtime": RUNTIME, "version": loaded_version(RUNTIME), "cc": (visible_gpus()[0].cc,)}
-    publish(store, make_entry(store, data, built_for=here))
+    release_only(store, make_entry(store, data, built_for=here()))
+
+
+def release_parts(store, version, **data):
+    release_only(store, *parts(store, version, tuple(data), "m", data, built_for=here()))
+
+
+def factor(model):
+    """What an encoder and then a decoder multiply by."""
+    return int(model["decoder"](x=model["encoder"](x=X)["y"])["y"][0, 0])
 
 
 def watching(store, **options):
@@ -131,4 +144,59 @@ def test_a_program_reports_a_rollout_that_does_not_load_and_so_halts_it(store, e
         lambda: farm.fleet(store=store, channel="prod", reports="reports", halt=True).halted, "its report"
     )
     np.testing.assert_array_equal(engine(x=X)["y"], 2 * X)
+    engine.unload()
+
+
+def test_a_model_gives_its_parts_by_name_on_one_scratch(store, engines):
+    release_parts(store, 1, encoder=engines[2], decoder=engines[3])
+    with farm.load("m", store=store) as model, model.hold() as held:
+        assert list(model) == ["encoder", "decoder"] and factor(model) == factor(held) == 6
+        assert model["encoder"].scratch is model["decoder"].scratch
+        assert model.files["tokenizer/vocab.txt"].read_text() == "vocab 1" and "own.txt" not in model.files
+        assert model["decoder"].files["own.txt"].read_text() == "decoder's 1"
+        with pytest.raises(KeyError, match='Did you mean "encoder"'):
+            model["encodr"]
+        with pytest.raises(farm.BadInput, match="Call one"):
+            model(x=X)
+    assert not any(part.loaded for part in model.values())
+    np.testing.assert_array_equal(farm.load("m.decoder", store=store)(x=X)["y"], 3 * X)
+
+
+def test_a_model_whose_part_does_not_load_starts_on_the_release_before(store, engines):
+    release_parts(store, 1, encoder=engines[2], decoder=engines[3])
+    release_parts(store, 2, encoder=engines[4], decoder=engines[3][:200])
+    assert factor(farm.load("m", store=store)) == 6
+    with pytest.raises(farm.NoEngineFits, match=r"m\.decoder fp16 for t did not load"):
+        farm.load("m", store=store, allow_stale=False)
+
+
+def test_a_caller_holds_one_release_through_a_generation(store, engines):
+    release_parts(store, 1, encoder=engines[2], decoder=engines[2])
+    model, next_word = watching(store)
+    encoder = model["encoder"]
+    with model.hold() as held:
+        release_parts(store, 2, encoder=engines[3], decoder=engines[4])
+        assert "now runs" in next_word()
+        assert (factor(held), factor(model), encoder(x=X)["y"][0, 0]) == (4, 12, 3)
+        assert [each.files["tokenizer/vocab.txt"].read_text() for each in (held, model)] == [
+            "vocab 1",
+            "vocab 2",
+        ]
+    assert not any(part.loaded for part in held.values()) and model.loaded
+    release_parts(store, 3, encoder=engines[3], decoder=engines["renamed"])
+    assert "has the outputs z" in next_word()
+    release(store, engines[2])
+    assert "consists of one graph, not encoder, decoder" in next_word() and factor(model) == 12
+    model.unload()
+
+
+def test_a_single_engine_is_held_too_and_a_withdrawn_one_is_replaced(store, engines):
+    release(store, engines[2])
+    engine, next_word = watching(store)
+    with engine.hold() as held:
+        release(store, engines[3])
+        assert "now runs" in next_word() and (held(x=X)["y"][0, 0], engine(x=X)["y"][0, 0]) == (2, 3)
+    assert not held.loaded
+    farm.rm("m", engine=engine.entry.sha256, store=store)
+    assert "withdrawn" in next_word() and "now runs" in next_word() and engine(x=X)["y"][0, 0] == 2
     engine.unload()

@@ -7,8 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from farm.records import COMPARE_VERSION, Check, Entry, Part, Range, SideFile, Tensor, WholeModel
-from farm.store.signing import load_keys, write_key_pair
+from farm.records import COMPARE_VERSION, Check, Entry, Manifest, Part, Range, SideFile, Tensor, WholeModel
+from farm.store.channels import Move, move_channel
+from farm.store.leases import writing
+from farm.store.signing import Keys, load_keys, write_key_pair
 from farm.util.hashing import hash_bytes
 from tests.support.releases import make_entry
 
@@ -83,7 +85,7 @@ class _Files(BaseHTTPRequestHandler):
         start = int(span[1]) if span else 0
         server.requests.append((self.path, start, dict(self.headers)))
         verdict = server.rule(self.path, start) or (None if path.is_file() else 404)
-        self.close_connection |= verdict in ("hang", "cut")
+        self.close_connection |= verdict in ("hang", "cut", "drip")
         if isinstance(verdict, int):
             return self.send_error(verdict)
         if isinstance(verdict, tuple):
@@ -101,7 +103,12 @@ class _Files(BaseHTTPRequestHandler):
             "Content-Type", "text/html" if body.startswith(b"<html") else "application/octet-stream"
         )
         self.end_headers()
-        if self.command == "GET":
+        if verdict == "drip":
+            for byte in body:
+                if server.closing.wait(0.05):
+                    return None
+                self.wfile.write(bytes([byte]))
+        elif self.command == "GET":
             self.wfile.write(body[: (len(body) + 1) // 2] if verdict == "cut" else body)
 
     do_HEAD = do_CONNECT = do_GET
@@ -128,7 +135,8 @@ class _Server(ThreadingHTTPServer):
 def web_server(root, tls=None):
     """Serve a folder, also when asked as a proxy. `clients` has an item for each connection.
 
-    `rule(path, offset)` may return a status, (status, headers, body), other bytes, "hang", or "cut" (half).
+    `rule(path, offset)` may return a status, (status, headers, body), other bytes, "hang", "cut" (half), or
+    "drip" (a byte at a time).
     """
     with _Server(("127.0.0.1", 0), _Files) as server:
         if tls:
@@ -143,3 +151,27 @@ def web_server(root, tls=None):
         finally:
             server.closing.set()
             server.shutdown()
+
+
+def parts(store, version, names=("encoder", "decoder"), model="t5", data=None, **fields):
+    """The entries of a model with a tokenizer, in which each engine reads like "encoder 1" unless given."""
+    files = (side_file(store, "tokenizer/vocab.txt", f"vocab {version}".encode()),)
+    whole = WholeModel(name=model, part_names=names, files=files, digest=hash_bytes(str(version).encode()))
+    return [
+        make_entry(
+            store,
+            (data or {}).get(name, f"{name} {version}".encode()),
+            model=f"{model}.{name}",
+            whole=whole,
+            files=(*files, side_file(store, "own.txt", f"{name}'s {version}".encode())),
+            **fields,
+        )
+        for name in names
+    ]
+
+
+def release_only(store, *entries, action="submit", keys=None):
+    """Make a release of these entries and no others."""
+    with writing(store) as lease:
+        move = Move("latest", action, lambda _: Manifest().with_engines(entries))
+        return move_channel(lease, move, keys or Keys())
