@@ -18,7 +18,7 @@ spec:
           image: your-registry/trt-farm  # the `farm` stage of image.Dockerfile
           restartPolicy: Always
           command: [farm, pull, minilm, --channel, prod, --target, l4, --runtime, tensorrt=10.16.1.11,
-                    --triton, /models, --watch, --json, --on-change, "farm cache --max-size 20GiB"]
+                    --triton, /models, --watch, --json]
           env:
             - {name: FARM_STORE, value: "s3://engines/prod"}
             - {name: FARM_CACHE, value: /cache}

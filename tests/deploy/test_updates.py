@@ -241,7 +241,7 @@ def test_the_commands_of_the_unit_and_the_sidecar(store, monkeypatch):
     pod = yaml.safe_load((EXAMPLES / "sidecar.yaml").read_text())["spec"]["template"]["spec"]
     unit = (EXAMPLES / "farm-watch.service").read_text().replace("\\\n", "").replace("$$", "$")
     unit = re.search(r"^ExecStart=(.*)", unit.replace("/usr/local/bin/", ""), re.MULTILINE)[1]
-    for name in ("trtexec", "systemctl", "farm"):
+    for name in ("trtexec", "systemctl"):
         Path(name).write_text(f'#!/bin/sh\necho {name} "$@" >> ran\n')
         Path(name).chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd()))
@@ -257,5 +257,5 @@ def test_the_commands_of_the_unit_and_the_sidecar(store, monkeypatch):
         assert b"At step 1: minilm" in first and process.returncode == 0
     assert text("models/minilm/1/model.plan") == text("var/lib/engines/minilm/model.engine") == "engine"
     assert re.search(
-        r"trtexec --loadEngine=/\S+/model.engine .*\nsystemctl restart .*\nfarm cache", text("ran")
+        r"trtexec --loadEngine=/\S+/model.engine .*\nsystemctl restart .*\n", text("ran")
     )
