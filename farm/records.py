@@ -527,9 +527,9 @@ class Step(Signed):
 
     The fields after `action` are stored and signed only where they were set. A promotion has a `source`,
     a rollback the sequence that it `restores`, and either has `models` if it moved only some. `allowed`
-    names the gates that were waived, and `withdrawn` has short hashes of the engines that a submit or
-    `rm --engine` took out as wrong. During a `rollout`, `manifest` is the stable release, which is all that
-    devices before 0.3 know of. The rest is the `ChannelMemory` that each step hands on.
+    names the gates that were waived, and `withdrawn` has short hashes of the engines that were found
+    wrong. During a `rollout`, `manifest` is the stable release, which is all that devices before 0.3 know
+    of. The rest is the `ChannelMemory` that each step hands on.
     """
 
     channel: str
@@ -553,7 +553,8 @@ class Step(Signed):
 
     def withdraws(self, entry: Entry) -> bool:
         """Whether an engine that this step takes from a device was wrong, and not replaced or retired."""
-        return self.action == "verify" or entry.sha256.startswith(self.withdrawn)
+        # Before 0.3, a step did not name them.
+        return entry.sha256.startswith(self.withdrawn) if self.withdrawn else self.action == "verify"
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

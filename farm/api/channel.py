@@ -195,10 +195,11 @@ def rm(options: RmOptions) -> RmResult:
         def goes(entry: Entry) -> bool:
             return entry.model in chosen and (not digests or entry.sha256 in digests)
 
-        left = withdrawn_whole(manifest.engines, [entry for entry in manifest.engines if not goes(entry)])
+        others = [entry for entry in manifest.engines if not goes(entry)]
+        left = withdrawn_whole(manifest.engines, others)
         staying = {(entry.slot, entry.sha256) for entry in left}
         removed[:] = (entry for entry in named if (entry.slot, entry.sha256) not in staying)
-        details.update(withdrawal(manifest, manifest.with_engines(left)) if digests else {})
+        details.update(withdrawal(manifest.engines, others) if digests else {})
         return manifest.with_engines(left)
 
     with writing(opened, options.progress) as lease:

@@ -136,9 +136,9 @@ def verify(options: VerifyOptions) -> VerifyResult:
             return _updated(current.manifest if current else Manifest(), entries, run.verdicts)
 
         assert run.lease is not None
-        moved = move_channel(
-            run.lease, Move(options.channel, "verify", change, known=run.before), keys, options.progress
-        )
+        fields = Faults(run.verdicts, entries).step_fields(run.before.manifest)
+        move = Move(options.channel, "verify", change, details=fields.copy, known=run.before)
+        moved = move_channel(run.lease, move, keys, options.progress)
         step = (moved or run.before).step
         reports = tuple(_verified(entry, made, run.verdicts) for entry, made in checked)
         faulty = withdraw_everywhere(run, Faults(run.verdicts, entries))

@@ -9,6 +9,7 @@ from farm.checks.verdicts import Verdicts
 from farm.planner.plan import Build
 from farm.records import AnalysisRecord, CheckRecord, Entry, Manifest
 from farm.store import layout
+from farm.store.history import withdrawal
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.store.task_cache import TaskCache
@@ -66,17 +67,22 @@ class Faults:
         A fault is proved if an engine is wrong on its entry's own samples and tolerances. Made-up inputs
         may lie where no real ones do, and an engine that passed by an earlier rule has only met a new one.
         """
+        if not self:
+            return manifest
+        return manifest.with_engines(withdrawn_whole(manifest.engines, self._sound(manifest, only_proved)))
 
+    def step_fields(self, manifest: Manifest, *, only_proved: bool = False) -> dict[str, object]:
+        """What the step has to say of the faulty engines. The parts that only go with them are not named."""
+        return withdrawal(manifest.engines, self._sound(manifest, only_proved)) if self else {}
+
+    def _sound(self, manifest: Manifest, only_proved: bool) -> list[Entry]:
         def left(entry: Entry) -> Entry | None:
             if any(not only_proved or each.is_proof(entry) for each in self._refusing(entry)):
                 return None
             failures = self._found(self._verdicts.failures(entry))
             return narrowed(entry, (r.check for r in failures if not only_proved or _is_proof(r, entry)))
 
-        if not self:
-            return manifest
-        sound = list(filter(None, map(left, manifest.engines)))
-        return manifest.with_engines(withdrawn_whole(manifest.engines, sound))
+        return list(filter(None, map(left, manifest.engines)))
 
     def note_refused(self, cache: TaskCache, entries: Iterable[Entry]) -> None:
         """An entry does not name the analysis that refuses it, so store a copy for `faulty_entries`."""

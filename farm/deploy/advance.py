@@ -129,7 +129,7 @@ class _Attempt:
             except FarmError as error:
                 if self._fetcher.online:
                     raise
-                # With no store, a start on what is in place counts for more than a newer release in the cache.
+                # With no store, starting on what is in place matters more than a newer release.
                 self._fetcher.warn(f"The files of {offer.origin.title} cannot be put in place: {error}")
                 blocked = blocked or error
         if search.unfit and (staying := self._withdrawn()):

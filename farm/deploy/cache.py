@@ -188,10 +188,12 @@ class CachedFile:
         # Set the mtime back, so that even a write in this same clock tick changes the fingerprint.
         os.utime(partial, (time.time(), time.time() - 5))
         sync_file(partial)
+        size_and_time = fingerprint(partial)[:2]
         os.replace(partial, self.path)
+        if (now := fingerprint(self.path))[:2] == size_and_time:
+            self._write_seal(now)
         for folder in self.path.parents[:3]:
             sync_folder(folder)
-        self._write_seal(fingerprint(self.path))
         return fetched
 
     def _is_sealed(self, now: list[int]) -> bool:

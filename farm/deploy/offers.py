@@ -104,6 +104,7 @@ class LookBack:
     def __init__(self, source: ReleaseSource, head: Snapshot, patterns: Sequence[str], query: EngineQuery):
         self._source, self._head, self._patterns, self._query = source, head, patterns, query
         self._memory = (head.step and ChannelMemory.of(head.step)) or ChannelMemory()
+        self.saw_withdrawal = False
         self._wrong: set[str] = set()
         self._given_up: set[Slot] = set()
 
@@ -139,11 +140,16 @@ class LookBack:
                 assert later.step is not None
                 fitting, slots = self._fitting(snapshot), {entry.slot for entry in kept}
                 held = {entry.sha256 for entry in kept}
+                # The other parts of a model leave with one that is wrong, and may serve with an earlier one.
+                along = {
+                    e.whole_name for e in snapshot.manifest.engines if e.whole and later.step.withdraws(e)
+                }
                 for entry in (entry for entry in fitting if entry.sha256 not in held):
+                    self.saw_withdrawal |= later.step.withdraws(entry) or entry.whole_name in along
                     if later.step.withdraws(entry):
                         self._wrong.add(entry.sha256)
-                    elif entry.slot not in slots:  # its target or its model was removed
-                        self._given_up.add(entry.slot)
+                    elif entry.slot not in slots and entry.whole_name not in along:
+                        self._given_up.add(entry.slot)  # its target or its model was removed
                 barred = (
                     entry.sha256
                     for entry in fitting

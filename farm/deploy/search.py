@@ -179,7 +179,8 @@ class OfferSearch:
         if self._job.may_fall_back:
             if not self.gone and not self.unfit:
                 yield from self._together(self._good)
-            yield from earlier
+            if history.saw_withdrawal or not self.unfit:
+                yield from earlier
         if self.gone and self._fetcher.online:
             self._memory.amend([model.model_copy(update={"withdrawn": True}) for model in self.gone])
             raise RecordChanged

@@ -20,7 +20,6 @@ from farm.records import Manifest
 from farm.releases.gates import GateRefusal, Gates
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import Move, Release, move_channel
-from farm.store.history import withdrawal
 from farm.store.whole_models import complete
 from farm.util.progress import Event
 
@@ -35,9 +34,9 @@ def publish(run: Run, made: Sequence[BuildOutcome]) -> SubmitResult:
 
     def sound(manifest: Manifest) -> Manifest:
         nonlocal withdrawn
-        left = _faults(run, made).taken_from(manifest)
-        withdrawn = withdrawal(manifest, left)
-        return left
+        faults = _faults(run, made)
+        withdrawn = faults.step_fields(manifest)
+        return faults.taken_from(manifest)
 
     merge = partial(merged, prune=options.prune, labels=options.note.labels)
     outcomes: list[BuildOutcome] = []

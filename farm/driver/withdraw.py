@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from farm.checks.faults import Faults
 from farm.driver.results import FaultyEngine
@@ -51,7 +52,9 @@ def _withdraw(run: Run, channel: str, release: Release, faults: Faults) -> Itera
         note = StepNote(message="Withdrew what gives wrong results for its own samples.")
         try:
             keys = run.keys if signed else Keys()
-            after = move_channel(run.lease, Move(channel, "verify", change, note=note), keys) or release
+            fields = partial(faults.step_fields, release.manifest, only_proved=True)
+            move = Move(channel, "verify", change, details=fields, note=note)
+            after = move_channel(run.lease, move, keys) or release
         except FarmError as error:
             reason = f"the channel could not be moved ({str(error).splitlines()[0].rstrip('.')})"
     staying = {(entry.slot, entry.sha256) for entry in served(after) if faults.bear_on(entry)}

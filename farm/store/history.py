@@ -4,12 +4,12 @@ A rollback's step records the step that it `restores`, and the `models` concerne
 those models the steps in between are undone, and later rollbacks pass over them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
 from farm.errors import IntegrityError
-from farm.records import Manifest, Step
+from farm.records import Entry, Manifest, Step
 from farm.store.channels import LOOK_BACK, Head, steps_from
 from farm.store.step_notes import StepNote
 from farm.store.store import Store
@@ -40,15 +40,13 @@ def release_note(store: Store, head: Head) -> StepNote:
     return StepNote()
 
 
-def withdrawal(old: Manifest, left: Manifest) -> dict[str, object]:
-    """The field of a step that tells devices which engines of `old` were found wrong, on any GPU."""
+def withdrawal(before: Iterable[Entry], sound: Iterable[Entry]) -> dict[str, object]:
+    """The field of a step that tells devices which engines were found wrong, on any GPU."""
 
-    def offers(manifest: Manifest) -> set[tuple[object, ...]]:
-        return {
-            (e.sha256[:12], e.slot, e.built_for.cc, e.built_for.forward_compatible) for e in manifest.engines
-        }
+    def offers(entries: Iterable[Entry]) -> set[tuple[object, ...]]:
+        return {(e.sha256[:12], e.slot, e.built_for.cc, e.built_for.forward_compatible) for e in entries}
 
-    wrong = sorted({str(offer[0]) for offer in offers(old) - offers(left)})
+    wrong = sorted({str(offer[0]) for offer in offers(before) - offers(sound)})
     return {"withdrawn": wrong} if wrong else {}
 
 

@@ -256,6 +256,4 @@ def test_the_commands_of_the_unit_and_the_sidecar(store, monkeypatch):
             process.communicate()
         assert b"At step 1: minilm" in first and process.returncode == 0
     assert text("models/minilm/1/model.plan") == text("var/lib/engines/minilm/model.engine") == "engine"
-    assert re.search(
-        r"trtexec --loadEngine=/\S+/model.engine .*\nsystemctl restart .*\n", text("ran")
-    )
+    assert re.search(r"trtexec --loadEngine=/\S+/model.engine .*\nsystemctl restart .*\n", text("ran"))

@@ -63,6 +63,18 @@ def test_parts_of_two_releases_are_never_put_together(store):
     assert files() == whole(1)
 
 
+@pytest.mark.parametrize("name", ["t5", "t5.*"])
+def test_a_wrong_part_is_replaced_by_its_earlier_build(store, name):
+    release_only(store, *parts(store, 1))
+    rebuilt = parts(store, 1, data={"decoder": b"wrong"})
+    release_only(store, *rebuilt)
+    pull(name)
+    farm.rm("t5", engine=rebuilt[1].sha256, store=store)
+    result = pull(name)
+    assert {each.path.read_text() for each in result.pulled} == {"encoder 1", "decoder 1"}
+    assert (result.sequence, result.held_back.sequence) == (1, 3)
+
+
 def test_a_part_that_is_named_has_a_folder_of_its_own_as_before(store):
     release_only(store, *parts(store, 1))
     assert [each.engine.model for each in pull("t5.*").pulled] == ["t5.decoder", "t5.encoder"]

@@ -102,7 +102,8 @@ def test_callers_see_no_error_and_no_wrong_answer_through_swaps(store, engines, 
                 before = engine.current
                 release(store, engines[2][:200] if name == "cut" else engines[name])
                 assert word in next_word()
-                assert before.loaded == (name not in answers) and answers.get(name, answers[3]).wait(120)
+                assert answers.get(name, answers[3]).wait(120)
+                eventually(lambda old=before, new=name: old.loaded == (new not in answers), "its last call")
         finally:
             stop.set()
             seen = [caller.result() for caller in callers]
