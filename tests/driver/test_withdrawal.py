@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import farm
+from farm.store.channels import read_step
+from farm.store.store import open_store
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, write_jobs
@@ -41,9 +43,12 @@ def advised(shown):
 @pytest.mark.parametrize("command", ["build", "verify"])
 def test_an_engine_that_is_wrong_on_its_own_samples_leaves_every_channel(release, command):
     release(verify=SAMPLES)
+    [wrong] = entries()
     ran = farm_cli(command, code=1)
     assert 'Withdrawn from channel "prod" too' in ran.err and "never run" not in ran.out
     assert entries() == entries(channel="prod") == []
+    for channel in ("latest", "prod"):  # so that a device goes back to an earlier release
+        assert read_step(open_store(None), channel).step.withdrawn == (wrong.sha256[:12],)
 
 
 @pytest.mark.parametrize("command", ["build", "verify"])
