@@ -82,7 +82,8 @@ def _complete(store: Store, blob: Blob, path: Path, advanced: Sent) -> int:
     def resumed(part: Part) -> bool:
         """Go on from the byte at which an earlier download was cut off."""
         end = part.offset + part.size
-        if not part.offset < (start := reached.get(end, 0)) < end:
+        start = reached.get(end, 0)
+        if not (part.offset < start < end and store.backend.serves_ranges(fetcher.key)):
             return False
         advanced(start - part.offset)
         arrived = fetcher.fetch(start, end - start)

@@ -134,7 +134,8 @@ class Deadline:
                     self.waiting()
                     continue
                 if not isinstance(end, StoreUnavailable):
-                    self.progressed(len(item) if isinstance(item, bytes) else 0)
+                    # A server without ranges gives empty chunks while it repeats what has come.
+                    self.progressed(max(len(item), 1) if isinstance(item, bytes) else 0)
                 if isinstance(end, StopIteration):
                     return
                 if end:

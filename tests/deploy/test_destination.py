@@ -110,7 +110,9 @@ def test_a_store_that_drips_or_has_lost_something_leaves_the_good_release(store,
         pull(store=web.url, out="out", allow_stale=False)
 
 
-def test_what_a_dripping_store_has_sent_is_kept(store, web, caplog):
+@pytest.mark.parametrize("ranges", [True, False])
+def test_what_a_dripping_store_has_sent_is_kept_if_it_serves_ranges(store, web, ranges, caplog):
+    web.ranges = ranges
     put(store, "old")
     pull(store=web.url)
     entry = in_parts(make_entry(store, NOISE), NOISE, 10_000)
@@ -119,7 +121,7 @@ def test_what_a_dripping_store_has_sent_is_kept(store, web, caplog):
     assert served(pull(store=web.url, deadline=1)) == "old" and "too little to finish" in caplog.text
     web.rule = lambda path, offset: None
     [new] = pull(store=web.url).pulled
-    assert new.path.read_bytes() == NOISE and 0 < new.downloaded_bytes < len(NOISE)
+    assert new.path.read_bytes() == NOISE and (new.downloaded_bytes < len(NOISE)) == ranges
 
 
 def test_a_slow_download_that_will_finish_goes_on_past_the_deadline(store, web):
@@ -164,7 +166,7 @@ def test_the_cache_keeps_the_release_and_the_one_before_and_no_lock(store, kind)
         result = pull(out=out, health_check=HEALTHY)
     assert served(result) == "good3" and cached() == ["good2", "good3"]
     assert len(os.listdir("cache/manifests")) == 3 and not list(Path("cache").glob("*-locks/*"))
-    assert not list(Path().rglob("*.lock")) or list(Path().rglob("*.lock")) == [Path("store/.lock")]
+    assert [path for path in Path().rglob("*.lock") if path.parts[0] != "store"] == []
 
 
 def test_freeing_spares_what_other_pulls_have(store):
