@@ -172,7 +172,9 @@ def _compute(
             missed[name], finite = str(reason), False
             cases.append(Case(name, index, inputs, None, judged=False))
         else:
-            cases.append(original.case(run, index))
+            cases.append(original.case((steady := original.steadier(run, maker)) or run, index))
+            if steady:  # A guess of scale must not fail an engine, but for an overflow.
+                cases.append(Case(f"loud {name}", index, run.inputs, original.finite_or_not(run) or None))
             retried = not all(np.array_equal(run.inputs[key], array) for key, array in inputs.items())
             finite &= not (retried or original.finite_or_not(run))
     small, wrong, bases = small_shapes(info, profiles[0]), [], runs[:1]

@@ -149,6 +149,16 @@ class SourceGraph:
             self._stability[run] = self._measure_stability(run, self._noisy_throughout)
         return self._stability[run]
 
+    def steadier(self, run: SourceRun, maker: InputMaker) -> SourceRun | None:
+        """For a chaotic run, one at a smaller scale that is not. Hidden states are often far below 1."""
+        for inputs in maker.softer(run.inputs) if self.stability(run).chaotic else ():
+            with suppress(CannotRun):
+                if self.budget.allows("softer inputs", inputs, 1 + DRAWS):
+                    softer = self.run(run.name, [inputs])
+                    if not self.stability(softer).chaotic and self.depends_on_inputs(softer, maker):
+                        return softer
+        return None
+
     def is_chaotic_in_inputs(self, run: SourceRun) -> bool:
         """Whether noise on the inputs alone moves the outputs too far. No wider node would help then."""
         return self.stability(run).chaotic and self._measure_stability(run, self._noisy_embeddings).chaotic

@@ -17,6 +17,7 @@ _Shape = tuple[int, ...]
 
 # Ranges for a graph that gives NaN on normally distributed floats, as one with an Asin or an Acosh does.
 _OTHER_RANGES = ((0.1, 0.9), (-0.1, 0.1), (1.1, 2.0))
+_SOFTER = (1 / 4, 1 / 16)
 _LEVELS = {"loud": 10.0, "very quiet": 1e-5, "quiet": 1e-3}
 # Tokenizers put padding, start, end and unknown among this many ids at either end of a vocabulary.
 _SPECIAL_IDS = 4
@@ -66,6 +67,12 @@ class InputMaker:
         return self._typed(
             base | {t.name: _seeded(t, self._domains[t.name], base[t.name].shape, rng) for t in drawn}
         )
+
+    def softer(self, base: Arrays) -> Iterator[Arrays]:
+        """The same inputs at smaller scales, if the scale of some was only a guess."""
+        guessed = [t.name for t in self._inputs if is_signal(t) and t.name not in self._samples]
+        for scale in _SOFTER if guessed else ():
+            yield self._typed(base | {name: base[name] * scale for name in guessed})
 
     def guesses(self, base: Arrays) -> Iterator[tuple[str, Arrays]]:
         """Ordinary inputs at the scale of raw pictures or sound, which a float input may or may not take."""

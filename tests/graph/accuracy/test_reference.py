@@ -212,3 +212,19 @@ def test_samples_that_the_graph_cannot_take_are_left_out(path):
     found = reference(net.save(path, {"x": (INT64, [1])}, {"y": (FLOAT, [1])}), {"x": np.array([7])})
     assert found.inputs == "synthetic" and found.cases[0].expected
     assert found.note.startswith("Not compared on samples: on the CPU, indices element out of data bounds")
+
+
+def test_made_up_inputs_on_which_a_graph_is_chaotic_are_compared_at_a_smaller_scale(path):
+    """As with T5's decoder, whose attention is so sharp on hidden states of size 1 that rounding tips it."""
+    net = Network()
+    net.Sin(net.Mul("x", 40.0), out="y")
+    cases = {case.name: case for case in reference(rows(net, path)).cases}
+    assert np.array_equal(cases["loud opt"].inputs["x"], 4 * cases["opt"].inputs["x"])
+    for name, caught in (("opt", ["zeros", "swapped", "row", "NaN", "scale"]), ("loud opt", ["NaN"])):
+        rounded = np.sin(40 * cases[name].inputs["x"].astype(np.float16)).astype(np.float32)
+        faults = planted_faults(rounded)
+        assert set(passing(cases[name], faults | {"right": rounded}, "fp16")) == {*faults, "right"} - {
+            *caught
+        }
+    # The user's own scale is no guess.
+    assert "loud opt" not in [case.name for case in reference(path, {"x": X}).cases]
