@@ -10,36 +10,44 @@ from farm.errors import FarmError
 from farm.graph.accuracy.arrays import Arrays
 from farm.graph.accuracy.cpu import CannotRun
 from farm.graph.consistent_shapes import consistent_shapes
-from farm.graph.info import Rewrites, Source
+from farm.graph.info import SQUEEZE_REPAIR, Rewrites, Source
 from farm.graph.read_structure import read_structure
 from farm.graph.rewrite_cache import rewritten
 from farm.graph.scope import RANDOM_OPERATORS, Array
 from farm.graph.trial import GraphTrial
 from farm.graph.walk import all_nodes
 from farm.records import Profile
+from farm.util.hashing import hash_value
 
 # The inputs of each block, and the source graph's outputs for them.
 _Blocks = tuple[list[Arrays], list[Arrays]]
+_Shapes = dict[str, tuple[int, ...]]
 
 _BLOCKS = 3
 _SMALL = 4
 # A file beside the rewritten graph. Rename it with a stricter rule, so that graphs are confirmed again.
 _MARK = "confirmed-2"
 _EXPORT_AGAIN = "Export the model with a dynamic batch axis, or leave axis 0 as the graph has it."
+_ONE_RANK = (
+    "The graph squeezes a dynamic axis where that is 1, and then computes something else. "
+    "Fix that size at 1, or start its range at 2."
+)
 
 
 def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Profile) -> str | None:
     """Raise if `open_batch` or the repairs change the outputs. Returns why repairs could not be confirmed."""
     exact = Rewrites(open_batch=rewrites.open_batch, repairs=rewrites.repairs, fix_dims=rewrites.fix_dims)
     changed = rewritten(path, source.sha256, exact)
-    mark = changed.with_name(_MARK)
+    corners = _sizes_of_one(profile) if SQUEEZE_REPAIR in exact.repairs else []
+    mark = changed.with_name(f"{_MARK}-{hash_value(corners)[:16]}" if corners else _MARK)
     if mark.exists():
         return None
     opened = " and ".join(f'"{name}"' for name in exact.open_batch)
     what = f"axis 0 of {opened} open" if opened else f"the repair {' and '.join(exact.repairs)}"
-    batched, advice = _batched(profile, exact.open_batch), f"\n{_EXPORT_AGAIN}" if opened else ""
+    batched = _batched(profile, exact.open_batch)
+    advice = f"\n{_EXPORT_AGAIN}" if opened else f"\n{_ONE_RANK}" if corners else ""
     try:
-        runs = _run_source(path, source, profile, batched)
+        runs = _run_source(path, source, profile, batched, corners)
     except CannotRun as reason:
         if opened:
             raise _unproven(what, str(reason)) from None
@@ -81,14 +89,29 @@ def _batched(profile: Profile, opened: Sequence[str]) -> dict[str, str]:
     return followers | {name: name for name in opened}
 
 
-def _run_source(path: Path, source: Source, profile: Profile, batched: dict[str, str]) -> list[_Blocks]:
-    """Several blocks of the graph's own batch size, small if it takes that, with its switches each way."""
+def _sizes_of_one(profile: Profile) -> list[_Shapes]:
+    """Small shapes with each dynamic size at 1 in turn, where a Squeeze without axes drops it too."""
+
+    def with_one(chosen: tuple[int, int, int]) -> _Shapes:
+        return consistent_shapes(profile, lambda *sizes: 1 if sizes == chosen else _SMALL)
+
+    ranges = {sizes for each in profile.values() for sizes in zip(each.min, each.opt, each.max, strict=True)}
+    return [with_one(sizes) for sizes in sorted(ranges) if sizes[0] <= 1 < sizes[2]]
+
+
+def _run_source(
+    path: Path, source: Source, profile: Profile, batched: dict[str, str], corners: Sequence[_Shapes]
+) -> list[_Blocks]:
+    """Several blocks of the graph's own batch size, small if it takes that, with its switches each way.
+
+    It also runs at those of the `corners` that it takes.
+    """
     if any(node.op_type.startswith(RANDOM_OPERATORS) for node in all_nodes(read_structure(path))):
         raise CannotRun("the graph draws random numbers")
     trial = GraphTrial(path, source)
     fixed = {tensor.name: tensor.shape[0] for tensor in source.info.inputs if tensor.shape}
 
-    def run(shapes: dict[str, tuple[int, ...]]) -> list[_Blocks]:
+    def run(shapes: _Shapes) -> list[_Blocks]:
         shapes |= {name: (int(fixed[opened] or 0), *shapes[name][1:]) for name, opened in batched.items()}
         drawn = [trial.inputs(shapes, seed) for seed in range(_BLOCKS if batched else 1)]
         blocks = [drawn[0] | {name: each[name] for name in batched} for each in drawn]
@@ -101,9 +124,13 @@ def _run_source(path: Path, source: Source, profile: Profile, batched: dict[str,
         return runs
 
     try:
-        return run(consistent_shapes(profile, lambda least, best, most: _SMALL))
+        found = run(consistent_shapes(profile, lambda least, best, most: _SMALL))
     except CannotRun:
-        return run({name: sizes.opt for name, sizes in profile.items()})
+        found = run({name: sizes.opt for name, sizes in profile.items()})
+    for shapes in corners:
+        with suppress(CannotRun):
+            found += run(shapes)
+    return found
 
 
 def _computed_from(path: Path, inputs: Iterable[str]) -> set[str]:

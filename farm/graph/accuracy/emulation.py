@@ -227,6 +227,8 @@ class _Emulator:
         node.input[:] = [self._aliases.get(name, name) for name in node.input]
         if (node.domain, node.op_type, len(list(filter(None, node.input)))) == ("", "RotaryEmbedding", 3):
             nodes = [*self._angles_for_each_row(node), *nodes]
+        if (node.domain, node.op_type) == ("", "Attention") and any(node.input[3:4]):
+            nodes = [*self._mask_for_each_query(node), *nodes]
         for name, dtype in rounded.items():
             if dtype in HALF_TYPES:
                 node.output[list(node.output).index(name)] = exact = self._name()
@@ -245,6 +247,17 @@ class _Emulator:
             nodes.append(make("Expand", [node.input[index], shape], [name := self._name()]))
             node.input[index] = name
         return nodes
+
+    def _mask_for_each_query(self, node: NodeProto) -> list[NodeProto]:
+        """A padding mask has one row for all queries, which ONNX allows and ONNX Runtime refuses."""
+        queries, one, shape, make = self._name(), self._name(), self._name(), helper.make_node
+        mask, node.input[3] = node.input[3], self._name()
+        return [
+            make("Shape", node.input[:1], [queries], start=-2, end=-1),
+            make("Constant", [], [one], value_ints=[1]),
+            make("Concat", [queries, one], [shape], axis=0),
+            make("Expand", [mask, shape], [node.input[3]]),
+        ]
 
     def _with_noise(self, node: NodeProto, types: dict[str, int]) -> list[NodeProto]:
         first, second = ([name in self._learned for name in node.input] + [False, False])[:2]

@@ -44,6 +44,7 @@ def _attention_limit(node: ir.Node, is_nested: bool, known: Inferred) -> str | N
     limits = {
         "inside an If, a Loop or a Scan": is_nested,
         "with a cache of its own": past is not None or lengths is not None,
+        "with a query or a key that is used as one twice": _shares_query_or_key(node),
         "with more than one output": len(node.outputs) > 1,
         "with both a mask and is_causal": mask is not None and given.get("is_causal"),
         "with softcap": given.get("softcap"),
@@ -53,6 +54,14 @@ def _attention_limit(node: ir.Node, is_nested: bool, known: Inferred) -> str | N
         f"with heads of under {_HEAD_SIZES[0]} or over {_HEAD_SIZES[-1]} values": unfused,
     }
     return next((f"TensorRT does not take it {limit}." for limit, applies in limits.items() if applies), None)
+
+
+def _shares_query_or_key(node: ir.Node) -> bool:
+    """TensorRT's builder crashes on this, as on layers that share one cache."""
+    return any(
+        sum(operator(user) == "Attention" and index < 2 for user, index in value.uses()) > 1
+        for value in filter(None, node.inputs[:2])
+    )
 
 
 def _head_size(node: ir.Node, index: int, heads: str, known: Inferred) -> int | None:

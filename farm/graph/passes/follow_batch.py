@@ -18,6 +18,7 @@ from farm.graph.passes.inference import Inferred, Sizes
 # The operand that gives the sizes of each operator's result.
 _SIZED_BY = {"Reshape": 1, "Expand": 1, "Resize": 3}
 _BROADCASTING = ("Add", "And", "Div", "Mul", "Or", "Sub", "Where")
+_RECURRENT, _INITIAL_STATES = ("GRU", "LSTM", "RNN"), (5, 6)
 
 
 def follow_batch(model: ir.Model, inputs: Collection[str]) -> bool:
@@ -139,13 +140,14 @@ class _Follower:
         self.changed = True
 
     def _follow_constants(self, node: ir.Node, source: ir.Value, shape: Sizes) -> None:
-        """A class token or a mask is stored once for each row of the fixed batch."""
+        """A class token, a mask or an initial state is stored once for each row of the fixed batch."""
         axis, op = self._axes[source], operator(node)
         joins = op == "Concat" and (node.attributes.get_int("axis") or 0) % len(shape) != axis
         for index, value in enumerate(node.inputs):
             sizes, place = self._known.shape(value) or (), axis - len(shape)
             repeats = op in _BROADCASTING and len(sizes) >= -place and sizes[place] == shape[axis] != 1
-            if value not in self._variable and (joins or repeats):
+            starts = op in _RECURRENT and index in _INITIAL_STATES
+            if value and value not in self._variable and (joins or repeats or starts):
                 first = self._editor.before(node, "Gather", value, self._constant(node, [0]), axis=place)
                 rows = self._ones_but(node, source, axis, len(shape))
                 node.replace_input_with(index, self._editor.before(node, "Expand", first, rows))

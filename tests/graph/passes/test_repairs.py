@@ -118,6 +118,19 @@ def test_attention_builds_in_fp32_and_stays_fused_in_fp16():
     assert fused == {("plain", "fp16"), ("branch", "fp16"), ("cache", "fp16")}
 
 
+@builds
+def test_a_padding_mask_and_a_shared_key_build_and_are_compared():
+    rows, y = ["batch", 4, "seq", 16], [tensor("y", FLOAT, None)]
+    q, k, v = (tensor(name, FLOAT, rows) for name in "qkv")
+    mask = tensor("mask", TensorProto.BOOL, ["batch", 1, 1, "seq"])
+    padded = save("a.onnx", [node("Attention", "q k v mask", "y")], [q, k, v, mask], y, opset=23)
+    layers = [node("Attention", "q k v", "a"), node("Attention", "a k v", "y")]
+    shared = save("b.onnx", layers, [q, k, v], y, opset=23)
+    confirmed(padded, Rewrites(repairs=("expand_attention",)), profile_of(padded))
+    write_jobs({"padded": job(padded, precision="fp16"), "shared": job(shared, precision="fp16")})
+    assert errors() == {("padded", "fp16"): None, ("shared", "fp16"): None}
+
+
 def test_angles_that_the_whole_batch_shares():
     ends = ([tensor(name, FLOAT, ["batch", 2, 5, 16])] for name in "xy")
     weights = {"cos": np.cos(noise(1, 5, 8)), "sin": np.sin(noise(1, 5, 8))}
@@ -167,6 +180,16 @@ def test_a_squeeze_drops_the_axes_that_are_always_one():
     assert {e.model: e.outputs[0].shape for e in entries()} == {name: case[2] for name, case in cases.items()}
 
 
+@pytest.mark.parametrize("shape", [["batch", 1, 8], ["batch", "seq", 8]])
+def test_a_squeeze_is_not_repaired_where_a_size_of_one_gives_other_answers(shape):
+    nodes = [node("Squeeze", "x", "rows"), node("Softmax", "rows", "y", axis=0)]
+    path = save("m.onnx", nodes, [tensor("x", FLOAT, shape)], [tensor("y", FLOAT, None)])
+    rewrites = Rewrites(repairs=("name_squeeze_axes",))
+    confirmed(path, rewrites, profile_of(path, batch=[2, 2, 4]))
+    with pytest.raises(farm.FarmError, match="start its range at 2"):
+        confirmed(path, rewrites, profile_of(path))
+
+
 def test_a_squeeze_of_a_size_is_no_obstacle():
     nodes = [node("Shape", "x", "rows", end=1), node("Squeeze", "rows", "y")]
     save("m.onnx", nodes, [tensor("x", FLOAT, ["batch", 4])], [tensor("y", TensorProto.INT64, [])])
@@ -206,6 +229,12 @@ FIXED_BATCHES = {
         (5, 4, 4),
     ),
     "stored-mask": ([2, 3], [node("Add", "x mask", "y")], {"mask": np.tile(noise(1, 3), (2, 1))}, (5, 3)),
+    "initial-state": (
+        [1, 5, 3],
+        [node("Transpose", "x", "t", perm=[1, 0, 2]), node("GRU", "t w r - - h", "all y", hidden_size=4)],
+        {"w": noise(1, 12, 3), "r": noise(1, 12, 4), "h": noise(1, 1, 4)},
+        (1, 5, 4),
+    ),
     "resize": ([1, 2, 4, 4], [node("Resize", "x - - sizes", "y")], {"sizes": ints(1, 2, 8, 8)}, (5, 2, 8, 8)),
     "squeeze": ([1, 6, 1], [node("Squeeze", "x", "y")], {}, (5, 6)),
 }
