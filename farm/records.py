@@ -303,10 +303,12 @@ class WholeModel(Value):
     """A model of several parts, as one job file described it. Its side files are in `files`.
 
     `digest` covers the graphs and side files of all parts: only entries with one digest belong together.
+    `precisions` has those that the job file lists for each part.
     """
 
     name: str
     part_names: tuple[str, ...]
+    precisions: dict[str, tuple[str, ...]] = {}
     files: tuple[SideFile, ...] = ()
     digest: Digest
 
@@ -401,6 +403,11 @@ class Entry(EngineArtifact):
     def part_set(self) -> tuple[str, str, str]:
         """Parts that share this were described together and built for one place, and so work together."""
         return self.whole.digest if self.whole else "", self.target, self.built_for.version
+
+    @property
+    def part_precisions(self) -> tuple[str, ...]:
+        """Those that the job file listed for its part, whether or not each has an engine."""
+        return self.whole.precisions.get(self.part_name, ()) if self.whole else ()
 
     @property
     def part_name(self) -> str:

@@ -205,8 +205,10 @@ def _updated(manifest: Manifest, checked: Sequence[Entry], verdicts: Verdicts) -
         if (entry.slot, entry.sha256) not in own:
             return entry
         # An older engine that stays for the devices on which its successor failed must not get more.
-        whole = as_built(entry) if slots[entry.slot] == 1 else entry
-        return with_checks(whole, (*whole.checks, *verdicts.applied(whole).checks))
+        # Nor must a part that was narrowed with another part, unless that is checked too.
+        with_others = not entry.whole or {each.model for each in checked}.issuperset(entry.whole.models)
+        widest = as_built(entry) if slots[entry.slot] == 1 and with_others else entry
+        return with_checks(widest, (*widest.checks, *verdicts.applied(widest).checks))
 
     return Faults(verdicts, checked).taken_from(manifest.with_engines(map(with_passes, manifest.engines)))
 

@@ -1,12 +1,21 @@
 """What checks add to an entry and take from it, in fields that every released device reads."""
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from farm.records import BuiltFor, Check, Entry, Slot, WholeModel
+from farm.records import BuiltFor, Check, Entry, Slot
 from farm.store.whole_models import complete
 
-# Where the parts of a model stand or fall together: its digest, precision, variant, target, version and CC.
-Place = tuple[str | None, ...]
+
+class PartPlace(NamedTuple):
+    """Where one part of a release is served. `cc` is None for every GPU from Ampere on."""
+
+    digest: str
+    slot: Slot
+    cc: str | None
+
+    def but(self, **slot: str) -> "PartPlace":
+        return self._replace(slot=self.slot._replace(**slot))
 
 
 def claims(entry: Entry, check: Check) -> bool:
@@ -47,34 +56,48 @@ def only_for(entry: Entry, built: BuiltFor) -> Entry:
     return entry.model_copy(update={"checks": checks, "unchecked": unchecked})
 
 
-def place_of(whole: WholeModel, slot: Slot, cc: str | None) -> Place:
-    """`cc` is None for an engine that runs on every GPU from Ampere on."""
-    return whole.digest, *slot[1:], cc
-
-
-def places_of(entry: Entry) -> dict[str, Place]:
+def places_of(entry: Entry) -> dict[str, PartPlace]:
     """By CC. A model of one graph has none."""
-    built, whole = entry.built_for, entry.whole
-    return {cc: place_of(whole, entry.slot, None if built.ampere_plus else cc) for cc in built.cc if whole}
+    if entry.whole is None:
+        return {}
+    built, digest = entry.built_for, entry.whole.digest
+    return {cc: PartPlace(digest, entry.slot, None if built.ampere_plus else cc) for cc in built.cc}
 
 
-def outside(entry: Entry, lost: Collection[Place]) -> Entry | None:
-    """A part without the CCs on which another part of its model is `lost`; None if it has none left."""
-    gone = {cc for cc, place in places_of(entry).items() if place in lost}
-    left = tuple(cc for cc in entry.built_for.cc if cc not in gone)
-    if not left or (entry.target_cc and gone.issuperset(entry.target_cc)):
+def lost_parts(entry: Entry, lost: Collection[PartPlace], left: Collection[PartPlace]) -> dict[str, str]:
+    """By CC, the part that an entry has to go with, as that is `lost` in the entry's precision.
+
+    The entry stays if that part is `left` in a precision that its own lacks. So a text encoder that has
+    only bf16 outlasts the bf16 transformer, and still serves the fp8 one.
+    """
+
+    def precisions(place: PartPlace) -> set[str]:
+        return {each.slot.precision for each in left if each.but(precision=entry.precision) == place}
+
+    return {
+        cc: other.slot.model
+        for cc, own in places_of(entry).items()
+        for other in lost
+        if other.but(model=entry.model) == own
+        and precisions(other) <= precisions(own).union(entry.part_precisions)
+    }
+
+
+def without_ccs(entry: Entry, gone: Collection[str]) -> Entry | None:
+    """None if that leaves it none of its target's."""
+    built = entry.built_for
+    if set(gone).issuperset(entry.target_cc or built.cc) or set(gone).issuperset(built.cc):
         return None
-    return only_for(entry, entry.built_for.model_copy(update={"cc": left}))
+    return only_for(entry, built.model_copy(update={"cc": tuple(cc for cc in built.cc if cc not in gone)}))
 
 
 def withdrawn_whole(before: Sequence[Entry], after: Sequence[Entry]) -> list[Entry]:
     """`after` without the other parts of a model, for each target and precision in which one part went."""
-    had, has = (
-        {(e.model, place) for e in side for place in places_of(e).values()} for side in (before, after)
-    )
-    if not (lost := {place for _, place in had - has}):
+    had, has = ({place for entry in side for place in places_of(entry).values()} for side in (before, after))
+    if not (lost := had - has):
         return list(after)
-    return complete([left for entry in after if (left := outside(entry, lost))], beside=before)
+    left = (without_ccs(e, gone) if (gone := lost_parts(e, lost, has)) else e for e in after)
+    return complete(list(filter(None, left)), beside=before)
 
 
 def as_built(entry: Entry) -> Entry:

@@ -132,7 +132,8 @@ def _for_part(query: EngineQuery, model: str, entries: Sequence[Entry]) -> Engin
         models = {entry.model for entry in having}
         return bool(models) and model not in models
 
-    if only_others(entry for entry in entries if entry.precision in query.precisions):
+    # A part that lists a precision and has lost it does not fall back on another.
+    if only_others(e for e in entries if {e.precision, *e.part_precisions} & {*query.precisions}):
         query = replace(query, precisions=())
     if only_others(entry for entry in entries if entry.variant in query.variants):
         query = replace(query, variants=tuple(dict.fromkeys((*query.variants, ""))))

@@ -1,9 +1,9 @@
 """Keeping a model of several parts whole while a submit's engines are merged into a manifest."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from farm.checks.narrowing import Place, outside, place_of, places_of
+from farm.checks.narrowing import PartPlace, lost_parts, places_of, without_ccs
 from farm.driver.results import FAILURES, FINISHED, BuildOutcome
 from farm.planner.plan import ResolvedModel
 from farm.records import Entry, Manifest, SideFile, Slot
@@ -59,16 +59,17 @@ def whole_only(outcomes: Sequence[BuildOutcome], held: Collection[str], new: Man
 
     Unless another build of the model says why, that is a failure of its own.
     """
-    failed = {place: outcome.build.model.name for outcome in outcomes for place in _failed_places(outcome)}
+    failed = {place for outcome in outcomes for place in _failed_places(outcome)}
+    served = {place for outcome in outcomes for place in _served_places(outcome)}
     lacking = dict(zip(((e.slot, e.sha256) for e in new.engines), missing_parts(new.engines), strict=True))
     explained = {each.build.model.whole_name for each in outcomes if each.status not in FINISHED}
 
     def released(outcome: BuildOutcome) -> BuildOutcome:
         model, left, wanted = outcome.build.model, list[Entry](), set[str]()
         for entry in outcome.released if model.whole and model.name not in held else ():
-            missing = lacking.get((entry.slot, entry.sha256), ())
-            wanted.update(missing, (failed[place] for place in places_of(entry).values() if place in failed))
-            if not missing and (rest := outside(entry, failed)):
+            missing, lost = lacking.get((entry.slot, entry.sha256), ()), lost_parts(entry, failed, served)
+            wanted.update(missing, lost.values())
+            if not missing and (rest := without_ccs(entry, lost)):
                 left.append(rest)
         if not wanted:
             return outcome
@@ -81,13 +82,20 @@ def whole_only(outcomes: Sequence[BuildOutcome], held: Collection[str], new: Man
     return list(map(released, outcomes))
 
 
-def _failed_places(outcome: BuildOutcome) -> Iterator[Place]:
+def _served_places(outcome: BuildOutcome) -> set[PartPlace]:
+    return {place for entry in outcome.released for place in places_of(entry).values()}
+
+
+def _failed_places(outcome: BuildOutcome) -> set[PartPlace]:
     model = outcome.build.model
     if model.whole is None or outcome.status not in FAILURES:
-        return
-    served = {place for entry in outcome.released for place in places_of(entry).values()}
-    for target in outcome.build.targets:
-        slot = Slot(model.name, model.precision, model.variant, target.config.name, target.written)
-        cc = None if target.config.ampere_plus else target.cc
-        if (place := place_of(model.whole.record, slot, cc)) not in served:
-            yield place
+        return set()
+    wanted = {
+        PartPlace(
+            model.whole.record.digest,
+            Slot(model.name, model.precision, model.variant, target.config.name, target.written),
+            None if target.config.ampere_plus else target.cc,
+        )
+        for target in outcome.build.targets
+    }
+    return wanted - _served_places(outcome)

@@ -53,7 +53,7 @@ class ModelResolver:
                 t for t in self._targets[name] if selection.named is None or t.config.name in selection.named
             ]
             for part in (part for part in parts if part.name not in selection.wholes):
-                if self._options.upgrade or not is_in_place(part, targets, held, self.graphs):
+                if self._options.upgrade or not is_in_place(part, targets, held, self.graphs, self._options):
                     self._wholes[part.name], self._targets[part.name] = whole, self._targets[name]
                     added.append((part, listed_precisions(part, self._options.precisions)))
         if added:
@@ -79,7 +79,7 @@ class ModelResolver:
         for wanted in precisions if config is listed or asked.precisions else config.precisions:
             source = graphs.sources[config.graph(wanted)]
             precision = wanted or source.info.precision
-            ranged = with_own_ranges(config, of, source) if of else config
+            ranged = with_own_ranges(config, of, graphs, source) if of else config
             shapes = resolve_profiles(ranged, source.info.inputs, asked.shape_options)
             with about(config):
                 _require_known_patterns(config, source, self._options.api_key, progress)

@@ -1,11 +1,15 @@
 """What a submit has to know of a model with several parts, also of those that it was not asked to build."""
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import TypeVar
 
-from farm.config.models import RANGES, ModelConfig
+from farm.config.models import RANGES, ModelConfig, ProfileConfig
+from farm.config.shapes import variant_name
 from farm.deploy.names import ENGINE, ENTRY, KERNEL_CACHE
 from farm.driver.graphs import Graphs, about
 from farm.driver.job_files import JobFiles, require_portable_names
+from farm.driver.options import SubmitOptions
 from farm.graph.info import Source
 from farm.planner.dependent_dims import dimension_names
 from farm.planner.plan import ResolvedWhole
@@ -13,6 +17,8 @@ from farm.planner.targets import ResolvedTarget
 from farm.records import Entry, WholeModel
 from farm.store.metadata import METADATA_FILE
 from farm.util.hashing import hash_value
+
+Ranges = TypeVar("Ranges", bound=ProfileConfig)
 
 
 def pin_published(parts: Sequence[ModelConfig], held: Sequence[Entry], graphs: Graphs) -> None:
@@ -28,11 +34,25 @@ def pin_published(parts: Sequence[ModelConfig], held: Sequence[Entry], graphs: G
 
 
 def is_in_place(
-    part: ModelConfig, targets: Sequence[ResolvedTarget], held: Sequence[Entry], graphs: Graphs
+    part: ModelConfig,
+    targets: Sequence[ResolvedTarget],
+    held: Sequence[Entry],
+    graphs: Graphs,
+    options: SubmitOptions,
 ) -> bool:
-    """Whether the channel serves each of the targets with an engine from one of the part's present graphs."""
+    """Whether each target has an engine of the part's present graph that goes with what `options` build."""
     present = {source.sha256 for source in graphs.of(part).values()}
-    own = [e for e in held if e.model == part.name and e.source and e.source.sha256 in present]
+    variants = ("", options.variant or variant_name(options.shape_options))
+    precisions = set(options.precisions).intersection(part.precisions)
+    own = [
+        entry
+        for entry in held
+        if entry.model == part.name
+        and entry.source
+        and entry.source.sha256 in present
+        and entry.variant in variants
+        and (entry.precision in precisions or not precisions)
+    ]
     return all(
         any(
             (entry.target, entry.target_version) == (target.config.name, target.written)
@@ -62,17 +82,37 @@ def resolve_whole(whole: ModelConfig, graphs: Graphs, files: JobFiles) -> Resolv
         name: [(file.name, file.sha256) for file in each] for name, each in (shipped | {"": shared}).items()
     }
     record = WholeModel(
-        name=whole.name, part_names=tuple(parts), files=shared, digest=hash_value([hashes, named])
+        name=whole.name,
+        part_names=tuple(parts),
+        precisions={name: part.precisions for name, part in parts.items()},
+        files=shared,
+        digest=hash_value([hashes, named]),
     )
     return ResolvedWhole(record, hashes, shipped)
 
 
-def with_own_ranges(part: ModelConfig, whole: ModelConfig, source: Source) -> ModelConfig:
-    """A model may give ranges that only some of its parts have a use for."""
-    inputs = {tensor.name for tensor in source.info.inputs}
-    known = {"dims": dimension_names(source.info.inputs, part.dims), "shapes": inputs, "values": inputs}
-    foreign = {key: getattr(whole, key).keys() - known[key] for key in RANGES}
-    own = {
-        key: {n: each for n, each in getattr(part, key).items() if n not in foreign[key]} for key in RANGES
-    }
-    return part.model_copy(update=own)
+def with_own_ranges(part: ModelConfig, whole: ModelConfig, graphs: Graphs, source: Source) -> ModelConfig:
+    """The part without those of its model's ranges that are for other parts.
+
+    A name that no part has is left in, to be refused like any other slip.
+    """
+    own = whole.parts[part.name.removeprefix(f"{whole.name}.")]
+    pinned = [graphs.of(whole.part(name)).values() for name in whole.parts]
+
+    def narrowed(ranges: Ranges, written: ProfileConfig) -> Ranges:
+        def has(graph: Source, key: str, name: str) -> bool:
+            inputs = graph.info.inputs
+            return name in (
+                dimension_names(inputs, ranges.dims) if key == "dims" else [t.name for t in inputs]
+            )
+
+        def stays(key: str, name: str) -> bool:
+            # `farm analyze` reads only the graphs of the parts that it was asked for.
+            is_known = not all(pinned) or any(has(graph, key, name) for graph in chain(*pinned))
+            return name in getattr(written, key) or has(source, key, name) or not is_known
+
+        kept = {key: {n: each for n, each in getattr(ranges, key).items() if stays(key, n)} for key in RANGES}
+        return ranges.model_copy(update=kept)
+
+    profiles = own.profiles or tuple(narrowed(each, ProfileConfig()) for each in part.profiles)
+    return narrowed(part, own).model_copy(update={"profiles": profiles})

@@ -52,6 +52,14 @@ def test_a_part_takes_the_models_keys_and_the_ranges_that_it_has_a_use_for():
     assert farm.logs("t5").model in ("t5.encoder", "t5.decoder")
 
 
+def test_a_part_takes_what_it_has_a_use_for_from_each_of_the_models_profiles():
+    profiles = "profiles: [{dims: {n: 1, past: 2}}, {dims: {n: 4, past: 8}}]"
+    job(T5.replace("dims: {n: [1, 2, 4], past: [1, 8, 16]}", profiles).replace("dims: {past: [0, 4, 8]}", ""))
+    assert farm.build().ok
+    found = [[profile["x"].max for profile in entry.profiles] for entry in entries()]
+    assert found == [[(1, 2), (4, 8)], [(1, 4), (4, 4)]]
+
+
 def test_a_copy_of_a_whole_model_passes_its_changes_on_to_the_parts():
     job(T5)
     job(
@@ -73,6 +81,8 @@ def test_a_copy_of_a_whole_model_passes_its_changes_on_to_the_parts():
         ("{onnx: ../e.onnx", "{onnx: ../e.onnx, targets: t", 8, "Give targets to the model"),
         ("{onnx: ../e.onnx", "{onnx: {fp32: ../e.onnx}", 8, "lists the precision fp16"),
         ("{onnx: ../e.onnx", "{onnx: ../e.onnx, dims: {pst: 1}", 8, 'range for "pst"'),
+        ("{onnx: ../e.onnx", "{onnx: ../e.onnx, dims: {past: 1}", 8, 'range for "past"'),
+        ("builder: {optimization_level: 1}", "shapes: {xx: 1x4}", 8, 'range for "xx"'),
         ("encoder:", "en/coder:", 8, "cannot be a name"),
         ("encoder:", "Decoder:", 2, "is taken"),
         ("../*.json", "../own/encoder", 2, "is taken"),

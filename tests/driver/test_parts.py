@@ -5,10 +5,14 @@ from pathlib import Path
 import pytest
 
 import farm
+from farm.api.verify import _updated
+from farm.checks.verdicts import Verdicts
 from farm.deploy.choose import EngineQuery, choose_parts
 from farm.records import Manifest
 from farm.store.channels import read_channel
+from farm.store.signing import Keys
 from farm.store.store import open_store
+from farm.store.task_cache import TaskCache
 from farm.util.hashing import hash_file
 from tests.driver.test_failures import verdict
 from tests.support import graphs
@@ -116,6 +120,34 @@ def test_a_failed_check_withdraws_every_part_for_that_precision_and_cc():
     assert "no earlier release" in farm_cli("rollback", code=2).err
 
 
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_part_of_one_precision_still_serves_the_other_precision_of_a_part_that_fails(partial):
+    export(1)
+    job(precision="fp32", decoder={"precision": ["fp32", "fp16"]})
+    farm.build()
+    decoder = chosen()["decoder"]
+    for cc in decoder.built_for.cc:
+        verdict(decoder, cc)
+    if partial:
+        farm.rm("t5")
+    assert not farm.build(allow_partial=partial).ok
+    assert slots() == ["decoder fp16 desktop", "encoder fp32 desktop"]
+    assert len(chosen()) == 2 and chosen(precisions=("fp32",)) == {}
+
+
+def test_a_check_of_one_part_gives_it_no_cc_back_that_another_part_has_lost():
+    export(1)
+    job()
+    farm.build()
+    verdict(chosen()["decoder"], "8.6")
+    farm.build()
+    store, engines = open_store(None), entries()
+    left = _updated(
+        Manifest().with_engines(engines), [chosen()["encoder"]], Verdicts(TaskCache(store, Keys()), engines)
+    )
+    assert [entry.built_for.cc for entry in left.engines] == [("8.9",)] * 2
+
+
 def test_rm_of_one_engine_takes_its_fellows_for_that_target_and_precision():
     export(1)
     job(
@@ -144,6 +176,18 @@ def test_one_part_is_built_alone_only_where_the_rest_is_unchanged():
     third = export(3)
     assert statuses(farm.build("t5.decoder")) == ["built", "built"]
     assert served() == third and len(entries()) == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [({"batch_size": 4}, {}), ({"precision": "fp32"}, {"precision": "fp16"})]
+)
+def test_a_part_is_added_where_the_channel_has_it_only_in_another_variant_or_precision(first, then):
+    export(1)
+    job(precision=["fp16", "fp32"], analyze=False)
+    farm.build(**first)
+    assert {build.model for build in farm.plan("t5.decoder", **first).builds} == {"t5.decoder"}
+    farm.build("t5.decoder", **then)
+    assert len(chosen(precisions=("fp16",))) == 2
 
 
 def test_other_targets_and_precisions_keep_a_whole_older_release():
