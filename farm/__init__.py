@@ -22,18 +22,8 @@ _EXPORTS = {
     "farm.api.maintenance": ("fsck", "gc", "pin", "mirror", "FsckResult", "GcResult", "PinResult"),
     "farm.api.policy": ("policy", "PolicyResult"),
     "farm.api.pull": ("pull", "watch"),
-    "farm.api.release": (
-        "promote",
-        "rollback",
-        "history",
-        "diff",
-        "keygen",
-        "MoveResult",
-        "HistoryResult",
-        "HistoryStep",
-        "DiffResult",
-        "KeyPair",
-    ),
+    "farm.api.release": ("promote", "rollback", "keygen", "MoveResult", "KeyPair"),
+    "farm.api.history": ("history", "diff", "HistoryResult", "HistoryStep", "DiffResult"),
     "farm.api.fleet": ("fleet",),
     "farm.releases.fleet": ("FleetResult",),
     "farm.api.report": ("report", "ReportResult"),
@@ -89,6 +79,11 @@ if TYPE_CHECKING:
     from farm.api.doctor import Finding as Finding
     from farm.api.doctor import doctor as doctor
     from farm.api.fleet import fleet as fleet
+    from farm.api.history import DiffResult as DiffResult
+    from farm.api.history import HistoryResult as HistoryResult
+    from farm.api.history import HistoryStep as HistoryStep
+    from farm.api.history import diff as diff
+    from farm.api.history import history as history
     from farm.api.import_engine import import_engine as import_engine
     from farm.api.init import init as init
     from farm.api.jobs import ModelInfo as ModelInfo
@@ -108,13 +103,8 @@ if TYPE_CHECKING:
     from farm.api.policy import policy as policy
     from farm.api.pull import pull as pull
     from farm.api.pull import watch as watch
-    from farm.api.release import DiffResult as DiffResult
-    from farm.api.release import HistoryResult as HistoryResult
-    from farm.api.release import HistoryStep as HistoryStep
     from farm.api.release import KeyPair as KeyPair
     from farm.api.release import MoveResult as MoveResult
-    from farm.api.release import diff as diff
-    from farm.api.release import history as history
     from farm.api.release import keygen as keygen
     from farm.api.release import promote as promote
     from farm.api.release import rollback as rollback

@@ -1,23 +1,21 @@
-"""Releases: promote, roll back, compare, and the keys that sign them."""
+"""Releases: promote, roll back, and the keys that sign them."""
 
-import secrets
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from itertools import islice, takewhile
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
 from farm.deploy.check_summary import CheckSummary, summarize
 from farm.errors import BadInput
-from farm.records import Manifest, Policy, Rollout, Step, Value
+from farm.records import Manifest, Rollout, Value
 from farm.releases.diff import Change, changes_between
 from farm.releases.gates import GateRefusal, Gates
 from farm.releases.health import Candidate, unhealthy
-from farm.releases.objections import Objection
 from farm.releases.rollback import RollbackSearch, named_channel, select_whole, still_holding
 from farm.store import layout
 from farm.store.channels import (
-    DEFAULT_CHANNEL,
     Move,
     Release,
     is_trusted,
@@ -29,23 +27,19 @@ from farm.store.history import grafted
 from farm.store.leases import writing
 from farm.store.options import (
     RELEASE,
-    Channel,
     ChannelToMove,
     Noting,
-    Reading,
     RequiringCheck,
-    StoreOption,
     Waiving,
     Writing,
 )
 from farm.store.reachability import require_whole
-from farm.store.references import absent_channel, looks_like_digest, no_such_channel, resolve
+from farm.store.references import no_such_channel, resolve
 from farm.store.rollouts import Stage, staged_manifest, staged_or_lost
 from farm.store.signing import KeyPath, Keys, write_key_pair
-from farm.store.store import Store, open_store
+from farm.store.store import Store
 from farm.util.options import Argument, Option, takes
-from farm.util.progress import Event, Progress, silent
-from farm.util.text import parse_percent, split_list
+from farm.util.text import split_list
 
 
 class MoveResult(Value):
@@ -67,33 +61,6 @@ class MoveResult(Value):
     allowed: tuple[str, ...] = ()
     still_held_by: tuple[str, ...] = ()
     rollout: Rollout | None = None
-
-
-class HistoryStep(Step):
-    """A step with its own digest. `trusted` is None where no key was given to judge by."""
-
-    digest: str
-    trusted: bool | None
-
-
-class HistoryResult(Value):
-    """A channel's steps, newest first."""
-
-    channel: str
-    steps: tuple[HistoryStep, ...]
-
-
-class DiffResult(Value):
-    """The changes between two releases. `before` and `after` are the digests of their manifests.
-
-    `before` is None for a channel that does not exist yet. A channel that has one of the `rollouts` counts
-    with its stable release.
-    """
-
-    before: str | None
-    after: str
-    changes: tuple[Change, ...]
-    rollouts: dict[str, Rollout] = {}
 
 
 class KeyPair(Value):
@@ -118,7 +85,7 @@ def _moved(
 ) -> MoveResult:
     """The changes are those for the devices of a rollout, where one has begun or was ended."""
     moved, before = old is None or old.digest != new.digest, old.manifest if old else Manifest()
-    if old and old.step.rollout and restores == old.step.rollout.since - 1:
+    if old and old.step.rollout and restores and new.manifest == old.manifest:
         before = staged_or_lost(store, old.step)
     after = staged_manifest(store, new.step) or new.manifest
     return MoveResult(
@@ -153,17 +120,6 @@ class PromoteOptions(RequiringCheck, Waiving, Noting, Writing):
     ] = None
     salt: Annotated[str | None, Option("What picks the devices of a new rollout. Default: random.")] = None
 
-    @property
-    def stage(self) -> Stage | None:
-        if self.percent is None:
-            if self.salt is not None:
-                raise BadInput("--salt picks the devices of a rollout. Add:  --percent SHARE")
-            return None
-        text = str(self.percent).strip()
-        if not 0 < (share := parse_percent("--percent", text if text.endswith("%") else f"{text}%")) <= 100:
-            raise BadInput(f"--percent {text} is not above 0 and up to 100. To end a rollout:  farm rollback")
-        return Stage(share, secrets.token_hex(8) if self.salt is None else self.salt)
-
 
 @takes(PromoteOptions)
 def promote(options: PromoteOptions) -> MoveResult:
@@ -173,7 +129,11 @@ def promote(options: PromoteOptions) -> MoveResult:
     """
     opened, keys, source, channel = options.opened, options.keys, options.source, options.channel
     layout.channel_key(channel)
-    patterns, note, stage = _patterns(options.models), options.note, options.stage
+    patterns, note, stage = (
+        _patterns(options.models),
+        options.note,
+        Stage.parse(options.percent, options.salt),
+    )
     gates = Gates(opened, keys, channel, "promote", options.allowed, options.check_level)
     found = resolve(opened, source, keys)
     details: dict[str, object] = {
@@ -181,16 +141,9 @@ def promote(options: PromoteOptions) -> MoveResult:
     }
     replaced: Release | None = None
 
-    def fleet(policy: Policy, old: Manifest, new: Manifest) -> Iterable[Objection]:
-        candidate = Candidate(channel, old, new, replaced.step.rollout if replaced else None, found.digest)
-        return unhealthy(candidate, policy, opened, stage, found.step.channel if found.step else None)
-
-    gates.fleet = fleet
-
     def change(current: Release | None) -> Manifest:
         nonlocal replaced
         replaced, old, chosen = current, current.manifest if current else Manifest(), None
-        gates.allow = options.allowed | (_waived_at_start(opened, current, keys) if current else set())
         if patterns is not None:
             chosen = select_whole(patterns, (*found.manifest.engines, *old.engines), f'"{source}"')
             details["models"] = sorted(chosen)
@@ -204,8 +157,15 @@ def promote(options: PromoteOptions) -> MoveResult:
         ):
             raise BadInput(f'"{source}" has no engines to promote. Build some:  farm submit')
         require_whole(opened, gates.incoming, "Nothing was promoted. Build them again:  farm submit")
-        return grafted(old, found.manifest, chosen)
+        new, rollout = grafted(old, found.manifest, chosen), current.step.rollout if current else None
+        # A waiver lasts to the end of a rollout, but does not cover what its own devices go on to report.
+        waived = _waived_in_rollout(opened, current, keys)
+        gates.allow = options.allowed | waived - {"unhealthy"}
+        candidate = Candidate(channel, old, new, rollout, found)
+        gates.fleet = partial(unhealthy, candidate, opened, stage, own_channel_only="unhealthy" in waived)
+        return new
 
+    keeps_nothing = patterns is None and stage is None
     move = Move(
         channel,
         "promote",
@@ -214,8 +174,8 @@ def promote(options: PromoteOptions) -> MoveResult:
         details=lambda: {name: value for name, value in details.items() if value} | gates.step_fields(),
         note=note,
         stage=stage,
-        over_damage=patterns is None,
-        over_untrusted=found.step is None and patterns is None,
+        over_damage=keeps_nothing,
+        over_untrusted=keeps_nothing and found.step is None,
     )
     with writing(opened, options.progress) as lease:
         release = move_channel(lease, move, keys, options.progress)
@@ -225,12 +185,11 @@ def promote(options: PromoteOptions) -> MoveResult:
     return _moved(opened, channel, replaced, release).model_copy(update=verdict)
 
 
-def _waived_at_start(store: Store, head: Release, keys: Keys) -> set[str]:
-    """What a rollout was allowed at its start holds to its end, but for what its devices go on to report."""
-    rollout = head.step.rollout
-    steps = takewhile(lambda pair: rollout and pair[0].sequence >= rollout.since, steps_from(store, head))
-    trusted = (step for step, _ in steps if is_trusted(step, head.step.channel, keys))
-    return {cause for step in trusted for cause in step.allowed} - {"unhealthy"}
+def _waived_in_rollout(store: Store, head: Release | None, keys: Keys) -> set[str]:
+    if head is None or (rollout := head.step.rollout) is None:
+        return set()
+    steps = takewhile(lambda step: step.sequence >= rollout.since, (s for s, _ in steps_from(store, head)))
+    return {cause for step in steps if is_trusted(step, head.step.channel, keys) for cause in step.allowed}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -292,56 +251,6 @@ def rollback(options: RollbackOptions) -> MoveResult:
     assert release is not None and replaced is not None
     holders = still_holding(opened, channel, replaced, release, options.progress)
     return _moved(opened, channel, replaced, release, restores).model_copy(update={"still_held_by": holders})
-
-
-@dataclass(frozen=True, kw_only=True)
-class HistoryOptions(Reading):
-    """The options of `history`."""
-
-    channel: Channel = DEFAULT_CHANNEL
-    limit: Annotated[int | None, Option("Show only this many steps.")] = None
-
-
-@takes(HistoryOptions)
-def history(options: HistoryOptions) -> HistoryResult:
-    """A channel's steps, newest first, as far as the store still has them."""
-    if options.limit is not None and options.limit < 1:
-        raise BadInput(f"--limit {options.limit} would show nothing. Give 1 or more.")
-    opened, keys, channel = options.opened, options.keys, options.channel
-    if (head := read_step(opened, channel)) is None:
-        raise no_such_channel(opened, channel)
-    steps = []
-    for step, digest in islice(steps_from(opened, head), options.limit):
-        trusted = is_trusted(step, channel, keys) if keys.trusted else None
-        # A listing has these fields for every step, also where the stored step leaves them out.
-        always = {name: getattr(step, name) for name in ("labels", "message", "allowed", "policy", "rollout")}
-        steps.append(HistoryStep(**step.to_json() | always, digest=digest, trusted=trusted))
-    return HistoryResult(channel=channel, steps=tuple(steps))
-
-
-def diff(
-    before: Annotated[str, Argument(RELEASE)],
-    after: Annotated[str, Argument(RELEASE)],
-    *,
-    store: StoreOption = None,
-    progress: Progress = silent,
-) -> DiffResult:
-    """What changes from one release to another. Each is a channel, `channel@sequence` or a digest."""
-    opened = open_store(store)
-    new = resolve(opened, after, Keys())
-    # Part of a digest is a slip, and not a channel that is yet to be made.
-    is_channel = layout.is_channel_name(before) and not looks_like_digest(before)
-    if is_channel and read_step(opened, before) is None:
-        progress(Event("note", f"{absent_channel(opened, before)} All of {after} is shown as added."))
-        return DiffResult(before=None, after=new.digest, changes=changes_between(Manifest(), new.manifest))
-    old = resolve(opened, before, Keys())
-    rollouts = {
-        name: each.step.rollout
-        for name, each in ((before, old), (after, new))
-        if each.step and each.step.rollout
-    }
-    changes = changes_between(old.manifest, new.manifest)
-    return DiffResult(before=old.digest, after=new.digest, changes=changes, rollouts=rollouts)
 
 
 def keygen(path: Annotated[KeyPath, Argument("Where to write the private key.")]) -> KeyPair:

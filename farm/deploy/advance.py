@@ -69,21 +69,27 @@ def advance(assignment: Assignment) -> PullResult:
 @contextmanager
 def _reported(job: Assignment, memory: PullMemory, search: OfferSearch) -> Iterator[None]:
     """Tell the fleet how an attempt has ended."""
-
-    def tell(fault: Exception | None) -> None:
-        if job.reporter.is_on and not job.source.pinned:
-            placed = [model for model in memory.placed().values() if model.is_named(job.patterns)]
-            refused = [model for offer, _ in search.refusals for model in offer.models]
-            cause = search.refusals[0][1] if search.refusals else search.unfit or fault
-            about = (job.query, job.source.channel, job.patterns, search.head)
-            job.reporter.tell(describe_pull(*about, placed, refused, cause))
-
     try:
         yield
     except (FarmError, OSError) as error:
-        tell(error)
+        _tell(job, memory, search, error)
         raise
-    tell(search.outage)
+    _tell(job, memory, search, search.outage)
+
+
+def _tell(
+    job: Assignment,
+    memory: PullMemory,
+    search: OfferSearch,
+    fault: Exception | None = None,
+    trying: Sequence[ChosenModel] = (),
+) -> None:
+    if job.reporter.is_on and not job.source.pinned:
+        placed = [model for model in memory.placed().values() if model.is_named(job.patterns)]
+        refused = [model for offer, _ in search.refusals for model in offer.models]
+        cause = search.refusals[0][1] if search.refusals else search.unfit or fault
+        about = (job.query, job.source.channel, job.patterns, search.head)
+        job.reporter.tell(describe_pull(*about, placed, refused, cause, trying))
 
 
 def _announce(job: Assignment, memory: PullMemory, result: PullResult) -> None:
@@ -164,6 +170,9 @@ class _Attempt:
             self._memory.want(digest for model in offer.models for digest in model.digests)
             free_unneeded()
         fetched = fetcher.fetch(new)
+        # A bad engine may take the machine down before it can tell. On a second try, the failure stands.
+        if new and not self._memory.refusal(offer):
+            _tell(job, self._memory, self._search, trying=new)
         with stoppable(job.stop) as stop, destination.reserved(self._memory.scope, stop):
             self._require_not_overtaken(offer)
             try:

@@ -19,6 +19,7 @@ from farm.deploy.reports import (
 from farm.errors import FarmError, NoEngineFits
 from farm.store.backends.base import Backend
 from farm.util.progress import Event, Progress
+from farm.util.text import one_line
 
 _POLLS_PER_HEARTBEAT = 10
 _SHORTEST_HEARTBEAT = 1.0
@@ -34,14 +35,16 @@ def describe_pull(
     placed: Sequence[ChosenModel],
     refused: Sequence[ChosenModel],
     cause: Exception | None,
+    trying: Sequence[ChosenModel],
 ) -> DeviceReport:
     """`cause` is what went wrong first. A release whose `--on-change` has failed counts as refused too."""
     in_place = {model.content for model in placed}
     failed = [model for model in refused if model.content not in in_place]
     failed += (model for model in placed if cause and model.unannounced)
-    # A device that never had an engine loses nothing by a release that has none for it either.
-    is_held = bool(failed or (isinstance(cause, NoEngineFits) and placed))
-    is_taken = head and placed and all(model.origin.manifest == head.digest for model in placed)
+    is_held = failed or (head and isinstance(cause, NoEngineFits))
+    is_taken = (
+        head and placed and not trying and all(model.origin.manifest == head.digest for model in placed)
+    )
     device = query.device if query.target is None else None
     return DeviceReport.model_construct(
         gpu=device.gpu if device else None,
@@ -50,14 +53,21 @@ def describe_pull(
         target=query.target,
         channel=channel,
         models=tuple(patterns),
+        precisions=query.precisions,
+        variants=query.variants,
         sequence=head.sequence if head else None,
         manifest=head.digest if head else None,
         rollout=head.rollout.since if head and head.rollout else None,
         status="held_back" if is_held else "taken" if is_taken else "behind",
-        reason=" ".join(str(cause or "").split())[:LONGEST_REASON],
-        engines=tuple(ReportedEngine.of(entry) for model in placed for entry in model.entries),
-        refused=tuple(ReportedEngine.of(entry) for model in failed for entry in model.entries),
+        reason=one_line(" ".join(str(cause or "").split()))[:LONGEST_REASON],
+        engines=_engines(placed),
+        refused=_engines(failed),
+        trying=_engines(trying),
     )
+
+
+def _engines(models: Sequence[ChosenModel]) -> tuple[ReportedEngine, ...]:
+    return tuple(ReportedEngine.of(entry) for model in models for entry in model.entries)
 
 
 class Reporter:

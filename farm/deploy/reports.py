@@ -44,7 +44,8 @@ class DeviceReport(Record):
 
     `manifest` is the release that step `sequence` offered it, and `rollout` the `since` of the rollout if
     that was the one. `engines` are in place, and `refused` were tried and held back. It is `behind` if it
-    could not try the release. A watcher writes again every `heartbeat` seconds.
+    could not try the release, or is `trying` those engines now. A watcher writes again every `heartbeat`
+    seconds.
 
     The device's id is in the file's name, which the bucket's rights can bind to the writer, and the time
     is the file's own, which does not depend on the device's clock.
@@ -57,7 +58,9 @@ class DeviceReport(Record):
     runtimes: Annotated[dict[Name, Name], Field(max_length=4)] = {}
     target: Name | None = None
     channel: Name
-    models: tuple[Name, ...]
+    models: Annotated[tuple[Name, ...], Field(max_length=1000)]
+    precisions: tuple[Name, ...] = ()
+    variants: tuple[Name, ...] = ()
     sequence: Number | None = None
     manifest: Digest | None = None
     rollout: Number | None = None
@@ -65,12 +68,21 @@ class DeviceReport(Record):
     reason: Annotated[str, StringConstraints(max_length=LONGEST_REASON)] = ""
     engines: tuple[ReportedEngine, ...] = ()
     refused: tuple[ReportedEngine, ...] = ()
+    trying: tuple[ReportedEngine, ...] = ()
     heartbeat: Annotated[float, Field(gt=0, le=LONGEST_HEARTBEAT)] | None = None
 
 
 def report_key(device_id: str, report: DeviceReport) -> str:
-    """A device has a file for each set of models that it pulls, so that none hides another's failure."""
-    return f"{quote(device_id, safe='')}@{hash_value([report.channel, sorted(report.models)])[:8]}.json"
+    """A device has a file for each of its pulls, so that none hides another's failure."""
+    pull = [
+        report.channel,
+        sorted(report.models),
+        report.precisions,
+        report.variants,
+        report.gpu,
+        report.target,
+    ]
+    return f"{quote(device_id, safe='')}@{hash_value(pull)[:8]}.json"
 
 
 def open_reports(url: str | os.PathLike[str], store: Store | str) -> Backend:

@@ -52,7 +52,7 @@ def _withdraw(run: Run, channel: str, release: Release, faults: Faults) -> Itera
         note = StepNote(message="Withdrew what gives wrong results for its own samples.")
         try:
             keys = run.keys if signed else Keys()
-            fields = partial(faults.step_fields, release.manifest, only_proved=True)
+            fields = partial(faults.step_fields, Manifest(engines=tuple(before)), only_proved=True)
             move = Move(channel, "verify", change, details=fields, note=note)
             after = move_channel(run.lease, move, keys) or release
         except FarmError as error:

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from datetime import datetime, timezone
 from typing import Literal, get_args
 
-from farm.deploy.reports import ReportedEngine
+from farm.deploy.reports import DeviceReport, ReportedEngine
 from farm.records import Manifest, Rollout, Step, Value
 from farm.releases.fleet_reports import DatedReport, FleetReports
-from farm.releases.health import SILENT, Candidate, KindHealth, judge_fleet, kind_of
+from farm.releases.health import SILENT, Candidate, KindHealth, judge_fleet, kind_of, release_ids
 from farm.store.channel_memory import release_id
 from farm.util.text import one_line
 
-# The worst last: a device with several pulls is as its worst.
+# The worst last.
 State = Literal["current", "behind", "held_back", "silent"]
 STATES: tuple[State, ...] = get_args(State)
 
@@ -65,81 +65,23 @@ class FleetResult(Value):
         return self.halted is None
 
     def summary(self) -> str:
-        return f"{', '.join(f'{count} {state}' for state, count in self.counts.items())}.".replace("_", " ")
-
-    def verdicts(self) -> list[str]:
-        """A line on the rollout for each kind of GPU that it bears on."""
-        return [
-            f"Unhealthy: {each.describe()}"
-            if each.unhealthy
-            else f"Not tried yet on {each.kind}."
-            if each.untried
-            else f"Healthy on {each.kind}: {each.failed} of {each.tried} failed."
-            for each in self.health
-        ]
+        return ", ".join(f"{count} {state.replace('_', ' ')}" for state, count in self.counts.items()) + "."
 
 
 def survey(
     step: Step, stable: Manifest, staged: Manifest | None, reports: FleetReports, max_failures: float
 ) -> FleetResult:
-    rollout = step.rollout
-    releases = {"stable": set(map(release_id, stable.engines))}
-    releases |= {"rollout": set(map(release_id, staged.engines))} if staged else {}
-
-    def standing(device: str, each: DatedReport) -> FleetDevice:
-        report = each.report
-        in_rollout = bool(rollout and report.cc and rollout.includes(device))
-        wanted = "rollout" if in_rollout else "stable"
-        has, refused = ({engine.release for engine in side} for side in (report.engines, report.refused))
-        offered = (
-            report.rollout == rollout.since if rollout and in_rollout else report.manifest == step.manifest
-        )
-        state: State = "behind"
-        if each.is_silent(reports.time):
-            state = "silent"
-        elif report.status == "held_back" and (offered or refused & releases[wanted]):
-            state = "held_back"
-        elif has and has <= releases[wanted] and (offered or not in_rollout):
-            state = "current"
-        reason = {"current": "", "silent": SILENT}.get(
-            state, report.reason if offered or state == "held_back" else ""
-        )
-        if state == "behind" and not reason:
-            reason = report.reason if report.status == "behind" else "has not pulled since the channel moved"
-        return FleetDevice(
-            id=one_line(device),
-            kind=kind_of(report),
-            gpu=report.gpu and one_line(report.gpu),
-            state=state,
-            release=next((name for name, ids in releases.items() if has <= ids), "earlier")
-            if has
-            else "none",
-            sequence=report.sequence,
-            reason=one_line(reason),
-            time=datetime.fromtimestamp(each.time, timezone.utc).isoformat(timespec="seconds"),
-            engines=report.engines,
-        )
-
-    def of_device(device: str, dated: list[DatedReport]) -> FleetDevice:
-        """A pull that the device no longer makes leaves a report behind, which the next step outdates."""
-        newest = max(each.report.sequence or 0 for each in dated)
-        live = (
-            each
-            for each in dated
-            if (each.report.sequence or 0) == newest or not each.is_silent(reports.time)
-        )
-        return max((standing(device, each) for each in live), key=lambda each: STATES.index(each.state))
-
-    devices = [of_device(*each) for each in sorted(reports.channels.get(step.channel, {}).items())]
+    channel = _Channel(step, stable, staged, reports.time)
+    devices = [channel.device(*each) for each in sorted(reports.channels.get(step.channel, {}).items())]
     grouped = defaultdict(list)
     for device in devices:
         grouped[device.kind, device.release].append(device)
-    candidate = staged and Candidate(step.channel, stable, staged, rollout)
+    candidate = staged and Candidate(step.channel, stable, staged, step.rollout)
     return FleetResult(
         channel=step.channel,
         sequence=step.sequence,
         reports=reports.url,
-        rollout=rollout,
+        rollout=step.rollout,
         counts=_counts(devices) | {"unreadable": len(reports.unreadable)},
         groups=tuple(
             FleetGroup(
@@ -147,10 +89,69 @@ def survey(
             )
             for (kind, release), group in sorted(grouped.items())
         ),
-        health=tuple(judge_fleet(candidate, reports, [step.channel], max_failures)) if candidate else (),
+        health=tuple(judge_fleet(candidate, reports, step.channel, max_failures)) if candidate else (),
         unreadable=tuple(map(one_line, reports.unreadable)),
         devices=tuple(devices),
     )
+
+
+class _Channel:
+    """What a channel offers at the time `now`, to hold the reports of its devices against."""
+
+    def __init__(self, step: Step, stable: Manifest, staged: Manifest | None, now: float) -> None:
+        self._step, self._now = step, now
+        self._stable = set(map(release_id, stable.engines))
+        self._staged = set(map(release_id, staged.engines if staged else ()))
+
+    def device(self, name: str, dated: list[DatedReport]) -> FleetDevice:
+        """A device is as the worst of its pulls."""
+        newest = max(each.report.sequence or 0 for each in dated)
+        # A watcher that was killed and replaced leaves its report behind, which the next step outdates.
+        pulls = (
+            self._pull(name, each)
+            for each in dated
+            if not each.is_silent(self._now)
+            or (each.report.sequence or 0) == newest
+            or self._is_of_rollout(each.report)
+        )
+        return max(pulls, key=lambda each: STATES.index(each.state))
+
+    def _pull(self, name: str, dated: DatedReport) -> FleetDevice:
+        report = dated.report
+        state, reason = ("silent", SILENT) if dated.is_silent(self._now) else self._state(name, report)
+        return FleetDevice(
+            id=one_line(name),
+            kind=kind_of(report),
+            gpu=report.gpu and one_line(report.gpu),
+            state=state,
+            release=self._release(release_ids(report.engines)),
+            sequence=report.sequence,
+            reason=one_line(reason),
+            time=datetime.fromtimestamp(dated.time, timezone.utc).isoformat(timespec="seconds"),
+            engines=report.engines,
+        )
+
+    def _state(self, name: str, report: DeviceReport) -> tuple[State, str]:
+        rollout, has = self._step.rollout, release_ids(report.engines)
+        in_rollout = rollout and report.cc and rollout.includes(name)
+        wanted = self._staged if in_rollout else self._stable
+        was_offered = self._is_of_rollout(report) if in_rollout else report.manifest == self._step.manifest
+        if report.status == "held_back" and (was_offered or release_ids(report.refused) & wanted):
+            return "held_back", report.reason
+        # The two releases may share a device's engines, so only the device can tell that it needs no more.
+        if has and has <= wanted and (report.status == "taken" if was_offered else not in_rollout):
+            return "current", ""
+        if report.status == "behind" and (report.reason or report.trying):
+            return "behind", report.reason or "is trying the release"
+        return "behind", "has not pulled since the channel moved"
+
+    def _is_of_rollout(self, report: DeviceReport) -> bool:
+        return self._step.rollout is not None and report.rollout == self._step.rollout.since
+
+    def _release(self, has: set[str]) -> str:
+        if not has:
+            return "none"
+        return "stable" if has <= self._stable else "rollout" if has <= self._staged else "earlier"
 
 
 def _counts(devices: list[FleetDevice]) -> dict[str, int]:

@@ -28,7 +28,7 @@ _REMEDIES: dict[Cause, str] = {
     "interface": "Publish it under another name, or update the model's callers first.",
     "rolled-back": "Submit a mended model, or move only the other --models.",
     "slower": "See what changed:  farm diff",
-    "unhealthy": "See the devices:  farm fleet --devices",
+    "unhealthy": "See the devices:  farm fleet --channel NAME --devices",
 }
 
 
@@ -41,8 +41,7 @@ class Gates:
     """The gates of one move. `admit` runs again whenever another writer wins.
 
     `incoming` is what a promotion takes from its source, and `level` its `--require-check`. `fleet` gives
-    the objections of the devices' reports. `passed` has
-    the objections that did not stop the last try.
+    the objections of the devices' reports. `passed` has the objections that did not stop the last try.
     """
 
     store: Store
@@ -52,7 +51,7 @@ class Gates:
     allow: frozenset[str]
     level: Level | None = None
     incoming: list[Entry] = field(default_factory=list)
-    fleet: Callable[[Policy, Manifest, Manifest], Iterable[Objection]] | None = None
+    fleet: Callable[[Policy], Iterable[Objection]] | None = None
     passed: list[Objection] = field(default_factory=list)
 
     def admit(self, memory: ChannelMemory, old: Manifest, new: Manifest) -> None:
@@ -129,7 +128,7 @@ class Gates:
             # What the channel holds already may stay as it is.
             known = {each.cause for each in objections.short_of(policy, before)} if before else set()
             yield from (each for each in objections.short_of(policy, entry) if each.cause not in known)
-        yield from self.fleet(policy, old, new) if self.fleet else ()
+        yield from self.fleet(policy) if self.fleet else ()
         predecessors = Predecessors(old, new)
         for entry in arriving:
             yield from objections.against_predecessor(policy, entry, predecessors)

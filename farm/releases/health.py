@@ -1,19 +1,17 @@
 """How a release has fared on each kind of GPU, by the reports of the devices that tried it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Iterator
 
 from farm.compat.versions import runtime_title
 from farm.deploy.choose import matching_models
-from farm.deploy.reports import DeviceReport, open_reports
+from farm.deploy.reports import DeviceReport, ReportedEngine, open_reports
 from farm.errors import FarmError
 from farm.records import Manifest, Policy, Rollout, Value
 from farm.releases.fleet_reports import DatedReport, FleetReports, read_reports
 from farm.releases.objections import Objection
-from farm.store.channel_memory import release_id
-from farm.store.rollouts import Stage, offers
+from farm.store.references import ResolvedManifest
+from farm.store.rollouts import Stage, changed_models, offered_engines
 from farm.store.store import Store
 from farm.util.text import one_line, parse_percent
 
@@ -24,7 +22,7 @@ _SHOWN_REASONS = 3
 class KindHealth(Value):
     """A release on one kind of GPU in one channel. Of the devices that `tried` it, some `failed`.
 
-    It is `untried` while it changes a model of this kind's devices, and none of them has been offered it.
+    It is `untried` while it changes a model of this kind's devices, and none of them has come to it.
     `halts` says that the failures are too many, and more than one device's bad luck.
     """
 
@@ -41,9 +39,18 @@ class KindHealth(Value):
         failed = f"{self.failed} of {self.tried} failed on {self.kind} in {self.channel}"
         return f"{failed}: {describe_reasons(self.reasons)}"
 
+    def verdict(self) -> str:
+        if self.unhealthy:
+            return f"Unhealthy: {self.describe()}"
+        if self.untried:
+            return f"Not tried yet on {self.kind}."
+        if not self.tried:
+            return f"No new engine for {self.kind}."
+        return f"Healthy on {self.kind}: {self.failed} of {self.tried} failed."
+
 
 def max_failures_of(text: str | None) -> float:
-    return parse_percent("--max-failures", text or "5%")
+    return parse_percent("--max-failures", "5%" if text is None else text)
 
 
 def kind_of(report: DeviceReport) -> str:
@@ -60,115 +67,137 @@ def describe_reasons(reasons: dict[str, int]) -> str:
     return "; ".join([*(f"{reason} ({count})" for reason, count in commonest), *more])
 
 
-@dataclass(frozen=True)
+def release_ids(engines: Iterable[ReportedEngine]) -> set[str]:
+    return {engine.release for engine in engines}
+
+
 class Candidate:
     """A `release` that is to replace `stable` in a channel, perhaps by a `rollout` that is running.
 
-    `digest` names it in the channel that it comes from.
+    `source` is where a promotion takes it from.
     """
 
-    channel: str
-    stable: Manifest
-    release: Manifest
-    rollout: Rollout | None = None
-    digest: str | None = None
+    def __init__(
+        self,
+        channel: str,
+        stable: Manifest,
+        release: Manifest,
+        rollout: Rollout | None,
+        source: ResolvedManifest | None = None,
+    ) -> None:
+        self.channel, self.rollout, self.source = channel, rollout, source
+        self.changed_models = changed_models(stable, release)
+        before, after = offered_engines(stable), offered_engines(release)
+        self._stable, self._new = ({each.release for each in side} for side in (before, after - before))
+        self._takes_away = bool({(e.slot, e.cc) for e in before} - {(e.slot, e.cc) for e in after})
+        self._changed = [e for e in (*stable.engines, *release.engines) if e.model in self.changed_models]
+        self._concerns: dict[tuple[str, ...], bool] = {}
+
+    def concerns(self, report: DeviceReport) -> bool:
+        """Whether the report is of a model that the release changes."""
+        if report.models not in self._concerns:
+            self._concerns[report.models] = any(matching_models(m, self._changed) for m in report.models)
+        return self._concerns[report.models]
+
+    def was_offered(self, report: DeviceReport) -> bool:
+        if self.rollout and report.channel == self.channel:
+            return report.rollout == self.rollout.since
+        return self.source is not None and report.manifest == self.source.digest
+
+    def was_taken(self, report: DeviceReport) -> bool:
+        return bool(release_ids(report.engines) & self._new)
+
+    def failure(self, report: DeviceReport, is_silent: bool) -> str | None:
+        """Why a device counts against the release, if it does."""
+        has = release_ids(report.engines)
+        # A release that takes an engine away may leave a device with none, or with an old one that fails.
+        is_left_out = self._takes_away and has and has <= self._stable and self.was_offered(report)
+        if report.status == "held_back" and (release_ids(report.refused) & self._new or is_left_out):
+            return one_line(report.reason) or "held back"
+        return SILENT if is_silent and (has | release_ids(report.trying)) & self._new else None
 
 
 def judge_fleet(
-    candidate: Candidate, reports: FleetReports, channels: Collection[str], max_failures: float
+    candidate: Candidate, reports: FleetReports, channel: str, max_failures: float
 ) -> list[KindHealth]:
-    """Only devices that got other engines count, so that those of other models hide no failure."""
-    before, after, rollout = candidate.stable.engines, candidate.release.engines, candidate.rollout
-    new = set(map(release_id, after)) - set(map(release_id, before))
-    changed = {slot.model for slot, *_ in offers(candidate.stable) ^ offers(candidate.release)}
-    touched = [entry for entry in (*before, *after) if entry.model in changed]
-    concerns = cache(lambda models: any(matching_models(pattern, touched) for pattern in models))
+    """Only devices of the models that change count, so that the others hide no failure."""
+    kinds: dict[str, dict[str, list[DatedReport]]] = defaultdict(lambda: defaultdict(list))
+    for device, dated in reports.channels.get(channel, {}).items():
+        for each in dated:
+            if candidate.concerns(each.report):
+                kinds[kind_of(each.report)][device].append(each)
+    rollout = candidate.rollout if channel == candidate.channel else None
 
-    def was_offered(report: DeviceReport) -> bool:
-        if rollout and report.channel == candidate.channel:
-            return report.rollout == rollout.since
-        return report.manifest is not None and report.manifest == candidate.digest
-
-    def took(report: DeviceReport) -> bool:
-        return any(engine.release in new for engine in report.engines)
-
-    def failure(each: DatedReport) -> str | None:
-        report = each.report
-        refused = {engine.release for engine in report.refused}
-        if report.status == "held_back" and (
-            refused & new if refused else was_offered(report) and concerns(report.models)
-        ):
-            return one_line(report.reason) or "held back"
-        return SILENT if took(report) and each.is_silent(reports.time) else None
-
-    def kinds(channel: str) -> Iterator[KindHealth]:
-        tried, waiting, seen = Counter[str](), set[str](), set[str]()
-        reasons: dict[str, Counter[str]] = defaultdict(Counter)
-        for device, dated in reports.channels.get(channel, {}).items():
-            kind = kind_of(max(dated, key=lambda each: each.time).report)
-            if reason := next(filter(None, map(failure, dated)), None):
-                reasons[kind][reason] += 1
-            live = [each.report for each in dated if each.report.cc and not each.is_silent(reports.time)]
-            waiting.update(kind for report in live if concerns(report.models))
-            # A success counts only from a device that can have had the release.
-            if channel != candidate.channel or rollout is None or rollout.includes(device):
-                seen.update(
-                    kind for r in live if was_offered(r) and r.status == "taken" and concerns(r.models)
+    def judge(kind: str, devices: dict[str, list[DatedReport]]) -> KindHealth:
+        reasons, took, answered = Counter[str](), 0, False
+        for device, dated in devices.items():
+            # A report from before a rollout may be of an earlier try of the same engines.
+            own = [each for each in dated if rollout is None or candidate.was_offered(each.report)]
+            failures = (candidate.failure(each.report, each.is_silent(reports.time)) for each in own)
+            if reason := next(filter(None, failures), None):
+                reasons[reason] += 1
+            elif rollout is None or rollout.includes(device):  # any other cannot have had the release
+                took += any(candidate.was_taken(each.report) for each in own)
+                answered |= any(
+                    candidate.was_offered(each.report) and each.report.status != "behind" for each in own
                 )
-                tried[kind] += bool(reason or any(took(each.report) for each in dated))
-            else:
-                tried[kind] += bool(reason)
-        for kind in sorted({*+tried, *waiting}):
-            failed = reasons[kind].total()
-            unhealthy = failed * 100 > max_failures * tried[kind]
-            yield KindHealth(
-                channel=channel,
-                kind=kind,
-                tried=tried[kind],
-                failed=failed,
-                reasons=dict(reasons[kind].most_common()),
-                unhealthy=unhealthy,
-                untried=not tried[kind] and kind not in seen,
-                halts=unhealthy and (failed > 1 or failed == tried[kind]),
-            )
+        failed, tried = reasons.total(), reasons.total() + took
+        unhealthy = failed * 100 > max_failures * tried
+        return KindHealth(
+            channel=channel,
+            kind=kind,
+            tried=tried,
+            failed=failed,
+            reasons=dict(reasons.most_common()),
+            unhealthy=unhealthy,
+            untried=not (tried or answered),
+            halts=unhealthy and (failed > 1 or failed == tried),
+        )
 
-    return [health for channel in sorted(channels) for health in kinds(channel)]
+    def takes_part(devices: dict[str, list[DatedReport]]) -> bool:
+        """A rollout never reaches a pull by --target."""
+        return rollout is None or any(each.report.cc for dated in devices.values() for each in dated)
+
+    return [judge(kind, devices) for kind, devices in sorted(kinds.items()) if takes_part(devices)]
 
 
 def unhealthy(
-    candidate: Candidate, policy: Policy, store: Store, stage: Stage | None, source: str | None
+    candidate: Candidate, store: Store, stage: Stage | None, policy: Policy, *, own_channel_only: bool
 ) -> Iterator[Objection]:
-    """The gate on a promotion from the channel `source`. A digest has none, so any may have tried it."""
-    rollout = candidate.rollout
+    """The gate on a promotion. Its engines may have been tried in any channel, such as a canary."""
+    rollout, channel = candidate.rollout, candidate.channel
     narrows = rollout and stage and stage.percent <= rollout.percent
-    if not policy.reports or narrows or offers(candidate.stable) == offers(candidate.release):
+    if not policy.reports or narrows or not candidate.changed_models:
         return
     try:
         reports = read_reports(open_reports(policy.reports, store))
     except FarmError as error:
-        yield Objection(
-            "unhealthy", f"the reports of the devices cannot be read: {str(error).splitlines()[0]}"
-        )
+        cause = str(error).splitlines()[0]
+        yield Objection("unhealthy", f"the reports of the devices cannot be read: {cause}")
         return
-    channels = {candidate.channel, *([source] if source else reports.channels)}
-    kinds = judge_fleet(candidate, reports, channels, max_failures_of(policy.max_failures))
-    yield from (Objection("unhealthy", each.describe()) for each in kinds if each.unhealthy)
     if reports.unreadable:
-        yield Objection(None, f"{len(reports.unreadable)} of the reports in {reports.url} cannot be read")
-    if rollout and not stage:
-        own = [each for each in kinds if each.channel == candidate.channel]
-        wider = f"Wait, or widen the rollout from {rollout.percent:g}%"
-        yield from (
-            Objection("unhealthy", f"no {each.kind} has tried it yet. {wider}")
-            for each in own
-            if each.untried
+        # If none can be read, the right to read them may be lacking, which must not open the gate.
+        text = f"{len(reports.unreadable)} of the reports in {reports.url} cannot be read"
+        yield Objection(None if reports.channels else "unhealthy", text)
+    limit = max_failures_of(policy.max_failures)
+    channels = [channel] if own_channel_only else sorted(reports.channels)
+    kinds = [kind for name in channels for kind in judge_fleet(candidate, reports, name, limit)]
+    yield from (Objection("unhealthy", each.describe()) for each in kinds if each.unhealthy)
+    if rollout:
+        if not reports.channels.get(channel):
+            text = f"no device of {channel} has reported to {reports.url}"
+            yield Objection(None if stage else "unhealthy", text)
+        way_out = (
+            "Wait, or widen the rollout"
+            if rollout.percent < 100
+            else "If they are retired, delete their reports"
         )
-        if not reports.channels.get(candidate.channel):
-            yield Objection("unhealthy", f"no device of {candidate.channel} has reported to {reports.url}")
-    elif not rollout:
-        canaries = (each for each in kinds if each.channel == source)
-        yield from (
-            Objection(None, f"no {each.kind} in {source} has tried it yet")
-            for each in canaries
-            if each.untried
-        )
+        for each in kinds:
+            if each.untried and each.channel == channel and not stage:
+                yield Objection(
+                    "unhealthy", f"no {each.kind} has tried it yet at {rollout.percent:g}%. {way_out}"
+                )
+    elif source := candidate.source and candidate.source.step:
+        for each in kinds:
+            if each.untried and each.channel == source.channel:
+                yield Objection(None, f"no {each.kind} in {each.channel} has tried it yet")

@@ -158,10 +158,7 @@ def _fleet(fleet: FleetResult | None) -> str:
     listed = _tag(
         "details", _tag("summary", f"{len(worst)} of {len(fleet.devices)} devices, the worst first"), devices
     )
-    verdicts = (
-        _tag("p.gap" if each.unhealthy else "p", line)
-        for each, line in zip(fleet.health, fleet.verdicts(), strict=True)
-    )
+    verdicts = (_tag("p.gap" if each.unhealthy else "p", each.verdict()) for each in fleet.health)
     tables = (_tag("div.matrix", groups, tabindex="0"), listed) if fleet.groups else ()
     return _tag("section.fleet", _tag("h2", "Fleet"), _tag("p", fleet.summary()), *verdicts, *tables)
 

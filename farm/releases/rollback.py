@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, takewhile
 
 from farm.checks.faults import faulty_entries
 from farm.checks.narrowing import as_built, withdrawn_whole
 from farm.deploy.choose import matching_models, select_models
 from farm.errors import BadInput, FarmError, IntegrityError
-from farm.records import Entry, Manifest, Rollout, Step
+from farm.records import Entry, Manifest, Step
 from farm.releases.objections import offer
 from farm.store.channel_memory import ChannelMemory
 from farm.store.channels import (
@@ -22,7 +22,7 @@ from farm.store.channels import (
     steps_from,
 )
 from farm.store.history import earlier_steps
-from farm.store.rollouts import offers, require_no_rollout, staged_or_lost
+from farm.store.rollouts import changed_models, require_no_rollout, staged_or_lost
 from farm.store.signing import Keys
 from farm.store.store import Store
 from farm.store.whole_models import with_other_parts
@@ -59,6 +59,15 @@ def select_whole(patterns: Iterable[str], entries: Sequence[Entry], where: str) 
     """The models that a move takes. One part stands for all the parts of its model."""
     named = with_other_parts(select_models(patterns, entries, where), entries)
     return named & {entry.model for entry in entries}
+
+
+def stable_step(store: Store, head: Release) -> Step:
+    """Where the end of a rollout goes back to: the step before it, or a later one that changed the stable
+    release. Devices pass over the steps after that one, and must not miss a withdrawal."""
+    assert head.step.rollout is not None
+    first, steps = head.step.rollout.since - 1, (step for step, _ in steps_from(store, head))
+    *_, step = takewhile(lambda step: step.sequence >= first and step.manifest == head.step.manifest, steps)
+    return step
 
 
 def still_holding(
@@ -113,6 +122,7 @@ class RollbackSearch:
     keys: Keys
 
     def to(self, sequence: int) -> Restore:
+        self._require_rollout_chosen()
         step = step_at(self.store, self.current, sequence)
         manifest = self._manifest_of(step)
         return Restore(
@@ -125,8 +135,10 @@ class RollbackSearch:
         Adding checks or labels is no release, and neither is taking away what failed a check.
         """
         now = self.current.manifest
-        if rollout := self.current.step.rollout:
-            return self._before(rollout)
+        if self.current.step.rollout:
+            self._require_rollout_chosen()
+            step = stable_step(self.store, self.current)
+            return Restore(step.sequence, self._manifest_of(self.current.step), None)
         seen = {entry.model: entry for entry in now.engines}
         for step, undone in earlier_steps(self.store, self.current):
             if step.manifest == self.current.step.manifest:
@@ -156,15 +168,14 @@ class RollbackSearch:
             f'Channel "{self.channel}" has no earlier {what} to go back to.{lost}\n{self._history()}'
         )
 
-    def _before(self, rollout: Rollout) -> Restore:
-        """A rollout is the last release of the models that it changes, and ends whole."""
-        stable, staged = self.current.manifest, staged_or_lost(self.store, self.current.step)
-        changed = {slot.model for slot, *_ in offers(stable) ^ offers(staged)}
-        if (chosen := self._chosen([*stable.engines, *staged.engines])) and not chosen & changed:
-            require_no_rollout(self.current.step, "rollback of other models")
-        if not stable.engines:
-            raise IntegrityError(f"The stable release cannot be read.\n{self._history()}")
-        return Restore(rollout.since - 1, stable, None)
+    def _require_rollout_chosen(self) -> None:
+        """A rollout ends whole, and so only by a rollback of a model that it changes."""
+        if self.current.step.rollout and self.patterns:
+            stable, staged = self.current.manifest, staged_or_lost(self.store, self.current.step)
+            if not changed_models(stable, staged) & (
+                self._chosen([*stable.engines, *staged.engines]) or set()
+            ):
+                require_no_rollout(self.current.step, "rollback of other models")
 
     def faults(self, restore: Restore) -> list[str]:
         """A line for each engine that would come back though it was found wrong."""

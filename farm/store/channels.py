@@ -10,16 +10,14 @@ from functools import cached_property
 from itertools import islice, pairwise
 
 from farm.errors import BadInput, IntegrityError, StoreUnavailable
-from farm.records import MAX_RECORD_BYTES, Manifest, Policy, Step, decode
+from farm.records import MAX_RECORD_BYTES, Manifest, Policy, Rollout, Step, decode
 from farm.store import layout
 from farm.store.channel_memory import ChannelMemory, release_id
 from farm.store.leases import Lease
 from farm.store.rollouts import (
     Stage,
     next_rollout,
-    offers,
-    require_no_rollout,
-    staged_manifest,
+    require_same_release,
     staged_or_lost,
     still_staged,
 )
@@ -226,93 +224,125 @@ def require_writable(release: Head | None, channel: str, keys: Keys) -> None:
 
 def move_channel(lease: Lease, move: Move, keys: Keys, progress: Progress = silent) -> Release | None:
     """Make the move a new step, unless it changes nothing. Its blobs must be in the store already."""
-    store, channel, action, note = lease.store, move.channel, move.action, move.note
-    key, replacing = layout.channel_key(channel), move.over_untrusted and keys.signer is not None
-    # Devices refuse a step below one that they have seen, whatever has been put in its place since.
+    store, channel, note = lease.store, move.channel, move.note
+    replacing = move.over_untrusted and keys.signer is not None
     highest = search_newest_step(store, channel, keys) if replacing else None
-    floor = highest.step.sequence if highest else 0
     for _ in Backoff(_ATTEMPTS, first=0.02):
         current, intact = _read_to_replace(store, move)
         if not replacing:
             require_writable(current, channel, keys)
-        trusted = current is not None and is_trusted(current.step, channel, keys)
-        sequence = current.step.sequence if current else 0
-        sound = trusted and sequence >= floor
-        memory = known_memory = recall(store, current)
-        if highest and not sound:
-            # Overwriting a signed channel must not be a way to shed its policy or its rollbacks.
-            signed = recall(store, highest)
-            memory = signed.model_copy(update={"policy": signed.policy or memory.policy})
-        if move.set_policy:
-            memory = memory.model_copy(update={"policy": move.set_policy(memory.policy)})
         # A signer that replaces a step takes nothing from it.
-        running = current.step.rollout if current and trusted else None
-        old, new = current.manifest if current else Manifest(), move.change(current)
-        stable, staged = _sides(store, move, current if trusted else None, intact, new)
-        for manifest in filter(None, (stable, staged)):
-            require_complete(old, manifest, channel)
-        if move.admit:
-            move.admit(memory, old, new)
-        if current is None and not stable.engines and not memory.policy:
+        trusted = current if current and is_trusted(current.step, channel, keys) else None
+        before, after = _outcome(store, move, current, trusted, highest)
+        if current is None and not after.stable.engines and not after.memory.policy:
             return None
-        content, number = _encoded(stable), max(sequence, floor) + 1
-        offered = _encoded(staged) if staged else b""
-        rollout = next_rollout(running, move.stage, hash_bytes(offered), number) if staged else None
-        if (
-            current
-            and sound
-            and intact
-            and (memory, content, rollout) == (known_memory, old.encode(), running)
-        ):
-            if note.message or (note.labels and action in ("promote", "rollback")):
+        if trusted and intact and _sequence(trusted) >= _sequence(highest) and after.is_like(before):
+            if note.message or (note.labels and move.action in ("promote", "rollback")):
                 progress(Event("warning", f"No step was made, so this is not recorded: {note.describe()}"))
             return current
-        untouched = current.step.manifest if current and intact and stable is old else None
+        untouched = current.step.manifest if current and intact and after.stable is before.stable else None
         step = Step(
             channel=channel,
-            sequence=number,
-            manifest=untouched or store.put_bytes(content).sha256,
+            sequence=_next_sequence(current, highest),
+            manifest=untouched or store.put_bytes(_encoded(after.stable)).sha256,
             parent=current.digest if current else None,
             time=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
-            action=action,
+            action=move.action,
         )
-        written = _note_fields(note, old, new)
-        if rollout:
-            store.put_bytes(offered)
-            written["rollout"] = rollout.to_json()
-        elif current and running and action == "rollback":
-            old = Manifest(engines=(*old.engines, *staged_or_lost(store, current.step).engines))
-        carried = memory.after(old, stable, step.sequence, action).step_fields()
-        step = keys.sign(Step.model_validate(step.to_json() | carried | written | move.details()))
-        made = Release(step, step.encode(), "", stable)
+        fields = _step_fields(store, move, trusted, before, after, step.sequence)
+        step = keys.sign(Step.model_validate(step.to_json() | fields))
+        made = Release(step, step.encode(), "", after.stable)
+        if after.staged:
+            store.put_bytes(_encoded(after.staged))
         store.put_bytes(made.data)
         lease.require_held()
         tag = current.tag if current else None
-        if store.swap(key, made.data, tag) or _landed(store, made):
+        if store.swap(layout.channel_key(channel), made.data, tag) or _landed(store, made):
             return made
     raise StoreUnavailable(f'Other writers kept moving channel "{channel}". Try again.')
 
 
-def _sides(
-    store: Store, move: Move, current: Release | None, intact: bool, new: Manifest
+@dataclass(frozen=True)
+class _State:
+    """What a channel holds. `staged` is the manifest of its `rollout`, where a move has made one."""
+
+    memory: ChannelMemory
+    stable: Manifest
+    rollout: Rollout | None
+    staged: Manifest | None = None
+
+    def is_like(self, other: "_State") -> bool:
+        ours, theirs = ((each.memory, each.stable.encode(), each.rollout) for each in (self, other))
+        return ours == theirs
+
+
+def _sequence(head: Head | None) -> int:
+    return head.step.sequence if head else 0
+
+
+def _next_sequence(current: Head | None, highest: Head | None) -> int:
+    """Devices refuse a step below one that they have seen, whatever has been put in its place since."""
+    return max(_sequence(current), _sequence(highest)) + 1
+
+
+def _outcome(
+    store: Store, move: Move, current: Release | None, trusted: Release | None, highest: Head | None
+) -> tuple[_State, _State]:
+    """The channel before and after a move. Raises if the move is refused."""
+    running = trusted.step.rollout if trusted else None
+    before = _State(recall(store, current), current.manifest if current else Manifest(), running)
+    memory = before.memory
+    if highest and _sequence(trusted) < highest.step.sequence:
+        # Overwriting a signed channel must not be a way to shed its policy or its rollbacks.
+        signed = recall(store, highest)
+        memory = signed.model_copy(update={"policy": signed.policy or memory.policy})
+    if move.set_policy:
+        memory = memory.model_copy(update={"policy": move.set_policy(memory.policy)})
+    new = move.change(current)
+    stable, staged = _stable_and_staged(store, move, trusted, new)
+    for manifest in filter(None, (stable, staged)):
+        require_complete(before.stable, manifest, move.channel)
+    if move.admit:
+        move.admit(memory, before.stable, new)
+    rollout = next_rollout(running, move.stage, staged, _next_sequence(current, highest)) if staged else None
+    return before, _State(memory, stable, rollout, staged)
+
+
+def _stable_and_staged(
+    store: Store, move: Move, current: Release | None, new: Manifest
 ) -> tuple[Manifest, Manifest | None]:
-    """The stable manifest after a move, and the one that a rollout then offers."""
-    if move.stage and not (current and intact and current.manifest.engines):
+    """The manifest of the channel after a move, and the one that a rollout then offers."""
+    if move.stage and not (current and (current.manifest.engines or current.step.rollout)):
         raise BadInput(
-            f'Channel "{move.channel}" has no sound release for its other devices to stay on.\n'
+            f'Channel "{move.channel}" has no release for its other devices to stay on.\n'
             "Promote this one with no --percent."
         )
-    if current is None or not (current.step.rollout or move.stage):
+    if current is None:
         return new, None
-    step, stable = current.step, current.manifest
-    if move.action != "promote":
-        return new, still_staged(
-            store, step, stable, move.action, lambda m: move.change(replace(current, manifest=m))
-        )
-    if (staged := staged_manifest(store, step)) and offers(staged) != offers(new):
-        require_no_rollout(step, "other release")
-    # With no new engine, there is nothing to try first.
-    return (stable, new) if move.stage and offers(new) != offers(stable) else (new, None)
+    if move.action == "promote":
+        require_same_release(store, current.step, new)
+        return (current.manifest, new) if move.stage and new != current.manifest else (new, None)
+
+    def change(staged: Manifest) -> Manifest:
+        return move.change(replace(current, manifest=staged))
+
+    return new, still_staged(store, current.step, current.manifest, move.action, change)
+
+
+def _step_fields(
+    store: Store, move: Move, trusted: Head | None, before: _State, after: _State, sequence: int
+) -> dict[str, object]:
+    left = before.stable
+    if trusted and before.rollout and move.action == "rollback":
+        left = Manifest(engines=(*left.engines, *staged_or_lost(store, trusted.step).engines))
+    return {
+        **after.memory.after(left, after.stable, sequence, move.action).step_fields(),
+        **_note_fields(
+            move.note, before.stable, after.staged if move.stage and after.staged else after.stable
+        ),
+        **({"rollout": after.rollout.to_json()} if after.rollout else {}),
+        **move.details(),
+    }
 
 
 def _note_fields(note: StepNote, old: Manifest, new: Manifest) -> dict[str, object]:

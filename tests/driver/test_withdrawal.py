@@ -13,6 +13,7 @@ from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, write_jobs
 from tests.support.networks import overflowing
+from tests.support.releases import make_entry, publish
 from tests.support.toolchains import set_all, standin_machine
 
 L4 = {"l4": {"runtime": "tensorrt", "gpu": "L4", "version": "10"}}
@@ -59,6 +60,21 @@ def test_made_up_inputs_take_it_off_no_other_channel_unasked(release, command):
     assert 'Channel "prod" still serves m fp16' in shown
     farm_cli(*advised(shown))
     assert entries(channel="prod") == []
+
+
+@pytest.mark.parametrize(("command", "keys"), [("build", {"verify": SAMPLES}), ("verify", {})])
+def test_a_rollout_of_a_wrong_engine_ends(release, command, keys):
+    release(**keys)
+    [wrong] = entries()
+    stable = publish(open_store(None), make_entry(open_store(None)), channel="live").manifest.engines
+    farm.promote("latest", "live", percent=5, allow=["unmeasured", "lost-target"])
+    shown = farm_cli(command, code=1).err
+    if keys:
+        assert read_step(open_store(None), "live").step.withdrawn == (wrong.sha256[:12],)
+    else:
+        assert "To withdraw it:  farm rollback --channel live" in shown
+        farm.rollback(channel="live")
+    assert (tuple(entries(channel="live")), farm.ls(channel="live").rollout) == (stable, None)
 
 
 def test_other_samples_than_the_entrys_own_take_it_off_no_other_channel(release):

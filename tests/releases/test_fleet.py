@@ -10,8 +10,9 @@ import pytest
 import farm
 from tests.support.cli import farm_cli
 from tests.support.cluster import eventually
-from tests.support.deploy import signing_keys
+from tests.support.deploy import parts, signing_keys
 from tests.support.fleet import KINDS, Device, release
+from tests.support.releases import make_entry, publish
 
 pytestmark = pytest.mark.usefixtures("default_store")
 A, B, C = KINDS
@@ -61,7 +62,7 @@ def test_failed_canaries_stop_the_promotion_by_any_name_of_their_release(devices
     step = farm.promote("latest", "canary").sequence
     pull_all(canaries)
     assert [each.run for each in canaries] == ["1"] * 3
-    for source in ("canary", f"canary@{step}", digest):
+    for source in ("canary", f"canary@{step}", digest, "latest"):
         assert "2 of 2 failed on RTX 3090, TensorRT-RTX 1.7.1.116 in canary" in refusal(source=source)
     assert "health check" in refusal("--percent", "5", source="canary")
     assert farm.promote("canary", "prod", models="other").moved is False
@@ -113,7 +114,8 @@ def test_a_kind_that_has_not_tried_stops_finishing_but_not_widening(devices, sto
 
 def test_no_reports_at_all_finish_nothing(devices, store):
     release(store, 2)
-    farm.promote("latest", "prod", percent=50)
+    farm.promote("latest", "prod", percent=5)
+    assert "no device of prod has reported" in farm.promote("latest", "prod", percent=50).warnings[0]
     assert "no device of prod has reported" in refusal()
 
 
@@ -128,7 +130,8 @@ def test_a_failed_restart_and_a_lost_engine_count_as_failures(devices, store):
     farm.promote("latest", "prod", percent=100, allow="lost-target")
     with pytest.raises(farm.FarmError, match="on-change"):
         restarting.pull(on_change="false")
-    assert unserved.pull().held_back and unserved.run == "1"
+    with pytest.raises(farm.NoEngineFits):
+        unserved.pull()
     assert "--on-change" in (said := refusal()) and "No engine of" in said
 
 
@@ -140,11 +143,11 @@ def test_a_new_device_that_fails_on_a_rollout_gets_the_stable_release(devices, s
     )
     new = Device("new", A, store, "reports", channel="live")
     assert new.pull().held_back and new.run == "2"
-    assert (
-        "--sign-key" in farm_cli("fleet", "--channel", "live", "--reports", "reports", "--halt", code=2).err
-    )
     assert farm.fleet(channel="live", reports="reports", halt=True, sign_key="key").halted
     assert not new.pull().held_back and new.run == "2"
+    # Even with nothing to halt, so that a cron job with no key fails on its first day.
+    said = farm_cli("fleet", "--channel", "live", "--reports", "reports", "--halt", code=2).err
+    assert "--sign-key" in said
 
 
 def test_only_a_watcher_falls_silent_and_it_fails_only_a_release_that_it_took(devices, store):
@@ -185,13 +188,120 @@ def test_a_watcher_repeats_its_report_as_a_heartbeat(devices):
     assert json.loads(report_of(device).read_bytes())["heartbeat"] is None
 
 
-def test_one_pull_of_a_device_does_not_hide_the_failure_of_another(devices, store):
+@pytest.mark.parametrize(
+    ("gpu", "model", "options"), [(A, "other", {}), (B, "m", {}), (A, "m", {"precision": "fp16"})]
+)
+def test_one_pull_of_a_device_does_not_hide_the_failure_of_another(devices, store, gpu, model, options):
     (device,) = devices(A)
     release(store, 2, bad=[A])
     farm.promote("latest", "prod", percent=100)
     device.pull()
-    Device(device.id, A, store, "reports", model="other").pull()
-    assert states() == {"d0": "held_back"}
+    Device(device.id, gpu, store, "reports", model=model).pull(out="second", health_check="true", **options)
+    assert states() == {"d0": "held_back"} and f"1 of 1 failed on {A}" in refusal()
+
+
+def test_a_watcher_that_dies_while_it_tries_a_release_has_failed(devices, store):
+    (device,) = devices(A)
+    release(store, 2)
+    farm.promote("latest", "prod", percent=100)
+    # The check keeps the report as it would be left by a machine that the engine takes down.
+    check = "until grep -q '\"trying\":\\[{' reports/d0@*; do sleep 0.05; done; cp reports/d0@* left"
+    events = farm.watch("m", interval=0.01, **device.options | {"health_check": check})
+    next(events)
+    events.close()
+    Path("left").replace(report_of(device))
+    os.utime(report_of(device), (time.time() + 60,) * 2)
+    assert farm.fleet(channel="prod").groups[0].reasons == {"is trying the release": 1}
+    os.utime(report_of(device), (0, 0))
+    assert "1 of 1 failed" in refusal() and farm.fleet(channel="prod", halt=True).halted
+
+
+def test_a_kind_whose_watchers_were_silent_before_has_not_tried(devices, store):
+    awake, off = devices(A, B)
+    report_of(off).write_text(json.dumps(json.loads(report_of(off).read_bytes()) | {"heartbeat": 1}))
+    os.utime(report_of(off), (0, 0))
+    release(store, 2)
+    farm.promote("latest", "prod", percent=100)
+    awake.pull()
+    assert f"no {B}" in (said := refusal()) and "delete their reports" in said
+    report_of(off).unlink()
+    assert farm.promote("latest", "prod").rollout is None
+
+
+def test_a_kind_that_was_in_trouble_before_does_not_stop_a_release_for_another(devices, store):
+    good, failing = devices(A, B)
+    unserved = Device("unserved", "Tesla T4", store, "reports")
+    release(store, 2, bad=[B])
+    farm.promote("latest", "prod")
+    publish(store, make_entry(store, b"3 m", target="cc8.6", built_for={"cc": ("8.6",)}))
+    farm.promote("latest", "prod", percent=100)
+    assert [each.run for each in pull_all([good, failing])] == ["3", "1"]
+    with pytest.raises(farm.NoEngineFits):
+        unserved.pull()
+    assert f"No new engine for {B}" in farm_cli("fleet", "--channel", "prod", "--halt").out
+    assert farm.promote("latest", "prod").rollout is None
+
+
+def test_a_device_fails_on_an_engine_that_the_release_leaves_it(devices, store):
+    fleet = devices(A, A)
+    publish(store, make_entry(store, b"0 bad", precision="fp32", rank=1, built_for={"cc": ("8.6",)}))
+    farm.promote("latest", "prod")
+    farm.rm("m", engine=fleet[0].pull().pulled[0].engine.sha256, channel="latest")
+    farm.promote("latest", "prod", percent=100, allow="lost-target")
+    fleet[0].pull()
+    fleet[1].pull(health_check="true")
+    assert "health check" in refusal()
+
+
+def test_a_second_try_of_a_halted_release_is_judged_by_its_own_reports(devices, store):
+    off, awake = devices(A, A)
+    release(store, 2)
+    farm.promote("latest", "prod", percent=100)
+    pull_all([off, awake], health_check="false")
+    assert farm.fleet(channel="prod", halt=True).halted
+    assert "--allow rolled-back" in refusal("--percent", "100")
+    farm.promote("latest", "prod", percent=100, allow=["rolled-back", "unhealthy"])
+    assert farm.fleet(channel="prod", halt=True).halted is None
+    awake.pull()
+    assert farm.promote("latest", "prod").rollout is None
+
+
+def test_a_waiver_of_the_canaries_lasts_and_does_not_cover_the_rollouts_own_devices(devices, store):
+    farm.promote("latest", "canary")
+    (canary,), (own,) = devices(A, channel="canary", prefix="c"), devices(A)
+    release(store, 2, bad=[A])
+    farm.promote("latest", "canary")
+    farm.promote("canary", "prod", percent=5)
+    canary.pull()
+    assert "in canary" in refusal("--percent", "50")
+    farm.promote("canary", "prod", percent=50, allow="unhealthy")
+    farm.promote("canary", "prod", percent=100)
+    own.pull()
+    assert "in prod" in (said := refusal()) and "in canary" not in said
+
+
+def test_a_model_of_several_parts_is_rolled_out_and_halted_whole(devices, store):
+    publish(store, *parts(store, 1))
+    farm.promote("latest", "prod")
+    whole, encoder = (Device(name, B, store, "reports", model=name) for name in ("t5", "t5.encoder"))
+    check = '! grep -rq "decoder 2" "$FARM_MODEL_DIR"'
+    pull_all([whole, encoder], health_check=check)
+    publish(store, *parts(store, 2))
+    release(store, 2)
+    assert len(farm.promote("latest", "prod", models="t5.decoder", percent=100).changes) == 2
+    pull_all([whole, encoder], health_check=check)
+    assert states() == {"t5": "held_back", "t5.encoder": "current"}
+    assert "1 of 2 failed" in refusal("--models", "t5")
+    farm.rollback(channel="prod", models="t5.encoder")
+    assert encoder.pull().changed and not whole.pull().changed and set(states().values()) == {"current"}
+
+
+def test_a_reason_in_no_encoding_leaves_the_report_readable(devices, store):
+    (device,) = devices(A)
+    Path(out := os.fsdecode(b"\xff")).write_text("not a folder")
+    with pytest.raises((farm.FarmError, OSError)):
+        device.pull(out=out)
+    assert not farm.fleet(channel="prod").unreadable
 
 
 def test_hostile_reports_are_unreadable_or_stay_text(devices, store):
@@ -255,3 +365,10 @@ def test_reports_that_cannot_be_listed_stop_a_promotion(devices, store):
     Path("reports").write_text("a file")
     release(store, 2)
     assert "cannot be read" in refusal()
+
+
+def test_reports_of_which_none_can_be_read_stop_a_promotion(devices, store):
+    (device,) = devices(A)
+    report_of(device).write_text("{")
+    release(store, 2)
+    assert "cannot be read" in refusal("--percent", "5")

@@ -17,8 +17,9 @@ from tests.releases.test_release import check
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.deploy import L4
+from tests.support.fleet import Device
 from tests.support.jobs import model, write_jobs
-from tests.support.releases import make_entry, publish
+from tests.support.releases import make_entry, publish, write_as_older_farm
 
 pytestmark = pytest.mark.usefixtures("default_store")
 
@@ -109,6 +110,7 @@ def test_nothing_else_is_released_meanwhile(rolling, store):
         "promote prod@1 prod",
         "rm other --channel prod",
         "rollback --models other --channel prod",
+        "rollback --models other --to 1 --channel prod",
         "build --channel prod",
         "import m.engine --model x --precision fp16 --device l4.json --channel prod",
     ):
@@ -123,17 +125,70 @@ def test_a_policy_and_new_checks_leave_it_running(rolling, store):
     assert prod() == RUNNING and farm.promote("latest", "prod", percent=25).rollout.manifest == checked
 
 
-@pytest.mark.parametrize(("wrong", "left"), [(b"new", ENDED), (b"other", ([b"old"], [b"new"], 5))])
-def test_a_withdrawal_applies_to_both_releases_and_ends_a_rollout_of_that_engine(rolling, store, wrong, left):
+def withdraw(store, *wrong):
     def change(current):
-        return current.manifest.with_engines(
-            e for e in current.manifest.engines if store.get_bytes(e.sha256) != wrong
-        )
+        sound = (e for e in current.manifest.engines if store.get_bytes(e.sha256) not in wrong)
+        return current.manifest.with_engines(sound)
 
     with writing(store) as lease:
-        move_channel(lease, Move("prod", "verify", change), Keys())
+        return move_channel(lease, Move("prod", "verify", change), Keys()).step.sequence
+
+
+@pytest.mark.parametrize(("wrong", "left"), [(b"new", ENDED), (b"other", ([b"old"], [b"new"], 5))])
+def test_a_withdrawal_applies_to_both_releases_and_ends_a_rollout_of_that_engine(rolling, store, wrong, left):
+    withdraw(store, wrong)
     assert prod() == left
     assert wrong == b"new" or len(store.get_manifest(farm.ls(channel="prod").rollout.manifest).engines) == 1
+
+
+def test_it_can_widen_and_end_after_all_of_the_stable_release_was_withdrawn(rolling, store):
+    withdrawal = withdraw(store, b"old", b"other")
+    farm.promote(farm.ls(channel="prod").rollout.manifest, "prod", percent=50)
+    assert prod() == ([], [b"new"], 50)
+    assert farm.rollback(channel="prod").restores == withdrawal and prod() == ([], [], None)
+
+
+def test_a_device_that_was_off_learns_of_a_withdrawal_during_a_rollout_that_has_ended(rolling, store):
+    options = {"channel": "prod", "device": Device("d", "RTX 4090", store, "").description, "out": "out"}
+    farm.pull("other", **options)
+    withdraw(store, b"other")
+    farm.rollback(channel="prod")
+    with pytest.raises(farm.NoEngineFits) as caught:
+        farm.pull("other", **options)
+    assert caught.value.document["withdrawn"] == ["other"]
+
+
+def test_another_order_of_the_same_engines_is_rolled_out_too(store):
+    def ranked(*precisions):
+        publish(
+            store, *(make_entry(store, p.encode(), precision=p, rank=n) for n, p in enumerate(precisions))
+        )
+
+    ranked("fp32", "fp16")
+    stable = farm.promote("latest", "prod").manifest
+    ranked("fp16", "fp32")
+    moved = farm.promote("latest", "prod", percent=5)
+    assert (moved.manifest, moved.rollout.percent) == (stable, 5)
+
+
+def test_a_running_rollout_takes_no_other_salt(rolling):
+    assert "--salt" in farm_cli("promote", "latest", "prod", "--percent", "9", "--salt", "x", code=2).err
+    assert farm.promote("latest", "prod", percent=9, salt=farm.ls(channel="prod").rollout.salt).moved
+
+
+def test_a_colleague_who_widens_it_by_its_digest_is_asked_for_trust(store):
+    farm.keygen("ann"), farm.keygen("bob")
+    farm.promote(release(store, b"old"), "prod", sign_key="ann")
+    farm.promote(digest := release(store, b"new"), "prod", percent=5, sign_key="ann")
+    command = ("promote", digest, "prod", "--percent", "25", "--sign-key", "bob")
+    assert "--trust THEIR.pub" in farm_cli(*command, code=4).err
+    farm_cli(*command, "--trust", "ann.pub")
+    assert prod() == ([b"old"], [b"new"], 25)
+
+
+def test_a_step_of_an_older_farm_ends_it(rolling, store):
+    write_as_older_farm(store, "prod", store.get_manifest(farm.ls(channel="prod").manifest))
+    assert prod() == ENDED
 
 
 def test_the_gates_judge_its_start_and_a_waiver_lasts_to_its_end(store):
@@ -141,7 +196,7 @@ def test_the_gates_judge_its_start_and_a_waiver_lasts_to_its_end(store):
         return (Tensor(name=name, dtype="float32", source_dtype="float32", shape=(1,)),)
 
     release(store, b"old", inputs=named("x"), outputs=named("y"))
-    assert "no sound release" in farm_cli("promote", "latest", "prod", "--percent", "5", code=2).err
+    assert "no release for its other" in farm_cli("promote", "latest", "prod", "--percent", "5", code=2).err
     farm.promote("latest", "prod")
     release(store, b"new", inputs=named("x"), outputs=named("z"))
     assert "--allow interface" in farm_cli("promote", "latest", "prod", "--percent", "5", code=2).err
@@ -181,8 +236,5 @@ def test_the_rollout_is_signed_with_its_step(store):
     assert "altered" in farm_cli("ls", "--channel", "prod", "--trust", pair.public_key, code=4).err
     # Replacing the altered step must not sign its stable release or its rollout along the way.
     digest = release(store, b"new")
-    assert (
-        "no sound release"
-        in farm_cli("promote", digest, "prod", "--percent", "9", "--sign-key", "key", code=2).err
-    )
+    assert "altered" in farm_cli("promote", digest, "prod", "--percent", "9", "--sign-key", "key", code=4).err
     assert farm.promote(digest, "prod", sign_key="key").rollout is None

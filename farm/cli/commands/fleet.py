@@ -44,7 +44,7 @@ def fleet_command(result: FleetResult) -> None:
     say(f"\n{result.summary()}")
     if result.unreadable:
         say(f"Unreadable: {', '.join(result.unreadable[:3])}{', ...' if result.unreadable[3:] else ''}")
-    for line in result.verdicts():
-        say(line)
+    for kind in result.health:
+        say(kind.verdict())
     if result.halted:
         say(f"Halted the rollout at step {result.halted}. Its devices go back to the stable release.")

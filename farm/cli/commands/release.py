@@ -4,20 +4,10 @@ import shlex
 from collections.abc import Sequence
 
 from farm.api.channel import RmResult, rm
+from farm.api.history import DiffResult, HistoryResult, HistoryStep, diff, history
 from farm.api.import_engine import import_engine
 from farm.api.policy import PolicyResult, policy
-from farm.api.release import (
-    DiffResult,
-    HistoryResult,
-    HistoryStep,
-    KeyPair,
-    MoveResult,
-    diff,
-    history,
-    keygen,
-    promote,
-    rollback,
-)
+from farm.api.release import KeyPair, MoveResult, keygen, promote, rollback
 from farm.api.report import ReportResult, report
 from farm.cli.command import runs
 from farm.cli.display import print_table, say
