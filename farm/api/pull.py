@@ -14,6 +14,7 @@ from farm.deploy.formats.base import Format
 from farm.deploy.hooks import Hooks
 from farm.deploy.layout import Layout
 from farm.deploy.options import DEFAULT_INTERVAL, PullOptions, seconds
+from farm.deploy.record import named
 from farm.deploy.results import PullResult
 from farm.deploy.triton import TritonLayout, TritonRepository
 from farm.deploy.watch import WatchEvent, follow
@@ -57,7 +58,8 @@ def _assignment(options: PullOptions, interval: str | float, *, watching: bool) 
     for flag, command in (("--health-check", options.health_check), ("--on-change", options.on_change)):
         if command is not None and not (isinstance(command, str) and command.strip()):
             raise BadInput(f"{flag} is {command!r}. Give a shell command, as one string.")
-    hooks = Hooks(options.health_check, options.on_change, seconds("--hook-timeout", options.hook_timeout))
+    timeout = seconds("--hook-timeout", options.hook_timeout)
+    hooks = Hooks(options.health_check or "", options.on_change or "", timeout)
     destination = _destination(options, patterns, watching)
     return options.assignment(patterns, destination, hooks, seconds("--interval", interval))
 
@@ -77,7 +79,7 @@ def _destination(options: PullOptions, patterns: Sequence[str], watching: bool) 
 
 def _format(given: str | None, root: Path, patterns: Sequence[str]) -> Format:
     """The format that was given, else the one in which the folder has these models."""
-    placed = (model for model in Folder(Layout(root)).record.read().placed if model.is_named(patterns))
+    placed = named(Folder(Layout(root)).record.read().placed, patterns)
     name, *others = [given] if given is not None else sorted({m.origin.format for m in placed}) or ["plain"]
     if others:
         raise BadInput(f"These models in {root} are for {name} and {others[0]}. Add:  --format NAME")

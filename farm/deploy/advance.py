@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from farm.deploy.assignment import Assignment
-from farm.deploy.cache import CacheChanged, NoRoom
+from farm.deploy.cache import CacheChanged, NoRoom, lock_path, locked
 from farm.deploy.download import BlobMissing
 from farm.deploy.eviction import free_unneeded
 from farm.deploy.explain import NothingFits, cautions
@@ -17,13 +17,14 @@ from farm.deploy.fetcher import Fetcher
 from farm.deploy.hooks import HookNotStarted, Unhealthy, stoppable
 from farm.deploy.memory import PullMemory, RecordChanged
 from farm.deploy.offers import Offer
-from farm.deploy.record import ChosenModel
+from farm.deploy.record import ChosenModel, named
 from farm.deploy.reporter import describe_pull
 from farm.deploy.results import PulledModel, PullResult
 from farm.deploy.search import TRY_AGAIN, OfferSearch
 from farm.errors import BadInput, FarmError, StoreUnavailable
 from farm.store.backends.base import LoginExpired
 from farm.util.deadline import Deadline, stopping
+from farm.util.hashing import hash_value
 
 _ATTEMPTS = 5
 
@@ -43,12 +44,12 @@ def advance(assignment: Assignment) -> PullResult:
     fetcher = Fetcher(assignment.source, assignment.query, assignment.recheck, assignment.progress)
     assignment.destination.finish_swap(assignment.stop)
     memory.begin()
-    before, failed = memory.cache.read(), set[str]()
+    before = memory.cache.read()
     for _ in range(_ATTEMPTS):
         search = OfferSearch(assignment, memory, fetcher)
         try:
             with _reported(assignment, memory, search):
-                result = _Attempt(assignment, memory, fetcher, search, failed).run()
+                result = _Attempt(assignment, memory, fetcher, search).run()
                 _announce(assignment, memory, result)
             return result
         except (RecordChanged, CacheChanged):
@@ -85,7 +86,7 @@ def _tell(
     trying: Sequence[ChosenModel] = (),
 ) -> None:
     if job.reporter.is_on and not job.source.pinned:
-        placed = [model for model in memory.placed().values() if model.is_named(job.patterns)]
+        placed = named(memory.placed().values(), job.patterns)
         refused = [model for offer, _ in search.refusals for model in offer.models]
         cause = search.refusals[0][1] if search.refusals else search.unfit or fault
         about = (job.query, job.source.channel, job.patterns, search.head)
@@ -94,28 +95,26 @@ def _tell(
 
 def _announce(job: Assignment, memory: PullMemory, result: PullResult) -> None:
     """Run `on_change` for this swap, and for an earlier one whose hook has not succeeded."""
-    waiting = {name for name, model in memory.placed().items() if model.unannounced}
-    owed = [model for model in result.models if model.changed or model.chosen.name in waiting]
-    if owed and job.hooks.on_change:
-        with stoppable(job.stop) as stop:
-            job.hooks.announce(owed, result.models, stop)
-        memory.amend([model.chosen.model_copy(update={"unannounced": False}) for model in owed])
+
+    def owed() -> list[PulledModel]:
+        placed = {model.content: model.unannounced for model in memory.placed().values()}
+        return [model for model in result.models if placed.get(model.chosen.content, model.changed)]
+
+    if job.hooks.on_change and owed():
+        # Another pull may be running the hook for the same swap.
+        lock = lock_path(hash_value([memory.scope, job.destination.label]))
+        with stoppable(job.stop) as stop, locked(lock, stopping(stop), optional=True):
+            if models := owed():
+                job.hooks.announce(models, result.models, stop)
+                memory.amend([model.chosen.model_copy(update={"unannounced": False}) for model in models])
 
 
 class _Attempt:
-    """One pass through the offers. `failed` has those that this pull has refused, even with `recheck`."""
+    """One pass through the offers."""
 
-    def __init__(
-        self,
-        assignment: Assignment,
-        memory: PullMemory,
-        fetcher: Fetcher,
-        search: OfferSearch,
-        failed: set[str],
-    ) -> None:
-        self._job, self._memory, self._fetcher, self._failed = assignment, memory, fetcher, failed
-        self._destination, self._placed = assignment.destination, memory.placed()
-        self._search = search
+    def __init__(self, job: Assignment, memory: PullMemory, fetcher: Fetcher, search: OfferSearch) -> None:
+        self._job, self._memory, self._fetcher, self._search = job, memory, fetcher, search
+        self._destination, self._placed = job.destination, memory.placed()
 
     def run(self) -> PullResult:
         job, search = self._job, self._search
@@ -182,7 +181,6 @@ class _Attempt:
                         job.hooks.check(shown, [*shown, *kept.values()], stop)
                     staged = destination.stage(fetcher.fetch(new), stopping(stop))
             except Unhealthy as fault:
-                self._failed.add(offer.content)
                 self._memory.judge(offer, fault)
                 self._want_nothing()
                 raise
@@ -212,7 +210,9 @@ class _Attempt:
     def _require_due(self, offer: Offer) -> None:
         """Files that were refused stay so until it is time for another try, and they can be had."""
         if refusal := self._memory.refusal(offer):
-            due = offer.content not in self._failed and (self._job.recheck or refusal.is_due(self._job.pause))
+            urgent = not any(self._search.at_hand())
+            due = self._job.recheck or refusal.is_due(self._job.pause, urgent=urgent)
+            due = due and offer.content not in self._memory.judged
             if not (due and (self._fetcher.online or all(map(self._fetcher.cached, offer.models)))):
                 raise Unhealthy(refusal.reason, refusal.engine)
 
@@ -233,11 +233,9 @@ class _Attempt:
     def _withdrawn(self) -> list[PulledModel]:
         """The models that are still in place, although the channel has taken them back."""
         gone = {model.content for model in self._search.gone}
-        marked = (
-            model for model in self._memory.placed().values() if model.withdrawn or model.content in gone
-        )
-        named = (model for model in marked if model.is_named(self._job.patterns))
-        return list(filter(None, (self._destination.find(model, self._fetcher) for model in named)))
+        placed = named(self._memory.placed().values(), self._job.patterns)
+        marked = (model for model in placed if model.withdrawn or model.content in gone)
+        return list(filter(None, (self._destination.find(model, self._fetcher) for model in marked)))
 
     def _result(self, offer: Offer, models: Sequence[PulledModel]) -> PullResult:
         origin, held = offer.origin, self._search.held_back()

@@ -17,7 +17,7 @@ class Assignment:
     """Which models a destination is to have, from where, and how it copes with faults.
 
     `scope` tells this kind of pull from others. Refused files are first tried again after `pause` seconds.
-    Nobody waits for a `patient` pull, so any download that moves may finish.
+    Nobody waits for a `patient` pull, so it bears with a slow download for longer.
     """
 
     source: ReleaseSource

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from farm.deploy.cache import lock_path, locked
-from farm.deploy.choose import EngineQuery
 from farm.deploy.fetcher import Fetcher
+from farm.deploy.formats import FORMATS
+from farm.deploy.formats.base import Format
 from farm.deploy.record import ChosenModel, RecordKeeper
 from farm.deploy.results import PulledModel
 from farm.util.deadline import stopping
@@ -20,11 +21,8 @@ class Destination:
 
     kind = "cache"
     label = ""
+    format: Format = FORMATS["plain"]
     record: RecordKeeper | None = None
-
-    def narrow(self, query: EngineQuery) -> EngineQuery:
-        """The query for only those engines that can be used here."""
-        return query
 
     def finish_swap(self, stop: threading.Event | None) -> None:
         """Complete what a pull that was killed had begun to put in place."""

@@ -20,7 +20,7 @@ from farm.util.hashing import CHUNK, canonical
 
 
 class BlobMissing(IntegrityError):
-    """The store lacks a blob, or gives nothing for it. A CDN may do that for a while."""
+    """The store lacks a file, or gives nothing of use for it. A CDN may do that for a while."""
 
 
 def parts_of(blob: Blob) -> tuple[Part, ...]:

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from farm.deploy.cache import ENGINES, PARTIAL, lock_path, locked
+from farm.deploy.cache import ENGINES, LOCKS, PARTIAL, lock_path, locked
 from farm.deploy.in_use import digests_in_use
 from farm.deploy.record import cache_records
 from farm.deploy.release_source import MANIFESTS
@@ -95,6 +95,9 @@ def free_unneeded(*, spare_before: bool = True) -> bool:
                 _erase(path)
             elif _ITEM.fullmatch(path.name) and path.name not in needed:
                 freed |= _remove(path, lock_path(path.name))
+    for lock in (cache_root() / LOCKS).glob("*"):  # those that a killed pull or trt-farm 0.2 has left
+        with suppress(OSError), locked(lock, _give_up):
+            pass
     return freed
 
 
@@ -153,18 +156,18 @@ def _lock_of(item: CacheItem) -> Path:
 
 def _remove(path: Path, lock: Path) -> bool:
     """Rename first, so that nobody sees half an item. Windows refuses that for a file in use."""
-
-    def busy() -> None:
-        raise BlockingIOError
-
     renamed = path.with_name(f"{_REMOVED}{uuid.uuid4().hex}")
     try:
-        with locked(lock, busy), suppress(FileNotFoundError):
+        with locked(lock, _give_up), suppress(FileNotFoundError):
             path.rename(renamed)
     except OSError:
         return False
     _erase(renamed)
     return True
+
+
+def _give_up() -> None:
+    raise BlockingIOError
 
 
 def _erase(path: Path) -> None:

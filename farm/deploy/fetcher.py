@@ -9,7 +9,7 @@ from farm.deploy.cache import CacheChanged, CachedFile
 from farm.deploy.choose import EngineQuery, kernel_cache
 from farm.deploy.names import ENGINE, KERNEL_CACHE
 from farm.deploy.record import ChosenModel
-from farm.deploy.release_source import ReleaseSource, absent_or_refused
+from farm.deploy.release_source import BlobRefused, ReleaseSource, absent_or_refused
 from farm.deploy.results import PulledEngine, PulledModel
 from farm.errors import FarmError, StoreUnavailable
 from farm.records import Blob, Entry
@@ -88,7 +88,7 @@ class Fetcher:
                 raise
         file = CachedFile(blob, name)
         title = f"{entry.model} { {ENGINE: entry.precision, KERNEL_CACHE: 'kernel cache'}.get(name, name) }"
-        with absent_or_refused("the file is missing"):
+        with absent_or_refused("the file is missing", BlobRefused):
             size = file.fetch(self._source.store, title, self._progress, self.recheck, self._source.deadline)
         self._transfers[entry.model] += size
         self._rechecked.add(file.path)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from farm.deploy.cache import CacheChanged, NoRoom, has_room, locked
-from farm.deploy.choose import EngineQuery, kernel_cache
+from farm.deploy.choose import kernel_cache
 from farm.deploy.destination import Destination
 from farm.deploy.fetcher import Fetcher
 from farm.deploy.layout import OWN_PREFIX, Copy, Layout
@@ -53,11 +53,8 @@ class Folder(Destination):
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self._root, self._new = layout, layout.root, layout.staging / "new"
-        self.label = str(self._root)
+        self.label, self.format = str(self._root), layout.format
         self.record = _FolderRecord(self._root / f"{OWN_PREFIX}pull.json", self._described)
-
-    def narrow(self, query: EngineQuery) -> EngineQuery:
-        return replace(query, format=self._layout.format)
 
     def finish_swap(self, stop: threading.Event | None) -> None:
         """The record is written before the swap, so it tells which staged folders had passed."""
@@ -118,6 +115,8 @@ class Folder(Destination):
                     path.unlink()
             lacking = {path: content for path, content in contents.items() if not path.exists()}
             size = sum(each.source.stat().st_size for each in lacking.values() if isinstance(each, Copy))
+        if lacking:
+            self._root.mkdir(parents=True, exist_ok=True)
         if size and not has_room(self._root, size):
             raise NoRoom(
                 self._root, size, "The new files are copied beside the old ones. Free some room there."

@@ -43,14 +43,11 @@ class HookNotStarted(BadInput):
 
 
 @contextmanager
-def stoppable(stop: threading.Event | None) -> Iterator[threading.Event | None]:
+def stoppable(stop: threading.Event | None) -> Iterator[threading.Event]:
     """Turn Ctrl-C, SIGTERM and SIGHUP into an event for the block. The signal takes effect after it.
 
     A watch has its own `stop`, and a program's own handlers are left alone.
     """
-    if threading.current_thread() is not threading.main_thread():
-        yield stop
-        return
     event, received = stop or threading.Event(), []
 
     def note(number: int, frame: object) -> None:
@@ -58,8 +55,9 @@ def stoppable(stop: threading.Event | None) -> Iterator[threading.Event | None]:
         threading.Thread(target=event.set).start()  # this may interrupt a wait that holds the event's lock
 
     defaults = (signal.SIG_DFL, signal.default_int_handler)
+    ending = _ENDING if threading.current_thread() is threading.main_thread() else ()
     before = {
-        number: signal.signal(number, note) for number in _ENDING if signal.getsignal(number) in defaults
+        number: signal.signal(number, note) for number in ending if signal.getsignal(number) in defaults
     }
     try:
         yield event
@@ -75,12 +73,12 @@ def stoppable(stop: threading.Event | None) -> Iterator[threading.Event | None]:
 class Hooks:
     """The commands of `--health-check` and `--on-change`, and the seconds that a run of either may take."""
 
-    health_check: str | None = None
-    on_change: str | None = None
+    health_check: str = ""
+    on_change: str = ""
     timeout: float = 300
 
     def check(
-        self, changed: Sequence[PulledModel], models: Sequence[PulledModel], stop: threading.Event | None
+        self, changed: Sequence[PulledModel], models: Sequence[PulledModel], stop: threading.Event
     ) -> None:
         """Run the health check once for each model that has changed."""
         common = _about_release(changed, models)
@@ -89,7 +87,7 @@ class Hooks:
                 raise Unhealthy(f'the health check of "{model.chosen.name}" {fault}')
 
     def announce(
-        self, changed: Sequence[PulledModel], models: Sequence[PulledModel], stop: threading.Event | None
+        self, changed: Sequence[PulledModel], models: Sequence[PulledModel], stop: threading.Event
     ) -> None:
         """Run `on_change` once."""
         variables = _about_release(changed, models) | _about(changed[0])
@@ -101,13 +99,9 @@ class Hooks:
         if fault:
             raise FarmError(f"{done}, but --on-change {fault}. The next pull runs it again.")
 
-    def _run(
-        self, option: str, command: str | None, variables: dict[str, str], stop: threading.Event | None
-    ) -> str | None:
+    def _run(self, option: str, command: str, variables: dict[str, str], stop: threading.Event) -> str | None:
         """Say what went wrong, if anything."""
-        if command is None:
-            return None
-        stop, ends = stop or threading.Event(), time.monotonic() + self.timeout
+        ends = time.monotonic() + self.timeout
         with _environment(variables) as environment, _started(command, environment) as process:
             while (code := process.poll()) is None and time.monotonic() < ends and not stop.is_set():
                 with suppress(subprocess.TimeoutExpired):
@@ -162,20 +156,19 @@ def _kill(process: "subprocess.Popen[bytes]") -> None:
 def _environment(variables: dict[str, str]) -> Iterator[dict[str, str]]:
     """A value that is too long for the system goes into a file, which `NAME_FILE` names."""
     with ExitStack() as stack:
-        environment = dict(os.environ)
+        environment = os.environ | variables
         for name, value in variables.items():
-            environment |= {name: value, f"{name}_FILE": ""}
+            environment.pop(f"{name}_FILE", None)  # this pull may run in a hook of another
             if len(data := os.fsencode(value)) > _LONGEST_VARIABLE:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
                 path.write_bytes(data)
                 environment |= {name: "", f"{name}_FILE": str(path)}
-        yield {
-            name: value for name, value in environment.items() if value or name in (*variables, *os.environ)
-        }
+        yield environment
 
 
 def _paths(paths: Mapping[str, Path]) -> str:
-    return json.dumps({name: str(path) for name, path in paths.items()})
+    """With no escapes, a path has the same bytes here as on the disk, whatever the locale."""
+    return json.dumps({on_disk(name): str(path) for name, path in paths.items()}, ensure_ascii=False)
 
 
 def _about(model: PulledModel) -> dict[str, str]:

@@ -6,7 +6,7 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock
 
 from farm.records import Entry
 from farm.util.files import cache_root
@@ -39,7 +39,7 @@ def digests_in_use() -> set[str]:
         probe = FileLock(mark.with_suffix(".lock"))
         try:
             probe.acquire(timeout=0)
-        except (Timeout, PermissionError):
+        except OSError:  # it is held, or the cache is read-only
             with suppress(FileNotFoundError):
                 found.update(mark.read_text().split())
         else:

@@ -23,7 +23,10 @@ class RecordChanged(Exception):
 
 
 class PullMemory:
-    """Reads and changes the two records. As a rule, it is no error if one cannot be written."""
+    """Reads and changes the two records. As a rule, it is no error if one cannot be written.
+
+    `judged` has the offers that this pull has refused. Even `recheck` tries each only once.
+    """
 
     def __init__(self, assignment: Assignment) -> None:
         self._job, self._source, self._kind = assignment, assignment.source, assignment.destination.kind
@@ -31,6 +34,7 @@ class PullMemory:
         self.cache = cache_record(self._source.url, None if self._source.pinned else self._source.channel)
         self._own = assignment.destination.record or self.cache
         self._own_scope = "" if assignment.destination.record else self.scope
+        self.judged: set[str] = set()
 
     def begin(self) -> None:
         """Take in what the options say to remember or forget, and what trt-farm 0.2 knew."""
@@ -119,6 +123,7 @@ class PullMemory:
         """Note that an offer has failed its check, or for None has passed."""
         tries, refusal = earlier.tries + 1 if (earlier := self.refusal(offer)) else 1, None
         if fault:
+            self.judged.add(offer.content)
             refusal = RefusedFiles(reason=str(fault), engine=fault.engine, tries=tries, time=time.time())
 
         def change(was: DestinationRecord) -> DestinationRecord:

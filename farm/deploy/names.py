@@ -61,3 +61,8 @@ def require_plain_names(model: str, entries: Sequence[Entry]) -> None:
 def on_disk(name: str) -> str:
     """A name as the system takes it. Its bytes are UTF-8, whatever the locale."""
     return os.fsdecode(name.encode())
+
+
+def as_typed(argument: str) -> str:
+    """A name from the command line, whose UTF-8 bytes an ASCII locale has left undecoded."""
+    return argument.encode(errors="surrogateescape").decode(errors="replace")

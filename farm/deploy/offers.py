@@ -46,11 +46,12 @@ class Offer:
 
 
 def named_models(snapshot: Snapshot, patterns: Iterable[str]) -> list[str]:
-    entries, models = snapshot.manifest.engines, []
+    models = []
     for pattern in patterns:
-        if not (found := matching_models(pattern, entries)):
-            known = {name for entry in entries for name in (entry.model, entry.whole_name)}
-            raise NothingFits(f'{snapshot.title} has no model "{pattern}". {suggest(pattern, known)}')
+        if not (found := matching_models(pattern, snapshot.manifest.engines)):
+            raise NothingFits(
+                f'{snapshot.title} has no model "{pattern}". {suggest(pattern, snapshot.names)}'
+            )
         models += found
     return list(dict.fromkeys(models))
 
@@ -115,13 +116,12 @@ class LookBack:
     def offers(self, in_place: Sequence[ChosenModel]) -> list[Offer]:
         """The earlier releases that may be tried, newest first. The walk ends at a good one in place."""
         found: dict[str, Offer] = {}
-        offered = {name for e in self._head.manifest.engines for name in (e.model, e.whole_name)}
         reached = min((model.origin.sequence or 0 for model in in_place), default=0)
         for snapshot, barred in self._walk():
             with suppress(NothingFits):
                 # A pattern brings back no model that has left the channel.
                 names = named_models(snapshot, self._patterns)
-                names = [name for name in names if name in self._patterns or name in offered]
+                names = [name for name in names if name in self._patterns or name in self._head.names]
                 offer = best_offer(snapshot, names, self._query, barred)
                 found |= {offer.content: offer} if names and offer.content not in found else {}
             settled = (snapshot.sequence or 0) <= reached and not any(map(self.is_withdrawn, in_place))

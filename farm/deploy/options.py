@@ -15,7 +15,8 @@ from farm.deploy.choose import DEFAULT_VARIANT, EngineQuery
 from farm.deploy.destination import Destination
 from farm.deploy.device_id import clean_device_id
 from farm.deploy.hooks import Hooks
-from farm.deploy.record import DestinationRecord, cache_record
+from farm.deploy.names import as_typed
+from farm.deploy.record import DestinationRecord, cache_record, named
 from farm.deploy.release_source import ReleaseSource, address
 from farm.deploy.reporter import Reporter
 from farm.errors import BadInput
@@ -132,7 +133,8 @@ class Fetching(Selecting):
             raise BadInput(
                 "--offline cannot tell whether a pull is up to date. Drop --no-stale, or add --manifest."
             )
-        query = destination.narrow(replace(self.query(), target=self.target))
+        patterns = list(map(as_typed, patterns))
+        query = replace(self.query(), target=self.target, format=destination.format)
         if self.target is not None and self.device is None:
             query = replace(query, runtimes=read_runtimes(self.runtime))
         else:
@@ -162,7 +164,7 @@ class Fetching(Selecting):
         """The store, channel and keys that were given, else those that the destination remembers."""
         record = destination.record.read() if destination.record else DestinationRecord()
         # A folder may have each of its models from another channel.
-        origins = (model.origin for model in record.placed if model.is_named(patterns))
+        origins = (model.origin for model in named(record.placed, patterns))
         followed = sorted({(each.store, each.channel) for each in origins if each.channel})
         if len({channel for _, channel in followed}) > 1 and self.channel is self.manifest is None:
             channels = " and ".join(f'"{channel}"' for _, channel in followed)

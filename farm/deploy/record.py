@@ -8,10 +8,10 @@ took, since those may be new at each start.
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from farm.deploy.cache import locked
-from farm.deploy.choose import matching_models
 from farm.records import Entry, SideFile, Step, Value
 from farm.util.files import cache_root, sync_file, sync_folder
 from farm.util.hashing import canonical, hash_bytes, hash_value
@@ -82,8 +82,17 @@ class ChosenModel(Value):
         """What the cache needs in order to serve it."""
         return (self.origin.manifest, *(blob.sha256 for entry in self.entries for blob in entry.blobs()))
 
-    def is_named(self, patterns: Iterable[str]) -> bool:
-        return any(self.name in matching_models(pattern, self.entries) for pattern in patterns)
+
+def named(models: Iterable[ChosenModel], patterns: Iterable[str]) -> list[ChosenModel]:
+    """The models that the patterns stand for, in their order. A part counts only where its model does not."""
+    models, found = list(models), dict[str, ChosenModel]()
+    for pattern in patterns:
+        matched = [
+            each for each in models if pattern in (each.name, "all") or fnmatchcase(each.name, pattern)
+        ]
+        parts = {entry.model for each in matched if each.has_parts for entry in each.entries}
+        found |= {each.name: each for each in matched if each.name not in parts}
+    return list(found.values())
 
 
 class RefusedFiles(Value):
@@ -94,9 +103,9 @@ class RefusedFiles(Value):
     tries: int
     time: float
 
-    def is_due(self, first_pause: float) -> bool:
-        """Whether to try again. A clock that was set back must not put that off."""
-        pause = min(first_pause * _PAUSE_GROWTH ** min(self.tries - 1, 32), _LONGEST_PAUSE)
+    def is_due(self, first_pause: float, *, urgent: bool) -> bool:
+        """Whether to try again. If it is `urgent`, the pause grows only once. A clock may be set back."""
+        pause = min(first_pause * _PAUSE_GROWTH ** min(self.tries - 1, 1 if urgent else 32), _LONGEST_PAUSE)
         return not 0 <= time.time() - self.time < pause
 
 
@@ -143,7 +152,7 @@ def is_older(step: Step, than: Step) -> bool:
     """A lower number with a later time is no old copy, but a store that was made anew."""
     if than.parent == hash_bytes(step.encode()):  # whatever the clocks of the writers said
         return True
-    return step.sequence <= than.sequence and step.time < than.time
+    return step.sequence <= than.sequence and (step.time, step.sequence) < (than.time, than.sequence)
 
 
 Change = Callable[[DestinationRecord], DestinationRecord]

@@ -6,18 +6,18 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
 from farm.deploy.download import BlobMissing
 from farm.deploy.explain import NothingFits
-from farm.deploy.record import Origin
+from farm.deploy.record import Origin, is_older
 from farm.errors import BadInput, IntegrityError, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES, Manifest, Rollout, Step, decode
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, ReadOnlyBackend, StoredObject
-from farm.store.channels import Head, require_trusted
+from farm.store.channels import Head, require_trusted, steps_from
 from farm.store.history import earlier_steps
 from farm.store.ranges import stream_bytes
 from farm.store.references import absent_channel, as_digest
@@ -33,6 +33,10 @@ _MOST_STEPS_BACK = 20
 
 class NoRelease(NothingFits):
     """The store has no such channel."""
+
+
+class BlobRefused(BadInput, BlobMissing):
+    """The store gives the channel and forbids one of its files, as S3 does if the file is missing."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,11 @@ class Snapshot:
     @property
     def sequence(self) -> int | None:
         return self.origin.sequence
+
+    @cached_property
+    def names(self) -> set[str]:
+        """Those of its models, and of their parts."""
+        return {name for entry in self.manifest.engines for name in (entry.model, entry.whole_name)}
 
     @property
     def rollout(self) -> Rollout | None:
@@ -117,12 +126,24 @@ class ReleaseSource:
             raise NoRelease(f'Channel "{self.channel}" has no release. {absent}')
         if not stored.data.strip():
             raise StoreUnavailable(f"{self.url}/{self._key} is empty.")
-        step = decode(Step, stored.data, f"{self.url}/{self._key}")
+        try:
+            step = decode(Step, stored.data, f"{self.url}/{self._key}")
+        except IntegrityError as error:  # as when a CDN has cached half of it
+            raise BlobMissing(str(error)) from error
         require_trusted(step, self.channel, self.keys)
         if self._last_read and self._last_read.data != stored.data:
             self._history.clear()
         self._last_read = stored
         return step
+
+    def is_old_copy(self, step: Step, seen: Step) -> bool:
+        """A higher number with an earlier time is of a store that was since made anew, or of a slow clock."""
+        if step.sequence <= seen.sequence or step.time >= seen.time:
+            return is_older(step, seen)
+        with suppress(IntegrityError, BadInput):
+            history = steps_from(self.store(), Head(step, step.encode(), ""))
+            return seen not in (each for each, _ in islice(history, step.sequence - seen.sequence + 1))
+        return True
 
     def snapshot(self, step: Step | None) -> Snapshot:
         """A step's release, or for None the pinned one."""
@@ -176,7 +197,7 @@ class ReleaseSource:
         )
 
     def _fetch(self, digest: str) -> bytes:
-        with absent_or_refused("the manifest is missing"):
+        with absent_or_refused("the manifest is missing", BlobRefused):
             try:
                 return stream_bytes(self.store(), digest)
             except IntegrityError as error:
@@ -203,14 +224,14 @@ def _without_rollout(step: Step) -> Step:
 
 
 @contextmanager
-def absent_or_refused(absence: str) -> Iterator[None]:
+def absent_or_refused(absence: str, kind: type[BadInput] = BadInput) -> Iterator[None]:
     """S3 tells a reader who may not list the bucket that an absent key is forbidden."""
     try:
         yield
     except BadInput as error:
         if not re.search(r"AccessDenied|\b403\b", str(error)):
             raise
-        raise BadInput(
+        raise kind(
             f"{error}\nWithout the right s3:ListBucket, this is also the answer if {absence}."
         ) from error
 

@@ -17,7 +17,7 @@ from farm.deploy.fetcher import Fetcher, NotCached
 from farm.deploy.hooks import HookNotStarted
 from farm.deploy.memory import PullMemory, RecordChanged
 from farm.deploy.offers import LookBack, Offer, best_offer, fits
-from farm.deploy.record import ChosenModel, is_older
+from farm.deploy.record import ChosenModel, named
 from farm.deploy.release_source import NoRelease, Snapshot
 from farm.deploy.results import HeldBack
 from farm.errors import FarmError, IntegrityError, StoreUnavailable
@@ -53,18 +53,17 @@ class OfferSearch:
         self.refusals: list[tuple[Offer, FarmError]] = []
         self.gone: list[ChosenModel] = []
         self.head: Snapshot | None = None
-        self._last_good = list(filter(self._serves, memory.placed().values()))
+        self._last_good = self._usable(memory.placed().values())
         if not any(self._together(self._last_good)):
-            self._last_good = list(filter(self._serves, (memory.inherited() | memory.placed()).values()))
+            self._last_good = self._usable((memory.inherited() | memory.placed()).values())
         self._good = [model for model in self._last_good if not model.withdrawn]
 
     def __iter__(self) -> Iterator[Offer]:
         self.head = head = self._read_head()
         if head:
             # A pattern does not notice that one of its models has left the channel.
-            ours = filter(self._is_ours, self._good)
-            left = [model for model in ours if not matching_models(model.name, head.manifest.engines)]
-            patterns = [*self._job.patterns, *(model.name for model in left)]
+            left = [model for model in self._good if self._is_ours(model) and model.name not in head.names]
+            patterns = [*self._wanted(head), *(model.name for model in left)]
             yield from self._newest(head, patterns)
             if head.step and self._fetcher.online and (self._job.may_fall_back or self.unfit):
                 yield from self._stand_ins(LookBack(self._source, head, patterns, self._job.query), left)
@@ -77,9 +76,9 @@ class OfferSearch:
 
     def at_hand(self) -> Iterator[Offer]:
         """What needs no store: the last good release, and then that of each other kind of pull."""
-        others = (m for m in self._memory.cache.read().placed if not m.withdrawn and self._serves(m))
+        others = (m for m in self._memory.cache.read().placed if not m.withdrawn)
         kinds = groupby(sorted(others, key=lambda model: model.scope), lambda model: model.scope)
-        offers = [offer for _, models in kinds for offer in self._together(list(models))]
+        offers = [offer for _, models in kinds for offer in self._together(self._usable(models))]
         offers.sort(key=lambda offer: -(offer.origin.sequence or 0))
         for offer in (*self._together(self._good), *offers):
             if self._source.pinned in (None, *{model.origin.manifest for model in offer.models}):
@@ -147,7 +146,7 @@ class OfferSearch:
                 f"{older} {floor}, which this machine has already seen. A real rollback is a new step:  "
                 f"farm rollback\n{_AFRESH} --trust KEY"
             )
-        if seen and not signed and is_older(step, seen):
+        if seen and not signed and self._source.is_old_copy(step, seen):
             self._fetcher.warn(f"{older} {seen.sequence}, so it is ignored as an old copy.\n{_AFRESH}")
             step = seen
         self._memory.saw(step, signed=signed)
@@ -185,17 +184,32 @@ class OfferSearch:
             self._memory.amend([model.model_copy(update={"withdrawn": True}) for model in self.gone])
             raise RecordChanged
 
-    def _together(self, models: Sequence[ChosenModel]) -> Iterator[Offer]:
-        """These models in the order of the patterns, if there is one for each."""
-        named = [[model for model in models if model.is_named([pattern])] for pattern in self._job.patterns]
-        if all(named):
-            yield Offer(tuple({model.name: model for each in named for model in each}.values()))
+    def _wanted(self, head: Snapshot) -> Iterator[str]:
+        """The patterns. Where a folder has a model's parts as models of their own, they stay so."""
+        entries = head.manifest.engines
+        placed = self._memory.placed() if self._job.destination.kind == "folder" else {}
+        apart = {e.whole.name: e.whole.models for e in entries if e.whole and e.model in placed}
+        apart = {name: parts for name, parts in apart.items() if name not in (*placed, *self._job.patterns)}
+        for pattern in self._job.patterns:
+            if apart and apart.keys() & (found := matching_models(pattern, entries)):
+                yield from (part for name in found for part in apart.get(name, [name]))
+            else:
+                yield pattern
 
-    def _serves(self, model: ChosenModel) -> bool:
-        keys, origin = public_texts(self._source.keys), model.origin
-        trusted = not keys or origin.sequence is None or not set(keys).isdisjoint(origin.trust)
-        named = model.is_named(self._job.patterns)
-        return named and trusted and all(fits(entry, self._job.query) for entry in model.entries)
+    def _together(self, models: Sequence[ChosenModel]) -> Iterator[Offer]:
+        """These models as one offer, if there is one for each pattern."""
+        if all(named(models, [pattern]) for pattern in self._job.patterns):
+            yield Offer(tuple(models))
+
+    def _usable(self, models: Iterable[ChosenModel]) -> list[ChosenModel]:
+        """Those that were asked for, fit the device, and were pinned or accepted under a trusted key."""
+        keys = set(public_texts(self._source.keys))
+        return [
+            model
+            for model in named(models, self._job.patterns)
+            if not keys or model.origin.sequence is None or keys.intersection(model.origin.trust)
+            if all(fits(entry, self._job.query) for entry in model.entries)
+        ]
 
     def _is_ours(self, model: ChosenModel) -> bool:
         came = model.origin.store, model.origin.channel

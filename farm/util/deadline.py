@@ -39,8 +39,8 @@ def stopping(stop: threading.Event | None) -> Callable[[], None]:
 class Deadline:
     """Limits on the time spent waiting for a store, shared by all the requests that go through it.
 
-    A wait ends in `Overdue` after `seconds` with no progress. Unless it is `patient`, it also ends after
-    `seconds` in all, if at the pace so far the download would take too long. It goes on unless
+    A wait ends in `Overdue` after `seconds` with no progress. It also ends after `seconds` in all, or much
+    later if it is `patient`, if at the pace so far the download would take too long. It goes on unless
     `can_fall_back()`, which is asked once: with nothing else to serve, a slow store is better than none.
     """
 
@@ -54,7 +54,8 @@ class Deadline:
         patient: bool = False,
     ) -> None:
         self._seconds, self._store, self._can_fall_back, self._stop = seconds, store, can_fall_back, stop
-        self._longest = math.inf if patient else seconds * _REASONABLE
+        self._judged_after = seconds * _REASONABLE if patient else seconds
+        self._longest = self._judged_after * _REASONABLE
         self._waited = self._silent = 0.0
         self._looked, self._received = time.monotonic(), 0
         # The bytes that the download under way still needs, if that is known.
@@ -88,7 +89,7 @@ class Deadline:
         if self._silent >= self._seconds:
             return f"made no progress for {self._seconds:g} s"
         # Until something comes, there is no pace to judge.
-        if self._waited < self._seconds or not self._received:
+        if self._waited < self._judged_after or not self._received:
             return None
         pace = self._received / self._waited
         if self._waited + (_UNKNOWN_SIZE if self.left is None else self.left) / pace > self._longest:

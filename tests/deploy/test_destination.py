@@ -1,5 +1,6 @@
 """What a destination remembers and frees, and what it verifies before it serves."""
 
+import errno
 import json
 import os
 import random
@@ -94,8 +95,10 @@ def test_the_deadline_holds_with_an_empty_cache(store, web):
 
 
 @pytest.mark.parametrize("at", ["channel", "manifest", "engine"])
-@pytest.mark.parametrize("answer", [404, (200, {}), "drip"], ids=str)
+@pytest.mark.parametrize("answer", [404, (200, {}), "drip", "garbled or forbidden"], ids=str)
 def test_a_store_that_drips_or_has_lost_something_leaves_the_good_release(store, web, at, answer):
+    if answer == "garbled or forbidden":
+        answer = b'{"channel": "la' if at == "channel" else 403
     put(store, "old")
     pull(store=web.url, out="out")
     entry = make_entry(store, NOISE)
@@ -124,6 +127,19 @@ def test_what_a_dripping_store_has_sent_is_kept_if_it_serves_ranges(store, web, 
     assert new.path.read_bytes() == NOISE and (new.downloaded_bytes < len(NOISE)) == ranges
 
 
+def test_a_watch_gives_up_on_a_dripping_engine_and_takes_the_next_release(store, web, monkeypatch):
+    monkeypatch.setattr("farm.util.deadline._REASONABLE", 2)
+    put(store, "old")
+    events = farm.watch("m", device=DEVICE, store=web.url, interval=0.01, deadline=0.5)
+    next(events)
+    entry = make_entry(store, NOISE)
+    web.rule = lambda path, offset: "drip" if entry.sha256 in path else None
+    publish(store, entry)
+    assert next(events).event == "outage"
+    put(store, "new")
+    assert served(next(each for each in events if each.event == "changed").result) == "new"
+
+
 def test_a_slow_download_that_will_finish_goes_on_past_the_deadline(store, web):
     put(store, "old")
     pull(store=web.url)
@@ -147,6 +163,8 @@ def test_an_older_step_is_not_followed_but_a_store_that_was_made_anew_is(store, 
     shutil.rmtree("store")
     put(open_store("store"), "anew")
     assert served(pull(out=out)) == "anew"
+    store.backend.write(channel_key("latest"), steps[2].encode())
+    assert served(pull(out=out)) == "anew"
 
 
 def test_a_fast_clock_does_not_make_the_step_before_look_new(store):
@@ -158,8 +176,19 @@ def test_a_fast_clock_does_not_make_the_step_before_look_new(store):
     assert served(pull()) == "two"
 
 
+def test_a_fast_clock_does_not_make_later_steps_look_old(store):
+    first = put(store, "one").step.model_copy(update={"time": "2999-01-01T00:00:00+00:00"})
+    store.backend.write(channel_key("latest"), first.encode())
+    store.put_bytes(first.encode())
+    pull()
+    put(store, "two"), put(store, "three")
+    assert served(pull()) == "three"
+
+
 @pytest.mark.parametrize("kind", ["cache", "folder", "new folders"])
 def test_the_cache_keeps_the_release_and_the_one_before_and_no_lock(store, kind):
+    Path("cache/pull-locks").mkdir(parents=True)
+    Path("cache/pull-locks/of a pull that was killed").touch()
     for number, data in enumerate(("good1", "good2", "bad1", "good3", "bad2", "bad3")):
         put(store, data)
         out = {"cache": None, "folder": "out", "new folders": f"pod{number}"}[kind]
@@ -178,6 +207,25 @@ def test_freeing_spares_what_other_pulls_have(store):
         put(store, data)
         pull(precision="fp16")
     assert cached() == ["b", "c", "fp32", "n", "prod"]
+
+
+def test_a_mark_that_cannot_be_locked_stops_no_pull(store):
+    Path("cache/in-use/a.lock").mkdir(parents=True)
+    Path("cache/in-use/a.digests").touch()
+    put(store, "a")
+    assert served(pull()) == "a"
+
+
+def test_a_folder_that_cannot_be_made_is_named_with_the_cause(store, monkeypatch):
+    def mkdir(path, *arguments, real=Path.mkdir, **options):
+        if "out" in path.parts:
+            raise OSError(errno.EROFS, "Read-only file system")
+        real(path, *arguments, **options)
+
+    put(store, "a")
+    monkeypatch.setattr(Path, "mkdir", mkdir)
+    with pytest.raises(FarmError, match="out cannot be written: Read-only file system"):
+        pull(out="out")
 
 
 def test_the_release_before_gives_way_on_a_full_disk(store, monkeypatch):
@@ -256,6 +304,18 @@ def test_a_hook_ends_with_a_pull_that_is_killed_and_the_next_pull_tidies_up(stor
     assert served(pull(out="out")) == "a" and sorted(os.listdir("out")) == [".farm-pull.json", "m"]
 
 
+@places
+def test_a_pull_does_not_repeat_the_hook_that_another_is_running(store, out):
+    put(store, "a")
+    os.mkfifo("running")
+    first = threading.Thread(target=partial(pull, out=out, on_change="echo > running; sleep 0.5"))
+    first.start()
+    text("running")
+    pull(out=out, on_change="touch again")
+    first.join()
+    assert not Path("again").exists()
+
+
 def test_a_server_that_a_hook_has_started_lives_on(store):
     put(store, "a")
     os.mkfifo("asked"), os.mkfifo("answer")
@@ -275,13 +335,14 @@ def test_a_hook_of_very_many_models_gets_them_in_a_file(store):
 def test_names_beyond_ascii_under_an_ascii_locale(store):
     publish(store, make_entry(store, model="caffè", files=(side_file(store, "é.txt"),)))
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    command = [*FARM, "pull", "all", "--store", "store", "--target", "t", "--out", "out", "--watch"]
-    command += ["--on-change", 'cat "out/$FARM_MODEL"/*.txt > seen']
+    command = [*FARM, "pull", "caffè", "--store", "store", "--target", "t", "--out", "out", "--watch"]
+    command += ["--on-change", 'cat "out/$FARM_MODEL"/*.txt > seen; echo "$FARM_FILES" > files']
     for event in (b"changed", b"current"):
         with subprocess.Popen(command, env=ascii_only, stdout=subprocess.PIPE) as process:
             assert event in process.stdout.readline()
             process.terminate()
     assert text("seen") == text("out/caffè/é.txt") == "cat\ndog\n"
+    assert json.loads(text("files")) == {"é.txt": str(Path("out/caffè/é.txt").absolute())}
 
 
 def test_a_huge_interval_is_a_long_wait(store):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -66,21 +67,26 @@ def test_an_unsigned_or_a_removed_release_never_stands_in(store, monkeypatch):
     assert "good" not in text("checked")
 
 
-def test_a_release_that_failed_is_tried_again_after_growing_pauses(store, monkeypatch):
-    put(store, "old")
-    pull()
+@pytest.mark.parametrize(("has_a_release", "expected"), [(True, [0, 1, 5, 21]), (False, [0, 1, 5, 9])])
+def test_a_release_that_failed_is_tried_again_after_growing_pauses(
+    store, has_a_release, expected, monkeypatch
+):
+    if has_a_release:
+        put(store, "old")
+        pull()
     put(store, "new")
     clock, tried = SimpleNamespace(time=lambda: now), []
     for module in ("record", "memory"):
         monkeypatch.setattr(f"farm.deploy.{module}.time", clock)
-    for minute in (0, 0.5, 1, 3, 5, 20, 21):
+    for minute in (0, 0.5, 1, 3, 5, 9, 20, 21):
         now = int(time.time()) // 10**6 * 10**6 + 60 * minute
         Path("checked").write_text("")
-        result = pull(health_check="echo >> checked; test -e mended")
+        with suppress(FarmError):
+            result = pull(health_check="echo >> checked; test -e mended")
         tried += [minute] * len(text("checked"))
         if minute == 5:
             Path("mended").touch()
-    assert tried == [0, 1, 5, 21] and served(result) == "new" and not result.held_back
+    assert tried == expected and served(result) == "new" and not result.held_back
 
 
 @places
@@ -150,7 +156,7 @@ def test_a_watch_that_holds_back_still_makes_one_request_a_poll(store, monkeypat
         put(store, data)
     reads, read = [], store.backend.read
     monkeypatch.setattr(store.backend, "read", lambda key, known=None: reads.append(key) or read(key, known))
-    monkeypatch.setattr("farm.deploy.record.RefusedFiles.is_due", lambda *_: False)
+    monkeypatch.setattr("farm.deploy.record.RefusedFiles.is_due", lambda *_, urgent: False)
     events = watch("m", store=store, health_check=HEALTHY)
     assert next(events).event == "changed"
     reads.clear()

@@ -86,6 +86,20 @@ def test_a_part_that_is_named_has_a_folder_of_its_own_as_before(store):
     assert not Path("out/t5").exists()
 
 
+@pytest.mark.parametrize("pattern", ["all", "t*"])
+def test_a_pattern_keeps_parts_up_to_date_where_a_folder_has_them(store, pattern):
+    release_only(store, *(make_entry(store, model=f"t5.{name}") for name in ("encoder", "decoder")))
+    pull(pattern)
+    for version in (1, 2):
+        release_only(store, *parts(store, version))
+        pull(pattern)
+        assert text("out/t5.encoder/model.engine") == f"encoder {version}" and not Path("out/t5").exists()
+    shutil.rmtree("cache")
+    assert len(pull(pattern, offline=True).models) == 2
+    pull("t5")
+    assert [model.chosen.name for model in pull(pattern).models] == ["t5"]
+
+
 @pytest.mark.parametrize("with_record", [True, False])
 def test_a_model_turns_from_one_graph_into_parts_and_back(store, with_record):
     single = make_entry(store, b"one graph", model="t5", files=(side_file(store, "encoder", b"a file"),))
