@@ -16,7 +16,7 @@ from farm.deploy.reports import (
     open_reports,
     report_key,
 )
-from farm.errors import FarmError, NoEngineFits
+from farm.errors import NoEngineFits
 from farm.store.backends.base import Backend
 from farm.util.progress import Event, Progress
 from farm.util.text import one_line
@@ -131,8 +131,8 @@ class Reporter:
             if report:
                 data = report.model_copy(update={"heartbeat": heartbeat}).encode()
                 self._place.write(report_key(self._device_id, report), data)
-        except (FarmError, OSError) as error:
-            self._complain(str(error).splitlines()[0].rstrip("."))
+        except Exception as error:  # a watcher whose heartbeat ended would count as silent
+            self._complain(str(error).partition("\n")[0].rstrip(".:"))
             return False
         self._complaint = ""
         return True

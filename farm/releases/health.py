@@ -183,21 +183,17 @@ def unhealthy(
     channels = [channel] if own_channel_only else sorted(reports.channels)
     kinds = [kind for name in channels for kind in judge_fleet(candidate, reports, name, limit)]
     yield from (Objection("unhealthy", each.describe()) for each in kinds if each.unhealthy)
-    if rollout:
-        if not reports.channels.get(channel):
-            text = f"no device of {channel} has reported to {reports.url}"
-            yield Objection(None if stage else "unhealthy", text)
-        way_out = (
-            "Wait, or widen the rollout"
-            if rollout.percent < 100
-            else "If they are retired, delete their reports"
-        )
-        for each in kinds:
-            if each.untried and each.channel == channel and not stage:
-                yield Objection(
-                    "unhealthy", f"no {each.kind} has tried it yet at {rollout.percent:g}%. {way_out}"
-                )
-    elif source := candidate.source and candidate.source.step:
-        for each in kinds:
-            if each.untried and each.channel == source.channel:
-                yield Objection(None, f"no {each.kind} in {each.channel} has tried it yet")
+    finishes = rollout and not stage
+    if not reports.channels.get(channel):
+        text = f"no device of {channel} has reported to {reports.url}"
+        yield Objection("unhealthy" if finishes else None, text)
+    source = candidate.source and candidate.source.step
+    for each in (each for each in kinds if each.untried):
+        if rollout and finishes and each.channel == channel:
+            wider = rollout.percent < 100
+            way_out = (
+                f"widen it from {rollout.percent:g}%" if wider else "delete their reports if they are retired"
+            )
+            yield Objection("unhealthy", f"no {each.kind} has tried it yet. Wait, or {way_out}")
+        elif not rollout and source and each.channel == source.channel:
+            yield Objection(None, f"no {each.kind} in {each.channel} has tried it yet")

@@ -353,7 +353,14 @@ def test_a_place_that_takes_no_report_fails_no_pull(devices, store):
     Path("file").write_text("")
     before = sorted(Path(store.url).rglob("*"))
     # In tests, S3 is a closed port.
-    for place in ("file/below", "s3://nobody/there", "https://host/x", "", f"{store.url}/reports"):
+    for place in (
+        "file/below",
+        "s3://nobody/there",
+        "https://host/x",
+        "",
+        "~nobody-here/x",
+        f"{store.url}/reports",
+    ):
         said = []
         assert device.pull(report=place, progress=said.append).pulled
         assert any("report was not written" in event.name for event in said)
