@@ -128,7 +128,7 @@ def _model_text(export: ExportFolder, alone: str | None, path: Path) -> str:
             [] if alone else [name for name in export.beside(posixpath.dirname(graph)) if name not in shared]
         )
         files = [written(export.pattern(name)) for name in own]
-        parts[part] = job_template.Part(written(source.address), files, source.info, found[part])
+        parts[part] = job_template.PartDraft(written(source.address), files, source.info, found[part])
         taken += own
     files = [written(export.pattern(name)) for name in shared]
     return job_template.model_text(path.stem, parts, files, [] if alone else export.others(taken))

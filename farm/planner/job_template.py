@@ -32,7 +32,7 @@ def job_text(models: str, *, with_targets: bool) -> str:
 
 
 @dataclass(frozen=True)
-class Part:
+class PartDraft:
     """One graph, as the job file gives it."""
 
     address: str
@@ -45,7 +45,9 @@ class Part:
         return "[fp16, fp32]" if self.info.precision == "fp32" else self.info.precision
 
 
-def model_text(name: str, parts: Mapping[str, Part], files: Sequence[str], left_out: Sequence[str]) -> str:
+def model_text(
+    name: str, parts: Mapping[str, PartDraft], files: Sequence[str], left_out: Sequence[str]
+) -> str:
     """A plain model for one part. `files` are those of the whole model."""
     first, *others = parts.values()
     lines = _files(files)
@@ -61,7 +63,7 @@ def model_text(name: str, parts: Mapping[str, Part], files: Sequence[str], left_
     return "".join(f"{line}\n" for line in ("models:", f"  {as_key(name)}:", *_indented(_indented(lines))))
 
 
-def _graph_lines(part: Part, models_precision: str | None) -> list[str]:
+def _graph_lines(part: PartDraft, models_precision: str | None) -> list[str]:
     lines = [f"onnx: {_quoted(part.address)}", *_files(part.files)]
     if part.precision != models_precision:
         lines.append(f"precision: {part.precision}")

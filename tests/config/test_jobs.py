@@ -253,7 +253,8 @@ def test_models_and_inspect():
     assert (first["model"], first["precision"], first["shapes"]["x"]["opt"]) == ("m", "fp16", [3, 4])
     found = farm_cli("inspect", "m.onnx", "--json").json
     assert (found["precision"], found["size"]) == ("fp32", Path("m.onnx").stat().st_size)
-    assert found["inputs"] == [{"name": "ids", "dtype": "int64", "shape": ["n"], "shape_tensor": False}]
+    ids = {"name": "ids", "dtype": "int64", "shape": ["n"], "shape_tensor": False, "numbered": []}
+    assert found["inputs"] == [ids]
     assert "twice" in farm_cli("inspect", "m.onnx").out
 
 
