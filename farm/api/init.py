@@ -27,6 +27,7 @@ from farm.util.options import Argument, Option
 from farm.util.progress import Event, Progress, silent
 
 _HUB_PAGE = re.compile(r"^https://huggingface\.co/([\w.-]+/[\w.-]+)(/tree/main)?/?$")
+_HUB_SNAPSHOT = re.compile(r"models--(?:[\w.-]+--)?([\w.-]+)[/\\]snapshots[/\\][0-9a-f]{40}")
 
 
 def init(
@@ -56,7 +57,8 @@ def init(
         require("build", "onnx", "onnx_ir", "onnxruntime")
         address = graph_address(_HUB_PAGE.sub(r"hf://\1", os.fspath(onnx)), Path())
         export, graph = _open(address, api_key, progress)
-        path = _free_path(folder, name or name_for(export.address(graph or "model.onnx")), registry)
+        named_by = _HUB_SNAPSHOT.sub(r"\1", export.address(graph or "model.onnx"))
+        path = _free_path(folder, name or name_for(named_by), registry)
         text = _model_text(export, graph, path)
     folder.mkdir(parents=True, exist_ok=True)
     with path.open("x", encoding="utf-8") as file:

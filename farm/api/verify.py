@@ -181,6 +181,8 @@ def _verified(entry: Entry, checks: Checks, verdicts: Verdicts) -> VerifyReport:
     error = explain(new, entry) if new else unfinished(checks)
     if new and left:
         error = f"{error}\nIt stays published only for {what_is_left(left)}."
+    if new and entry.whole:
+        error = f'{error}\nThe other parts of "{entry.whole_name}" go with it.'
     if new and (log := log_of(new, checks)):
         error = f"{error}\nFull log:  farm logs {log}"
     failed = {(record.check.cc, record.check.version) for record in failures}

@@ -64,7 +64,14 @@ def test_an_export_becomes_one_model_that_builds_with_its_side_files():
             "model.onnx",
         ),
         ("onnx/model_q4f16.onnx onnx/model_fp16.onnx onnx/model_bnb4.onnx", "onnx/model_fp16.onnx"),
-        ("det.onnx det.int8.onnx old/det.onnx", "det.onnx"),
+        ("det.onnx det.int8.onnx det_sim.onnx old/det.onnx", "det.onnx"),
+        ("best.onnx last.onnx epoch10.onnx", "best.onnx"),
+        ("2/model.onnx 10/model.onnx", "10/model.onnx"),
+        ("model.onnx checkpoint-500/model.onnx", "model.onnx"),
+        (
+            "tiny-int8-encoder.onnx tiny-int8-decoder.onnx",
+            {"tiny_encoder": "tiny-int8-encoder.onnx", "tiny_decoder": "tiny-int8-decoder.onnx"},
+        ),
         (
             "opt-125m.onnx post_quant_conv.onnx",
             {"opt_125m": "opt-125m.onnx", "post_quant_conv": "post_quant_conv.onnx"},
@@ -97,6 +104,14 @@ def test_no_weights_data_or_secrets_are_shipped():
     assert inside(written(folder).files) == wanted
     assert "token.json" in Path("jobs/m.yaml").read_text().partition("# Left out")[2]
     assert inside(farm.get_config(farm.init(folder / "onnx", name="n").stem).files) == wanted[:-1]
+
+
+def test_a_snapshot_in_the_hubs_cache_is_named_after_its_repository():
+    root = f"models--org--bert-tiny/snapshots/{'0a' * 20}"
+    folder = folder_of(*(f"{root}/{name}" for name in ("model.onnx", "tokenizer/vocab.json", "config.yaml")))
+    config = written(folder / root)
+    assert (config.name, inside(config.files)) == ("bert-tiny", [f"{root}/tokenizer"])
+    assert "# Left out: config.yaml" in Path("jobs/bert-tiny.yaml").read_text()
 
 
 def test_a_pipeline_has_a_folder_for_each_part_and_one_size_of_latents():

@@ -77,6 +77,20 @@ def test_a_rollout_of_a_wrong_engine_ends(release, command, keys):
     assert (tuple(entries(channel="live")), farm.ls(channel="live").rollout) == (stable, None)
 
 
+def test_a_wrong_part_takes_the_others_out_of_every_channel(release, monkeypatch):
+    parts = {"good": model(graphs.matmul(Path("g.onnx"))), "bad": model(overflowing(Path("b.onnx")))}
+    write_jobs(
+        {"m": {"parts": parts, "precision": ["fp16", "fp32"], "analyze": False, "verify": SAMPLES}}, L4
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr("farm.driver.pools.Pools.gpu_nodes", lambda self: [])
+        farm.promote(farm.build().manifest, "prod", allow="unmeasured")
+    ran = farm_cli("verify", "m.bad", code=1)
+    assert 'The other parts of "m" go with it' in ran.out + ran.err
+    for channel in ("latest", "prod"):
+        assert [entry.precision for entry in entries(channel=channel)] == ["fp32", "fp32"]
+
+
 def test_other_samples_than_the_entrys_own_take_it_off_no_other_channel(release):
     release()
     write_jobs({"m": model(Path("m.onnx"), precision="fp16", analyze=False, verify=SAMPLES)}, L4)

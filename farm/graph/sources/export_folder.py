@@ -2,6 +2,7 @@
 
 import glob
 import json
+import math
 import os
 import posixpath
 import re
@@ -21,9 +22,12 @@ from farm.util.text import read_bytes
 # How exporters and quantisers mark another copy of a graph, in the name of its file or of its folder.
 _VARIANT = re.compile(
     r"(?:^|[_.-])(fp32|fp16|bf16|fp[48]|q?u?int[48](f16)?|q\d(f16)?|bnb4|quanti[sz]ed|optimi[sz]ed|merged"
-    r"|(?<=[_.-])(quant$|opt$|O[1-4]))(?:[_.-].*)?$",
+    r"|(?<=[_.-])(quant$|opt$|O[1-4]|sim(plified)?$|slim$))(?P<tail>[_.-].*)?$",
     re.IGNORECASE,
 )
+# How a training run or a Triton repository names the versions of one graph.
+_VERSION_FOLDER = re.compile(r"(v|checkpoint|epoch|step)?[_-]?\d+", re.IGNORECASE)
+_VERSION_FILE = re.compile(r"best|last|epoch[_-]?\d+", re.IGNORECASE)
 # The farm converts an fp32 graph itself. Optimum's merged decoder does not build.
 _PREFERRED = ("", "fp32", "fp16", "bf16")
 _TEXT = re.compile(r"(?<!\.index)\.(json|txt|jinja|model|spm|tiktoken|codes|names)$", re.IGNORECASE)
@@ -33,6 +37,7 @@ _SIDE_FILE = re.compile(
     r"|label|classes|dict|\.(onnx\.json|spm|tiktoken|names)$",
     re.IGNORECASE,
 )
+_UNSHIPPED = (".onnx", ".yaml", ".yml")
 _CONFIGS = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 
 
@@ -72,21 +77,23 @@ class ExportFolder:
 
     def parts(self) -> dict[str, str]:
         """The best graph of each part: those at the top or, if there are none, those one folder down."""
-        graphs = {name: _steps(name) for name in self.names if name.lower().endswith(".onnx")}
+        graphs = [_Graph.named(name) for name in self.names if name.lower().endswith(".onnx")]
         if not graphs:
             return {}
-        depth = min(len(steps) for steps, _ in graphs.values())
+        depth = min(len(graph.steps) for graph in graphs)
         if depth > 2:
-            inner = self.address(posixpath.dirname(min(graphs)))
+            inner = self.address(posixpath.dirname(graphs[0].name))
             raise BadInput(f"{self.root}: its graphs lie deep in folders.\nName one of those, like {inner}")
-        graphs = {name: found for name, found in graphs.items() if len(found[0]) == depth}
-        is_one_folder = len({steps[0] for steps, _ in graphs.values()}) == 1
-        copies = defaultdict(list)
-        for name, (steps, variant) in graphs.items():
-            rank = _PREFERRED.index(variant) if variant in _PREFERRED else len(_PREFERRED)
-            part = _part_name(steps[-1:] if is_one_folder else steps)
-            copies[part].append((variant == "merged", rank, len(name), name))
-        return {part: min(found)[-1] for part, found in sorted(copies.items())}
+        graphs = [graph for graph in graphs if len(graph.steps) == depth]
+        is_one_folder = len({graph.steps[0] for graph in graphs}) == 1
+        without_tail = {graph.steps for graph in graphs if not graph.tail}
+        best: dict[str, str] = {}
+        for graph in sorted(graphs, key=_Graph.preference):
+            # model_qint8_avx512 is a copy of the model beside it, but whisper_int8_encoder is an encoder.
+            tail = "" if graph.steps in without_tail else graph.tail
+            steps = graph.steps[-1:] if is_one_folder else graph.steps
+            best.setdefault(_part_name([*steps, tail]), graph.name)
+        return dict(sorted(best.items()))
 
     def side_files(self, graphs: Iterable[str]) -> list[str]:
         """What lies beside all these graphs or above them, and folders such as tokenizer/."""
@@ -98,7 +105,8 @@ class ExportFolder:
         folders = [
             f"{folder}/"
             for folder, names in inside.items()
-            if self.beside(folder) == names and any(name.endswith("config.json") for name in names)
+            if self.beside(folder) == names
+            and ("tokenizer" in folder or any(name.endswith("config.json") for name in names))
         ]
         return sorted(found.values()) + folders
 
@@ -110,7 +118,7 @@ class ExportFolder:
     def others(self, taken: Iterable[str]) -> list[str]:
         """The graphs and text files that a job file with `taken` leaves out."""
         shipped = tuple(taken)
-        names = (name for name in self.names if name.lower().endswith(".onnx") or _TEXT.search(name))
+        names = (name for name in self.names if name.lower().endswith(_UNSHIPPED) or _TEXT.search(name))
         return [name for name in names if name not in shipped and f"{name.partition('/')[0]}/" not in shipped]
 
 
@@ -137,12 +145,36 @@ def _above(place: str) -> list[str]:
     return [place, *_above(posixpath.dirname(place))] if place else [""]
 
 
-def _steps(graph: str) -> tuple[list[str], str]:
-    """A graph's folders and stem, without what tells copies of it apart; and the word that does."""
-    steps = graph[: -len(".onnx")].split("/")
-    variants = [found[1].lower() for step in steps if (found := _VARIANT.search(step))]
-    *folders, stem = (_VARIANT.sub("", step) for step in steps)
-    return [*(folder for folder in folders if folder not in ("", "onnx")), stem], "".join(variants[-1:])
+@dataclass(frozen=True)
+class _Graph:
+    """`steps` are the folders and the stem of `name`, without what tells copies of a graph apart.
+
+    That is a `variant`, like fp16, which a `tail` of other words may follow, or a `version`. A graph with no
+    version, such as the final one above its checkpoints, counts as the latest.
+    """
+
+    name: str
+    steps: tuple[str, ...]
+    variant: str
+    tail: str
+    version: float
+
+    @classmethod
+    def named(cls, name: str) -> "_Graph":
+        written = name[: -len(".onnx")].split("/")
+        marks = list(map(_VARIANT.search, written))
+        variant = next((mark[1].lower() for mark in reversed(marks) if mark), "")
+        tail = _VARIANT.sub("", marks[-1]["tail"] or "") if marks[-1] else ""
+        *folders, stem = (_VARIANT.sub("", step) for step in written)
+        versions = [*filter(_VERSION_FOLDER.fullmatch, folders), *filter(_VERSION_FILE.fullmatch, [stem])]
+        steps = [folder for folder in folders if folder not in ("", "onnx", *versions)]
+        number = int(re.sub(r"\D", "", "".join(versions)) or 0)
+        version = math.inf if stem == "best" or not versions else number
+        return cls(name, (*steps, "" if stem in versions else stem), variant, tail, version)
+
+    def preference(self) -> tuple[object, ...]:
+        rank = _PREFERRED.index(self.variant) if self.variant in _PREFERRED else len(_PREFERRED)
+        return -self.version, self.variant == "merged", rank, len(self.name), self.name
 
 
 def _part_name(steps: list[str]) -> str:
