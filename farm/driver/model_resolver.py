@@ -8,7 +8,7 @@ from farm.config.shapes import variant_name
 from farm.driver.graphs import Graphs, about
 from farm.driver.job_files import JobFiles
 from farm.driver.options import SubmitOptions
-from farm.driver.parts import is_in_place, pin_published, resolve_whole, with_own_ranges
+from farm.driver.parts import has_older_weights, is_in_place, pin_published, resolve_whole, with_own_ranges
 from farm.driver.selection import Precisions, Selection, listed_precisions
 from farm.errors import BadInput
 from farm.graph.info import Source
@@ -44,7 +44,7 @@ class ModelResolver:
         self._resolved: dict[str, ResolvedWhole] = {}
 
     def parts_to_add(self, held: Sequence[Entry]) -> list[tuple[ModelConfig, Precisions]]:
-        """The parts that were not selected, but that the channel lacks or has with other weights."""
+        """The parts that the channel would lack, or have with other weights, in the job file's shapes."""
         added, selection = [], self._selection
         for name, whole in {whole.name: (name, whole) for name, whole in selection.wholes.items()}.values():
             parts = [whole.part(each) for each in whole.parts]
@@ -52,16 +52,44 @@ class ModelResolver:
             targets = [
                 t for t in self._targets[name] if selection.named is None or t.config.name in selection.named
             ]
-            for part in (part for part in parts if part.name not in selection.wholes):
-                if self._options.upgrade or not is_in_place(part, targets, held, self.graphs, self._options):
-                    self._wholes[part.name], self._targets[part.name] = whole, self._targets[name]
-                    added.append((part, listed_precisions(part, self._options.precisions)))
+            lacking = [
+                part
+                for part in parts
+                if part.name not in selection.wholes
+                and (
+                    self._options.upgrade or not is_in_place(part, targets, held, self.graphs, self._options)
+                )
+            ]
+            outdated = [
+                part
+                for part in parts
+                if part not in lacking
+                and has_older_weights(part, targets, held, self.graphs)
+                and (part.name not in selection.wholes or self._makes_variant(part))
+            ]
+            # The older engines stay only if all do: beside one part of the new release they serve no device.
+            for part in lacking + (outdated if outdated != parts else []):
+                self._wholes[part.name], self._targets[part.name] = whole, self._targets[name]
+                added.append((part, listed_precisions(part, self._options.precisions)))
         if added:
             names = ", ".join(part.name for part, _ in added)
             why = f'a model is published whole, and "{self._options.channel}" has no such engine yet'
             self._progress(Event("note", f"Adding {names}: {why}."))
         self.graphs.pin(added)
         return added
+
+    def _makes_variant(self, part: ModelConfig) -> bool:
+        source = self.graphs.sources[part.graph(self._selection.precisions[part.name][0])]
+        return bool(self._shaped(part, source, self._options)[2])
+
+    def _shaped(
+        self, model: ModelConfig, source: Source, asked: SubmitOptions
+    ) -> tuple[ModelConfig, ResolvedProfiles, str]:
+        """The model with the ranges that are for this graph, their profiles, and the name of the variant."""
+        if whole := self._wholes.get(model.name):
+            model = with_own_ranges(model, whole, self.graphs, source)
+        shapes = resolve_profiles(model, source.info.inputs, asked.shape_options)
+        return model, shapes, _variant(asked, model, source, shapes)
 
     def resolve(
         self, listed: ModelConfig, precisions: Precisions, asked: SubmitOptions
@@ -79,14 +107,12 @@ class ModelResolver:
         for wanted in precisions if config is listed or asked.precisions else config.precisions:
             source = graphs.sources[config.graph(wanted)]
             precision = wanted or source.info.precision
-            ranged = with_own_ranges(config, of, graphs, source) if of else config
-            shapes = resolve_profiles(ranged, source.info.inputs, asked.shape_options)
+            ranged, shapes, variant = self._shaped(config, source, asked)
             with about(config):
                 _require_known_patterns(config, source, self._options.api_key, progress)
                 baseline = files.baseline(config, graphs.sources.get(config.baseline_graph or "", source))
                 verify = files.verification(config, source, shapes.profiles, baseline)
                 calibration = files.calibration(config, source, precision)
-            variant = _variant(asked, ranged, source, shapes)
             ranked = config.precisions or (source.info.precision,)
             rank = ranked.index(precision) if precision in ranked else len(ranked)
             metadata, large = split_metadata(source.info.metadata)

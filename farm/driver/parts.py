@@ -63,6 +63,16 @@ def is_in_place(
     )
 
 
+def has_older_weights(
+    part: ModelConfig, targets: Sequence[ResolvedTarget], held: Sequence[Entry], graphs: Graphs
+) -> bool:
+    """Whether a target has the part in the job file's shapes, but only from a graph that it had before."""
+    present = {source.sha256 for source in graphs.of(part).values()}
+    own = [(e.target, e.source.sha256) for e in held if e.model == part.name and e.source and not e.variant]
+    behind = {target for target, _ in own} - {target for target, graph in own if graph in present}
+    return any(target.config.name in behind for target in targets)
+
+
 def resolve_whole(whole: ModelConfig, graphs: Graphs, files: JobFiles) -> ResolvedWhole:
     parts = {name: whole.part(name) for name in whole.parts}
     commits, shipped = graphs.commits(parts.values()), {}

@@ -26,7 +26,7 @@ class Node:
 
     def describe(self, with_gpus: bool = True) -> str:
         gpus = sorted({f"{gpu_model(gpu.name)} (CC {gpu.cc})" for gpu in self.gpus}) or ["no GPU"]
-        toolchains = [_with_lean(toolchain) for toolchain in self.toolchains] or ["no TensorRT"]
+        toolchains = dict.fromkeys(map(_with_lean, self.toolchains)) or ["no TensorRT"]
         hardware = ", ".join([*(gpus if with_gpus else ()), f"{self.os} {self.arch}"])
         return f"{hardware}, with {', '.join(toolchains)}"
 

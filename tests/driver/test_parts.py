@@ -190,6 +190,19 @@ def test_a_part_is_added_where_the_channel_has_it_only_in_another_variant_or_pre
     assert len(chosen(precisions=("fp16",))) == 2
 
 
+def test_a_variant_of_new_weights_leaves_no_part_without_the_job_files_shapes():
+    first = export(1)
+    job()
+    farm.build()
+    second = export(2)
+    assert {build.variant for build in farm.build(batch_size=8).builds} == {"batch8"}
+    assert statuses(farm.build("t5.decoder", batch_size=8)) == ["cached"]
+    assert (served(), served(variants=("batch8",))) == (first, second)
+    third = export(3, parts=["decoder"])
+    farm.build("t5.decoder", batch_size=4)
+    assert served() == served(variants=("batch4",)) == third
+
+
 def test_other_targets_and_precisions_keep_a_whole_older_release():
     first = export(1)
     job(TWO, precision=["fp16", "fp32"])
