@@ -104,7 +104,7 @@ def free_unneeded(*, spare_before: bool = True) -> bool:
 def _needed(*, spare_before: bool, spare_wanted: bool) -> set[str]:
     records = cache_records()
     models = [model for record in records for model in record.placed]
-    models += [model for path in served_files() for model, _ in served_models(path)]
+    models += [model for path in served_files() for model in served_models(path)]
     needed = digests_in_use().union(*(model.digests for model in models))
     needed.update(record.newest.manifest for record in records if record.newest)
     if spare_before:

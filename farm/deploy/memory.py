@@ -41,12 +41,10 @@ class PullMemory:
         source = self._source
         if self._job.forget:
             self._update(lambda was: was.changed(newest=None, signed=0))
-            upgrade.signed_step_file(source.url, source.channel).unlink(missing_ok=True)
+            upgrade.forget(source.url, source.channel)
         served = upgrade.served_file([self._job.scope, self._job.destination.label])
         if inherited := list(upgrade.served_models(served, source.url, source.keys)):
-            self.amend([model for model, _ in inherited], add_to_cache=True)
-            for step in {step.sequence: step for _, step in inherited if step}.values():
-                self.saw(step, signed=False)
+            self.amend(inherited, add_to_cache=True)
             with suppress(OSError):
                 served.unlink()
         with suppress(OSError):
@@ -99,7 +97,8 @@ class PullMemory:
 
     def newest_step(self) -> Step | None:
         steps = [record.newest for record in self._of_channel() if record.newest]
-        return next((step for step in steps if not any(is_older(step, other) for other in steps)), None)
+        newest = next((step for step in steps if not any(is_older(step, other) for other in steps)), None)
+        return newest or upgrade.last_step(self._source.url, self._source.channel)
 
     def newest_signed(self) -> int:
         inherited = upgrade.signed_step(self._source.url, self._source.channel)

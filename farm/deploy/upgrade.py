@@ -1,4 +1,4 @@
-"""What trt-farm 0.2 left in the cache: the newest signed step of a channel, and what each pull last gave."""
+"""What trt-farm 0.2 left in the cache: the newest steps of a channel, and what each pull last gave."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,15 +12,26 @@ from farm.store.signing import Keys, public_texts
 from farm.util.files import cache_root
 from farm.util.hashing import hash_value
 
-_SERVED = ".served.json"
+_SERVED, _STEPS, _SIGNED = ".served.json", ".steps.json", ".trusted"
 
 
-def signed_step_file(store: str, channel: str) -> Path:
-    return cache_root() / CHANNELS / f"{hash_value([store, channel])}.trusted"
+def _channel_file(store: str, channel: str, suffix: str) -> Path:
+    return cache_root() / CHANNELS / f"{hash_value([store, channel])}{suffix}"
+
+
+def forget(store: str, channel: str) -> None:
+    for suffix in (_STEPS, _SIGNED):
+        _channel_file(store, channel, suffix).unlink(missing_ok=True)
+
+
+def last_step(store: str, channel: str) -> Step | None:
+    with suppress(OSError, ValueError, LookupError):
+        return Step.model_validate(json.loads(_channel_file(store, channel, _STEPS).read_bytes())[0])
+    return None
 
 
 def signed_step(store: str, channel: str) -> int:
-    path = signed_step_file(store, channel)
+    path = _channel_file(store, channel, _SIGNED)
     try:
         return int(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -42,9 +53,7 @@ def served_file(scope: object) -> Path:
     return cache_root() / CHANNELS / f"{hash_value(scope)}{_SERVED}"
 
 
-def served_models(
-    path: Path, store: str = "", keys: Keys | None = None
-) -> Iterator[tuple[ChosenModel, Step | None]]:
+def served_models(path: Path, store: str = "", keys: Keys | None = None) -> Iterator[ChosenModel]:
     with suppress(OSError, ValueError, KeyError):
         memory = json.loads(path.read_bytes())
         for name, good in memory["good"].items():
@@ -54,13 +63,13 @@ def served_models(
                 came = {"channel": step.channel, "sequence": step.sequence, "trust": trust}
                 origin = origin.model_copy(update=came)
             owed = name in memory["unannounced"]
-            yield ChosenModel(name=name, entries=[good["entry"]], origin=origin, unannounced=owed), step
+            yield ChosenModel(name=name, entries=[good["entry"]], origin=origin, unannounced=owed)
 
 
 def followed_channel(scope: Callable[[str], object]) -> str | None:
     """The channel of a folder's latest pull. The name of its file is a hash that covers the channel."""
     for path in served_files():
-        for channel in filter(None, {model.origin.channel for model, _ in served_models(path)}):
+        for channel in filter(None, {model.origin.channel for model in served_models(path)}):
             if path == served_file(scope(channel)):
                 return channel
     return None

@@ -68,3 +68,12 @@ def test_its_folder_is_served_without_its_cache():
     shutil.rmtree("cache")
     assert state(pull(out="out", offline=True)) == ("good 2", None, False)
     assert state(pull(out="out")) == ("good 2", None, False) and not Path("restarted").exists()
+
+
+def test_a_new_folder_starts_on_the_last_step_in_its_cache_with_no_store():
+    assert state(pull(out="another", offline=True, health_check=None)) == ("bad 3", 3, True)
+
+
+@places
+def test_with_no_store_it_does_not_take_the_bad_release_that_is_in_its_cache(out):
+    assert state(pull(out=out, offline=True)) == ("good 2", 2, False)
