@@ -4,8 +4,7 @@ It takes the first offer of the search that can be fetched, staged and checked, 
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from farm.deploy.assignment import Assignment
@@ -18,7 +17,6 @@ from farm.deploy.hooks import HookNotStarted, Unhealthy, stoppable
 from farm.deploy.memory import PullMemory, RecordChanged
 from farm.deploy.offers import Offer
 from farm.deploy.record import ChosenModel, named
-from farm.deploy.reporter import describe_pull
 from farm.deploy.results import PulledModel, PullResult
 from farm.deploy.search import TRY_AGAIN, OfferSearch
 from farm.errors import BadInput, FarmError, StoreUnavailable
@@ -46,12 +44,8 @@ def advance(assignment: Assignment) -> PullResult:
     memory.begin()
     before = memory.cache.read()
     for _ in range(_ATTEMPTS):
-        search = OfferSearch(assignment, memory, fetcher)
         try:
-            with _reported(assignment, memory, search):
-                result = _Attempt(assignment, memory, fetcher, search).run()
-                _announce(assignment, memory, result)
-            return result
+            return _Attempt(assignment, memory, fetcher).run()
         except (RecordChanged, CacheChanged):
             continue
         except NoRoom:
@@ -67,56 +61,25 @@ def advance(assignment: Assignment) -> PullResult:
     )
 
 
-@contextmanager
-def _reported(job: Assignment, memory: PullMemory, search: OfferSearch) -> Iterator[None]:
-    """Tell the fleet how an attempt has ended."""
-    try:
-        yield
-    except (FarmError, OSError) as error:
-        _tell(job, memory, search, error)
-        raise
-    _tell(job, memory, search, search.outage)
-
-
-def _tell(
-    job: Assignment,
-    memory: PullMemory,
-    search: OfferSearch,
-    fault: Exception | None = None,
-    trying: Sequence[ChosenModel] = (),
-) -> None:
-    if job.reporter.is_on and not job.source.pinned:
-        placed = named(memory.placed().values(), job.patterns)
-        refused = [model for offer, _ in search.refusals for model in offer.models]
-        cause = search.refusals[0][1] if search.refusals else search.unfit or fault
-        about = (job.query, job.source.channel, job.patterns, search.head)
-        job.reporter.tell(describe_pull(*about, placed, refused, cause, trying))
-
-
-def _announce(job: Assignment, memory: PullMemory, result: PullResult) -> None:
-    """Run `on_change` for this swap, and for an earlier one whose hook has not succeeded."""
-
-    def owed() -> list[PulledModel]:
-        placed = {model.content: model.unannounced for model in memory.placed().values()}
-        return [model for model in result.models if placed.get(model.chosen.content, model.changed)]
-
-    if job.hooks.on_change and owed():
-        # Another pull may be running the hook for the same swap.
-        lock = lock_path(hash_value([memory.scope, job.destination.label]))
-        with stoppable(job.stop) as stop, locked(lock, stopping(stop), optional=True):
-            if models := owed():
-                job.hooks.announce(models, result.models, stop)
-                memory.amend([model.chosen.model_copy(update={"unannounced": False}) for model in models])
-
-
 class _Attempt:
     """One pass through the offers."""
 
-    def __init__(self, job: Assignment, memory: PullMemory, fetcher: Fetcher, search: OfferSearch) -> None:
-        self._job, self._memory, self._fetcher, self._search = job, memory, fetcher, search
+    def __init__(self, job: Assignment, memory: PullMemory, fetcher: Fetcher) -> None:
+        self._job, self._memory, self._fetcher = job, memory, fetcher
+        self._search = OfferSearch(job, memory, fetcher)
         self._destination, self._placed = job.destination, memory.placed()
 
     def run(self) -> PullResult:
+        try:
+            result = self._take_best()
+            self._announce(result)
+        except (FarmError, OSError) as error:
+            self._search.report(error)
+            raise
+        self._search.report(self._search.outage)
+        return result
+
+    def _take_best(self) -> PullResult:
         job, search = self._job, self._search
         self._fetcher.online = not job.offline
         seconds = job.deadline if job.may_fall_back and any(search.at_hand()) else math.inf
@@ -131,6 +94,8 @@ class _Attempt:
                 search.refusals.append((offer, fault))
             except (StoreUnavailable, BlobMissing) as error:
                 search.note_outage(error)
+                if refusal := self._memory.refusal(offer):  # with no second try, the first one stands
+                    search.refusals.append((offer, Unhealthy(refusal.reason)))
             except FarmError as error:
                 if self._fetcher.online:
                     raise
@@ -171,7 +136,7 @@ class _Attempt:
         fetched = fetcher.fetch(new)
         # A bad engine may take the machine down before it can tell. On a second try, the failure stands.
         if new and not self._memory.refusal(offer):
-            _tell(job, self._memory, self._search, trying=new)
+            self._search.report(None, trying=new)
         with stoppable(job.stop) as stop, destination.reserved(self._memory.scope, stop):
             self._require_not_overtaken(offer)
             try:
@@ -206,6 +171,22 @@ class _Attempt:
             raise
         self._memory.judge(offer, None)
         return swapped
+
+    def _announce(self, result: PullResult) -> None:
+        """Run `on_change` for this swap, and for an earlier one whose hook has not succeeded."""
+        job, memory = self._job, self._memory
+
+        def owed() -> list[PulledModel]:
+            placed = {model.content: model.unannounced for model in memory.placed().values()}
+            return [model for model in result.models if placed.get(model.chosen.content, model.changed)]
+
+        if job.hooks.on_change and owed():
+            # Another pull may be running the hook for the same swap.
+            lock = lock_path(hash_value([memory.scope, job.destination.label]))
+            with stoppable(job.stop) as stop, locked(lock, stopping(stop), optional=True):
+                if models := owed():
+                    job.hooks.announce(models, result.models, stop)
+                    memory.amend([each.chosen.model_copy(update={"unannounced": False}) for each in models])
 
     def _require_due(self, offer: Offer) -> None:
         """Files that were refused stay so until it is time for another try, and they can be had."""

@@ -106,7 +106,8 @@ def _needed(*, spare_before: bool, spare_wanted: bool) -> set[str]:
     models = [model for record in records for model in record.placed]
     models += [model for path in served_files() for model in served_models(path)]
     needed = digests_in_use().union(*(model.digests for model in models))
-    needed.update(record.newest.manifest for record in records if record.newest)
+    for step in filter(None, (record.newest for record in records)):
+        needed |= {step.manifest, (step.rollout or step).manifest}
     if spare_before:
         needed.update(*(model.before for model in models))
     if spare_wanted:

@@ -1,73 +1,18 @@
-"""Making a device's report, and writing it in the background, where it cannot hold up a pull."""
+"""Writing a device's report in the background, where it cannot hold up a pull."""
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from farm.deploy.choose import EngineQuery
-from farm.deploy.record import ChosenModel
-from farm.deploy.release_source import Snapshot
-from farm.deploy.reports import (
-    LONGEST_HEARTBEAT,
-    LONGEST_REASON,
-    DeviceReport,
-    ReportedEngine,
-    open_reports,
-    report_key,
-)
-from farm.errors import NoEngineFits
+from farm.deploy.reports import LONGEST_HEARTBEAT, DeviceReport, open_reports, report_key
 from farm.store.backends.base import Backend
 from farm.util.progress import Event, Progress
-from farm.util.text import one_line
 
 _POLLS_PER_HEARTBEAT = 10
 _SHORTEST_HEARTBEAT = 1.0
 # How long a pull that has done its work stays for its last report.
 _LINGER = 2.0
-
-
-def describe_pull(
-    query: EngineQuery,
-    channel: str,
-    patterns: Sequence[str],
-    head: Snapshot | None,
-    placed: Sequence[ChosenModel],
-    refused: Sequence[ChosenModel],
-    cause: Exception | None,
-    trying: Sequence[ChosenModel],
-) -> DeviceReport:
-    """`cause` is what went wrong first. A release whose `--on-change` has failed counts as refused too."""
-    in_place = {model.content for model in placed}
-    failed = [model for model in refused if model.content not in in_place]
-    failed += (model for model in placed if cause and model.unannounced)
-    is_held = failed or (head and isinstance(cause, NoEngineFits))
-    is_taken = (
-        head and placed and not trying and all(model.origin.manifest == head.digest for model in placed)
-    )
-    device = query.device if query.target is None else None
-    return DeviceReport.model_construct(
-        gpu=device.gpu if device else None,
-        cc=device.cc if device else None,
-        runtimes=device.runtimes if device else {},
-        target=query.target,
-        channel=channel,
-        models=tuple(patterns),
-        precisions=query.precisions,
-        variants=query.variants,
-        sequence=head.sequence if head else None,
-        manifest=head.digest if head else None,
-        rollout=head.rollout.since if head and head.rollout else None,
-        status="held_back" if is_held else "taken" if is_taken else "behind",
-        reason=one_line(" ".join(str(cause or "").split()))[:LONGEST_REASON],
-        engines=_engines(placed),
-        refused=_engines(failed),
-        trying=_engines(trying),
-    )
-
-
-def _engines(models: Sequence[ChosenModel]) -> tuple[ReportedEngine, ...]:
-    return tuple(ReportedEngine.of(entry) for model in models for entry in model.entries)
 
 
 class Reporter:

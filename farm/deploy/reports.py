@@ -1,24 +1,26 @@
 """What a device tells of its pulls: a small file in a folder or a bucket, beside the store."""
 
 import os
+from collections.abc import Iterable
 from typing import Annotated, Literal
 from urllib.parse import quote
 
-from pydantic import ConfigDict, Field, StringConstraints
+from pydantic import AfterValidator, ConfigDict, Field, StringConstraints
 
+from farm.deploy.record import ChosenModel
 from farm.errors import BadInput
-from farm.records import Digest, Entry, Record, Value
+from farm.records import Digest, Record, Value
 from farm.store.backends.base import Backend
 from farm.store.channel_memory import release_id
 from farm.store.store import Store, open_backend
 from farm.util.hashing import hash_value
-from farm.util.text import require_two_slashes
+from farm.util.text import one_line, require_two_slashes
 
 MOST_REPORT_BYTES = 256 << 10
 LONGEST_REASON = 500
 LONGEST_HEARTBEAT = 86400.0
 
-Name = Annotated[str, StringConstraints(max_length=255)]
+Name = Annotated[str, StringConstraints(max_length=255), AfterValidator(one_line)]
 Number = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -32,11 +34,13 @@ class ReportedEngine(Value):
     sha256: Name
     release: Name
 
-    @staticmethod
-    def of(entry: Entry) -> "ReportedEngine":
-        return ReportedEngine(
-            model=entry.model, precision=entry.precision, sha256=entry.sha256[:12], release=release_id(entry)
-        )
+
+def reported_engines(models: Iterable[ChosenModel]) -> tuple[ReportedEngine, ...]:
+    return tuple(
+        ReportedEngine(model=e.model, precision=e.precision, sha256=e.sha256[:12], release=release_id(e))
+        for model in models
+        for e in model.entries
+    )
 
 
 class DeviceReport(Record):
@@ -65,7 +69,7 @@ class DeviceReport(Record):
     manifest: Digest | None = None
     rollout: Number | None = None
     status: Literal["taken", "held_back", "behind"]
-    reason: Annotated[str, StringConstraints(max_length=LONGEST_REASON)] = ""
+    reason: Annotated[str, StringConstraints(max_length=LONGEST_REASON), AfterValidator(one_line)] = ""
     engines: tuple[ReportedEngine, ...] = ()
     refused: tuple[ReportedEngine, ...] = ()
     trying: tuple[ReportedEngine, ...] = ()

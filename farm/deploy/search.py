@@ -19,12 +19,14 @@ from farm.deploy.memory import PullMemory, RecordChanged
 from farm.deploy.offers import LookBack, Offer, best_offer, fits
 from farm.deploy.record import ChosenModel, named
 from farm.deploy.release_source import NoRelease, Snapshot
+from farm.deploy.reports import LONGEST_REASON, DeviceReport, reported_engines
 from farm.deploy.results import HeldBack
 from farm.errors import FarmError, IntegrityError, StoreUnavailable
 from farm.records import Step
 from farm.store.backends.base import LoginExpired
 from farm.store.channels import is_trusted, require_trusted
 from farm.store.signing import public_texts
+from farm.util.text import one_line
 
 TRY_AGAIN = "It is tried again later. To try it now, add:  --recheck"
 _AFRESH = "If the channel was started afresh or restored on purpose, pull once with:  --forget"
@@ -117,6 +119,39 @@ class OfferSearch:
             f"{self.outage or '--offline keeps to the cache.'}\nThe cache holds no pull of {names} from "
             f"{self._source.url} that fits. Pull once while the store can be reached."
         )
+
+    def report(self, fault: Exception | None, trying: Sequence[ChosenModel] = ()) -> None:
+        """Tell the fleet how the pull stands. A release whose `--on-change` has failed counts as refused."""
+        job, query, head = self._job, self._job.query, self.head
+        if not job.reporter.is_on or self._source.pinned:
+            return
+        cause = self.refusals[0][1] if self.refusals else self.unfit or fault
+        placed = named(self._memory.placed().values(), job.patterns)
+        in_place = {model.content for model in placed}
+        failed = [each for offer, _ in self.refusals for each in offer.models if each.content not in in_place]
+        failed += (model for model in placed if cause and model.unannounced)
+        is_held = failed or (head and isinstance(cause, NothingFits))
+        is_taken = head and not trying and {model.origin.manifest for model in placed} == {head.digest}
+        device = query.device if query.target is None else None
+        report = DeviceReport.model_construct(
+            gpu=device.gpu if device else None,
+            cc=device.cc if device else None,
+            runtimes=device.runtimes if device else {},
+            target=query.target,
+            channel=self._source.channel,
+            models=tuple(job.patterns),
+            precisions=query.precisions,
+            variants=query.variants,
+            sequence=head.sequence if head else None,
+            manifest=head.digest if head else None,
+            rollout=head.rollout.since if head and head.rollout else None,
+            status="held_back" if is_held else "taken" if is_taken else "behind",
+            reason=one_line(" ".join(str(cause or "").split()))[:LONGEST_REASON],
+            engines=reported_engines(placed),
+            refused=reported_engines(failed),
+            trying=reported_engines(trying),
+        )
+        job.reporter.tell(report)
 
     def _read_head(self) -> Snapshot | None:
         """The newest release, from the store or else from the cache."""

@@ -9,7 +9,6 @@ from farm.records import Manifest, Rollout, Step, Value
 from farm.releases.fleet_reports import DatedReport, FleetReports
 from farm.releases.health import SILENT, Candidate, KindHealth, judge_fleet, kind_of, release_ids
 from farm.store.channel_memory import release_id
-from farm.util.text import one_line
 
 # The worst last.
 State = Literal["current", "behind", "held_back", "silent"]
@@ -90,7 +89,7 @@ def survey(
             for (kind, release), group in sorted(grouped.items())
         ),
         health=tuple(judge_fleet(candidate, reports, step.channel, max_failures)) if candidate else (),
-        unreadable=tuple(map(one_line, reports.unreadable)),
+        unreadable=tuple(reports.unreadable),
         devices=tuple(devices),
     )
 
@@ -120,13 +119,13 @@ class _Channel:
         report = dated.report
         state, reason = ("silent", SILENT) if dated.is_silent(self._now) else self._state(name, report)
         return FleetDevice(
-            id=one_line(name),
+            id=name,
             kind=kind_of(report),
-            gpu=report.gpu and one_line(report.gpu),
+            gpu=report.gpu,
             state=state,
             release=self._release(release_ids(report.engines)),
             sequence=report.sequence,
-            reason=one_line(reason),
+            reason=reason,
             time=datetime.fromtimestamp(dated.time, timezone.utc).isoformat(timespec="seconds"),
             engines=report.engines,
         )

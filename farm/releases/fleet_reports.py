@@ -12,6 +12,7 @@ from farm.errors import BadInput, IntegrityError
 from farm.records import decode
 from farm.store.backends.base import Backend, ObjectInfo
 from farm.store.backends.retry import RetryingBackend
+from farm.util.text import one_line
 
 _NAME = re.compile(r"([^/@]+)@[0-9a-f]{8}\.json")
 _MISSED_HEARTBEATS = 3
@@ -68,8 +69,8 @@ def read_reports(place: Backend) -> FleetReports:
     readable = set()
     for info in named:
         if report := found[info.key][0] if info.key in found else by_tag[info.tag or ""]:
-            channels[report.channel][unquote(info.key.partition("@")[0])].append(
-                DatedReport(report, info.modified)
-            )
+            device = one_line(unquote(info.key.partition("@")[0]))
+            channels[report.channel][device].append(DatedReport(report, info.modified))
             readable.add(info.key)
-    return FleetReports(place.url, now, channels, [info.key for info in listed if info.key not in readable])
+    unreadable = [one_line(info.key) for info in listed if info.key not in readable]
+    return FleetReports(place.url, now, channels, unreadable)

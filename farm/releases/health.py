@@ -13,7 +13,7 @@ from farm.releases.objections import Objection
 from farm.store.references import ResolvedManifest
 from farm.store.rollouts import Stage, changed_models, offered_engines
 from farm.store.store import Store
-from farm.util.text import one_line, parse_percent
+from farm.util.text import parse_percent
 
 SILENT = "fell silent"
 _SHOWN_REASONS = 3
@@ -56,9 +56,9 @@ def max_failures_of(text: str | None) -> float:
 def kind_of(report: DeviceReport) -> str:
     """Each GPU model and TensorRT may have an engine of its own."""
     if report.cc is None:
-        return one_line(f"target {report.target}")
+        return f"target {report.target}"
     runtimes = (f"{runtime_title(name)} {version}" for name, version in sorted(report.runtimes.items()))
-    return one_line(", ".join((report.gpu or f"CC {report.cc}", *runtimes)))
+    return ", ".join((report.gpu or f"CC {report.cc}", *runtimes))
 
 
 def describe_reasons(reasons: dict[str, int]) -> str:
@@ -113,7 +113,7 @@ class Candidate:
         # A release that takes an engine away may leave a device with none, or with an old one that fails.
         is_left_out = self._takes_away and has and has <= self._stable and self.was_offered(report)
         if report.status == "held_back" and (release_ids(report.refused) & self._new or is_left_out):
-            return one_line(report.reason) or "held back"
+            return report.reason or "held back"
         return SILENT if is_silent and (has | release_ids(report.trying)) & self._new else None
 
 

@@ -150,6 +150,28 @@ def test_a_new_device_that_fails_on_a_rollout_gets_the_stable_release(devices, s
     assert "--sign-key" in said
 
 
+@pytest.mark.parametrize("lost", ["channels", "blobs"])
+def test_an_outage_does_not_erase_a_failure_when_its_second_try_is_due(devices, store, lost):
+    (device,) = devices(A)
+    release(store, 2, bad=KINDS)
+    farm.promote("latest", "prod", percent=100)
+    device.pull()
+    Path("store", lost).rename("away")
+    result = device.pull(recheck=True)
+    assert (result.offline, result.held_back.sequence, device.run) == (True, 3, "1")
+    Path("away").rename(f"store/{lost}")
+    assert farm.fleet(channel="prod", halt=True).halted
+
+
+def test_a_reports_channel_cannot_add_a_line_to_a_refusal(devices, store):
+    (device,) = devices(A, channel="latest")
+    release(store, 2, bad=KINDS)
+    device.pull()
+    path = report_of(device)
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"channel": "a\nb"}))
+    assert "in a\ufffdb: the health check" in refusal()
+
+
 def test_only_a_watcher_falls_silent_and_it_fails_only_a_release_that_it_took(devices, store):
     once, took, earlier, stopped = devices(A, A, A, A)
 
