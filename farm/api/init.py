@@ -26,7 +26,6 @@ from farm.util.extras import require
 from farm.util.options import Argument, Option
 from farm.util.progress import Event, Progress, silent
 
-_HUB_PAGE = re.compile(r"^https://huggingface\.co/([\w.-]+/[\w.-]+)(/tree/main)?/?$")
 _HUB_SNAPSHOT = re.compile(r"models--(?:[\w.-]+--)?([\w.-]+)[/\\]snapshots[/\\][0-9a-f]{40}")
 
 
@@ -55,7 +54,7 @@ def init(
         text = job_template.MINILM.replace("minilm:", f"{as_key(path.stem)}:")
     else:
         require("build", "onnx", "onnx_ir", "onnxruntime")
-        address = graph_address(_HUB_PAGE.sub(r"hf://\1", os.fspath(onnx)), Path())
+        address = graph_address(os.fspath(onnx), Path())
         export, graph = _open(address, api_key, progress)
         named_by = _HUB_SNAPSHOT.sub(r"\1", export.address(graph or "model.onnx"))
         path = _free_path(folder, name or name_for(named_by), registry)
@@ -82,9 +81,9 @@ def _open(address: str, token: str | None, progress: Progress) -> tuple[ExportFo
         export = list_folder(address, token, progress)
         if export.parts():
             return export, None
-        if export.names or not is_remote:
+        if export.names or not is_remote or not file:
             raise no_graph(export)
-    export = ExportFolder(parent.rstrip("/"), (), token, progress)
+    export = ExportFolder(parent.rstrip("/"), (file,), token, progress)
     # A graph can do without the configs beside it. Listing its folder on S3 would list all below it too.
     if not address.startswith("s3://"):
         with suppress(FarmError):

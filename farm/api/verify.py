@@ -1,6 +1,5 @@
 """Checking published engines on this machine's GPUs or a cluster's, with no job file."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from farm.checks.faults import Faults
 from farm.checks.narrowing import as_built, claims, narrowed, what_is_left, with_checks
 from farm.checks.verdicts import Verdicts, explain
 from farm.compat.gpus import gpu_model
-from farm.config.addresses import graph_address
+from farm.config.addresses import HUB_REPOSITORY, graph_address
 from farm.config.options import ApiKey, Jobs
 from farm.config.registry import DEFAULT_JOBS, JobPaths, Registry, load_registry
 from farm.deploy.check_summary import inputs_of
@@ -30,10 +29,7 @@ from farm.graph.sources.resolve import resolve
 from farm.planner.requirements import Requirements
 from farm.records import Entry, InputKind, Manifest
 from farm.store.channels import DEFAULT_CHANNEL, Move, Release, move_channel
-from farm.store.options import (
-    Channel,
-    Writing,
-)
+from farm.store.options import Channel, Writing
 from farm.util.extras import require
 from farm.util.hashing import hash_file
 from farm.util.options import Option, takes
@@ -41,8 +37,6 @@ from farm.util.progress import Event, Progress
 from farm.util.text import split_list
 from farm.worker.options import DEFAULT_WAIT, RunOptions, Wait
 from farm.worker.settings import RunSettings
-
-_REPOSITORY = r"^(hf://[^/]+/[^/@]+)(@(refs/(pr|convert|heads|tags)/)?[^/]+)?"
 
 
 @dataclass(frozen=True)
@@ -261,7 +255,7 @@ class _SourceFinder:
         model, address = self._registry.models.get(entry.model), entry.source.address
         if entry.source.revision:
             # A branch may have moved on since the build.
-            address = re.sub(_REPOSITORY, rf"\1@{entry.source.revision}", address)
+            address = HUB_REPOSITORY.sub(rf"hf://\g<repo>@{entry.source.revision}", address)
         graphs = model.onnx if model else {}
         declared = graphs.get(entry.precision) if isinstance(graphs, dict) else graphs
         for candidate in filter(None, (declared, address)):

@@ -7,8 +7,13 @@ from pathlib import Path, PurePosixPath
 from farm.errors import BadInput
 from farm.util.text import require_two_slashes
 
-_HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?#]+).*")
-_HUB_REVISION = re.compile(r"^(hf://[^/]+/[^/@]+)@(?:refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+)")
+# How an address on the hub begins. A revision such as refs/pr/1 has slashes of its own.
+_REVISION = r"(?P<revision>refs/(?:pr|convert|heads|tags)/[^/?#]+|[^/?#]+)"
+HUB_REPOSITORY = re.compile(rf"^hf://(?P<repo>[^/]+/[^/@]+)(?:@{_REVISION})?")
+_HUB_PAGE = re.compile(
+    rf"https://huggingface\.co/(?P<repo>[\w.-]+/[\w.-]+)"
+    rf"(?:/(?P<kind>blob|resolve|tree)/{_REVISION}(?P<path>/[^?#]*?)?)?/?(?:[?#].*)?"
+)
 # Folders that hold a model's export or one of its versions, as in det/onnx/ and in Triton's det/1/.
 _SAME_MODEL = re.compile(r"onnx|model|(v|version|run|checkpoint)?[-_]?\d[\d._-]*", re.IGNORECASE)
 
@@ -35,7 +40,8 @@ def file_address(text: str, folder: Path, what: str = "a file") -> str:
     text = text.strip()
     require_two_slashes(text)
     if page := _HUB_PAGE.fullmatch(text):
-        return f"hf://{page[1]}@{page[2]}/{page[3]}"
+        revision = f"@{page['revision']}" if page["revision"] else ""
+        return f"hf://{page['repo']}{revision}{page['path'] or ''}" + "/" * (page["kind"] in ("tree", None))
     if text.startswith(("hf://", "s3://")):
         return text
     if "://" in text or not text:
@@ -52,7 +58,7 @@ def looks_like_graph(text: str) -> bool:
 
 def model_path(address: str) -> tuple[str, ...]:
     """The folders and the file of an address, without what differs between versions of one model."""
-    *folders, file = _HUB_REVISION.sub(r"\1", address).replace("\\", "/").split("/")
+    *folders, file = HUB_REPOSITORY.sub(r"hf://\g<repo>", address).replace("\\", "/").split("/")
     # On the hub and on S3, the first parts name the repository or the bucket.
     fixed = 4 if address.startswith("hf://") else 3 if address.startswith("s3://") else 0
     return (*folders[:fixed], *(each for each in folders[fixed:] if not _SAME_MODEL.fullmatch(each)), file)

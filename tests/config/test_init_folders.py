@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+import boto3
 import pytest
 from onnx import TensorProto
 
@@ -217,7 +218,20 @@ def test_a_repository_is_read_without_its_other_graphs_or_its_checkpoint(hub):
         assert config.files == (f"hf://{REPO}/config.json", f"hf://{REPO}/vocab.txt")
     assert sorted(hub.downloads) == ["config.json", "onnx/model.onnx"]
     assert written(f"hf://{REPO}@main").name == "repo"
+    page = farm.init(f"https://huggingface.co/{REPO}/tree/main/onnx", name="page")
+    assert farm.get_config(page.stem).onnx == f"hf://{REPO}@main/onnx/model.onnx"
     assert "does not exist" in farm_cli("init", "hf://org/other", code=2).err
+    assert "absent: has no .onnx file" in farm_cli("init", f"hf://{REPO}/absent/", code=2).err
+
+
+def test_a_folder_on_s3_is_read_like_one_here_and_its_checkpoint_is_not_fetched(s3_url):
+    bucket, prefix = s3_url.removeprefix("s3://").split("/")
+    for path in folder_of("encoder.onnx", "decoder.onnx", "config.json", "model.safetensors").iterdir():
+        boto3.client("s3").upload_file(str(path), bucket, f"{prefix}/t5/{path.name}")
+    config = written(f"{s3_url}/t5")
+    assert (list(config.parts), config.files) == (["decoder", "encoder"], (f"{s3_url}/t5/config.json",))
+    said = farm_cli("init", f"{s3_url}/t5/model.safetensors", code=2).err
+    assert "has a checkpoint" in said and "download" not in said
 
 
 @pytest.mark.parametrize("path", ["", "/model.safetensors"])

@@ -3,13 +3,12 @@
 import re
 import shlex
 
-from farm.config.addresses import name_for
+from farm.config.addresses import HUB_REPOSITORY, name_for
 from farm.errors import BadInput
 from farm.graph.sources.export_folder import ExportFolder
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
 _INSTALL = "pip install 'optimum-onnx[onnxruntime]==0.1.0'"
-_HUB_FOLDER = re.compile(r"hf://([^/]+/[^/@]+)(?:@(refs/\w+/[^/]+|[^/]+))?(.*)")
 # Optimum learns a model's task from the hub. For a folder it has to be told, and the class's name tells.
 _TASKS = {
     "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past",
@@ -36,13 +35,14 @@ def no_graph(folder: ExportFolder) -> BadInput:
     cause = f"{folder.root}: has a checkpoint, but no ONNX graph."
     if not {"config.json", "model_index.json"} & {*folder.names} or folder.root.startswith("s3://"):
         return BadInput(f"{cause}\nExport it first, with torch.onnx.export or:  optimum-cli export onnx")
-    name, commands, hub = name_for(f"{folder.root}/model.onnx"), [], _HUB_FOLDER.fullmatch(folder.root)
-    if hub and hub[2] in (None, "main") and not hub[3]:
-        model = [hub[1]]
+    name, commands, hub = name_for(f"{folder.root}/model.onnx"), [], HUB_REPOSITORY.match(folder.root)
+    revision, inside = (hub and hub["revision"]) or "main", HUB_REPOSITORY.sub("", folder.root)
+    if hub and revision == "main" and not inside:
+        model = [hub["repo"]]
     else:
-        model = [name + hub[3] if hub else folder.root, "--task", _task(folder)]
+        model = [name + inside if hub else folder.root, "--task", _task(folder)]
         if hub:  # The exporter takes no revision and no subfolder.
-            commands.append(["hf", "download", hub[1], "--revision", hub[2] or "main", "--local-dir", name])
+            commands.append(["hf", "download", hub["repo"], "--revision", revision, "--local-dir", name])
     commands.append(["optimum-cli", "export", "onnx", "--model", *model, f"{name}-onnx"])
     lines = "".join(f"\n  {line}" for line in (_INSTALL, *map(shlex.join, commands)))
     return BadInput(
