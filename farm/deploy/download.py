@@ -1,6 +1,5 @@
 """One blob into one file: ranges in parallel, each hashed as it arrives."""
 
-import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from farm.store.ranges import RangeFetcher
 from farm.store.store import Store
 from farm.util.deadline import Deadline
 from farm.util.files import sync_file, write_atomic
-from farm.util.hashing import CHUNK, canonical
+from farm.util.hashing import canonical, hash_file
 
 
 class BlobMissing(IntegrityError):
@@ -122,10 +121,4 @@ def _complete(store: Store, blob: Blob, path: Path, advanced: Sent) -> int:
 
 
 def _holds(path: Path, part: Part) -> bool:
-    seen, left = hashlib.sha256(), part.size
-    with path.open("rb") as file:
-        file.seek(part.offset)
-        while left > 0 and (chunk := file.read(min(CHUNK, left))):
-            seen.update(chunk)
-            left -= len(chunk)
-    return seen.hexdigest() == part.sha256
+    return hash_file(path, part.offset, part.size) == part.sha256

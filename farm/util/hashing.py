@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -27,13 +28,15 @@ def hash_value(value: object) -> str:
     return hash_bytes(canonical(value))
 
 
-def hash_file(path: Path, start: int = 0) -> str:
+def hash_file(path: Path, start: int = 0, size: int = sys.maxsize) -> str:
+    """The hash of at most `size` bytes, from byte `start` on."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         if start:  # a pipe cannot seek
             file.seek(start)
-        while chunk := file.read(CHUNK):
+        while chunk := file.read(min(CHUNK, size)):
             digest.update(chunk)
+            size -= len(chunk)
     return digest.hexdigest()
 
 

@@ -82,11 +82,11 @@ class OnnxRuntimeFormat(Format):
         return None
 
     def documents(self, entry: Entry, files: Mapping[str, Path]) -> dict[str, bytes]:
-        model = [_field(1, _IR_VERSION), _field(2, "trt-farm"), _field(7, _graph(entry))]
-        opsets = [_field(8, _field(1, name) + _field(2, n)) for name, n in (("", _OPSET), (_DOMAIN, 1))]
+        opsets = (_field(1, name) + _field(2, n) for name, n in (("", _OPSET), (_DOMAIN, 1)))
         metadata = sorted(read_metadata(entry, files).items())
-        props = [_field(14, _field(1, key) + _field(2, str(value))) for key, value in metadata]
-        return {WRAPPER: b"".join([*model, *opsets, *props])}
+        props = (_field(1, key) + _field(2, str(value)) for key, value in metadata)
+        model = _field(1, _IR_VERSION) + _field(2, "trt-farm") + _field(7, _graph(entry))
+        return {WRAPPER: model + _field(8, *opsets) + _field(14, *props)}
 
 
 def _tensors(entry: Entry) -> tuple[tuple[Tensor | DeclaredTensor, ...], tuple[Tensor | DeclaredTensor, ...]]:
@@ -96,24 +96,13 @@ def _tensors(entry: Entry) -> tuple[tuple[Tensor | DeclaredTensor, ...], tuple[T
 def _graph(entry: Entry) -> bytes:
     inputs, outputs = _tensors(entry)
     # With no `source`, either provider takes the node.
-    attributes: dict[str, int | str] = {"embed_mode": 0, "ep_cache_context": ENGINE}
+    attributes = [_attribute("embed_mode", 0), _attribute("ep_cache_context", ENGINE)]
     if architecture := _architecture(entry.built_for):
-        attributes["hardware_architecture"] = architecture
-    node = [
-        *(_field(1, tensor.name) for tensor in inputs),
-        *(_field(2, tensor.name) for tensor in outputs),
-        _field(3, "engine"),
-        _field(4, "EPContext"),
-        *(_field(5, _attribute(name, value)) for name, value in attributes.items()),
-        _field(7, _DOMAIN),
-    ]
-    graph = [
-        _field(1, b"".join(node)),
-        _field(2, entry.model),
-        *(_field(11, _value_info(tensor)) for tensor in inputs),
-        *(_field(12, _value_info(tensor)) for tensor in outputs),
-    ]
-    return b"".join(graph)
+        attributes.append(_attribute("hardware_architecture", architecture))
+    node = _field(1, *(tensor.name for tensor in inputs)) + _field(2, *(tensor.name for tensor in outputs))
+    node += _field(3, "engine") + _field(4, "EPContext") + _field(5, *attributes) + _field(7, _DOMAIN)
+    tensors = _field(11, *map(_value_info, inputs)) + _field(12, *map(_value_info, outputs))
+    return _field(1, node) + _field(2, entry.model) + tensors
 
 
 def _architecture(built: BuiltFor) -> str | None:
@@ -131,13 +120,17 @@ def _attribute(name: str, value: int | str) -> bytes:
 def _value_info(tensor: Tensor | DeclaredTensor) -> bytes:
     tensor_type = _field(1, _TYPES[str(tensor.dtype)])
     if tensor.shape is not None:
-        dimensions = (_field(1, _field(1, size) if size >= 0 else b"") for size in tensor.shape)
-        tensor_type += _field(2, b"".join(dimensions))
+        dimensions = (_field(1, size) if size >= 0 else b"" for size in tensor.shape)
+        tensor_type += _field(2, _field(1, *dimensions))
     return _field(1, tensor.name) + _field(2, _field(1, tensor_type))
 
 
-def _field(number: int, value: int | str | bytes) -> bytes:
-    """One field in protobuf's wire format: a number that is not negative, a text or a message."""
+def _field(number: int, *values: int | str | bytes) -> bytes:
+    """A field in protobuf's wire format, once for each value: a number from 0 up, a text or a message."""
+    return b"".join(_encoded(number, value) for value in values)
+
+
+def _encoded(number: int, value: int | str | bytes) -> bytes:
     if isinstance(value, int):
         return _varint(number << 3) + _varint(value)
     data = value.encode() if isinstance(value, str) else value
