@@ -10,10 +10,13 @@ from typing import Any
 from farm.util.progress import Event, Progress
 from farm.util.text import format_size, one_line
 
+# Messages put names in quotes, so a line break within quotes is a name's. Other breaks and tabs are layout.
+_ONE_LINE = re.compile(r'(?<!\S)"[^"]{1,255}"(?!\w)|[^\t\n -~]')
+
 
 def plain(text: object) -> str:
     """Text from files and stores, without the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(text))
+    return _ONE_LINE.sub(lambda found: one_line(found[0]), str(text))
 
 
 def say(text: object = "") -> None:

@@ -65,9 +65,7 @@ def explain(choice: Choice, query: EngineQuery) -> str:
     who = describe_device(query.device) if query.device else f'target "{query.target}"'
     labels = [describe_entry(rejection.engine) for rejection in choice.rejected]
     width = max(map(len, labels), default=0)
-    rows = [
-        f"  {label:<{width}}   {one_line(r.reason)}" for label, r in zip(labels, choice.rejected, strict=True)
-    ]
+    rows = [f"  {label:<{width}}   {r.reason}" for label, r in zip(labels, choice.rejected, strict=True)]
     return "\n".join([f'No engine of "{choice.model}" fits {who}:', *rows, *_advice(choice, query)])
 
 
@@ -96,7 +94,7 @@ def cautions(entry: Entry, query: EngineQuery) -> list[str]:
     found = [
         f"{about} {doubt}" for doubt in version_cautions(entry, device.runtimes if device else query.runtimes)
     ]
-    found += (f"{about} {one_line(doubt)}" for doubt in query.format.cautions(entry))
+    found += (f"{about} {doubt}" for doubt in query.format.cautions(entry))
     if entry.stale:
         found.append(f"{about} may hold other weights than the model's other engines.")
     if device and device.cuda and built.cuda and device.cuda != built.cuda:

@@ -14,7 +14,7 @@ from farm.errors import BadInput
 from farm.graph.info import Dimension, GraphInfo, GraphTensor, names_batch
 from farm.planner.dependent_dims import DependentDims, dimension_names, ranges_in
 from farm.records import Profile, Range
-from farm.util.text import nearest
+from farm.util.text import nearest, one_line
 
 # Names that exporters give to any dimension of unknown size.
 _PLACEHOLDER = re.compile(r"\W*|-?\d+|none|null|unk|unknown|dyn|dynamic|any|_+", re.IGNORECASE)
@@ -58,7 +58,7 @@ def under_options(sizes: Sizes, options: ShapeOptions, *, batch: bool) -> Sizes:
 def shape_text(tensor: GraphTensor) -> str:
     if tensor.shape is None:
         return "(rank unknown)"
-    return f"[{', '.join('?' if size is None else str(size) for size in tensor.shape)}]"
+    return f"[{', '.join('?' if size is None else one_line(size) for size in tensor.shape)}]"
 
 
 def describe(tensor: GraphTensor) -> str:

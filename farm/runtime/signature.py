@@ -82,9 +82,7 @@ class EngineSignature:
         names = [tensor.name for tensor in self.inputs]
         for name in given:
             if name not in names:
-                raise BadInput(
-                    f'{self.model}: there is no input "{name}". {one_line(suggest(str(name), names))}'
-                )
+                raise BadInput(f'{self.model}: there is no input "{name}". {suggest(str(name), names)}')
         if absent := [tensor for tensor in self.inputs if tensor.name not in given]:
             missing = (f'"{one_line(t.name)}" ({t.source_dtype} {list(t.shape)})' for t in absent)
             raise BadInput(f"{self.model}: the call lacks input {', '.join(missing)}.")

@@ -46,7 +46,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else lists them."""
-    known = sorted(choices)
+    known = sorted(map(one_line, choices))
     if match := nearest(word, known):
         return f'Did you mean "{match}"?'
     more = f" and {len(known) - 20} more" if len(known) > 20 else ""

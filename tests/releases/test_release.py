@@ -1,6 +1,7 @@
 """ls, logs, rm, promote, rollback, history and diff."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,9 @@ from farm.records import COMPARE_VERSION, Check, CheckRecord, Latency
 from farm.store import layout
 from farm.store.logs import LogRecord
 from farm.store.store import open_store
+from tests.support import graphs
 from tests.support.cli import farm_cli
+from tests.support.deploy import ranged
 from tests.support.faults import interrupted
 from tests.support.releases import make_entry, publish
 
@@ -79,10 +82,10 @@ def test_a_digest_has_to_name_a_manifest(store):
 
 def test_logs_shows_a_failed_build_first_and_lists_the_others(store):
     log(store, "m", "aaaa" + "1" * 60, "built", b"newest")
-    log(store, "m", "aaaa" + "2" * 60, "failed", b"\x1b[2Jbroke \xff\r\nhere\n", age=10)
+    log(store, "m", "aaaa" + "2" * 60, "failed", b'\x1b[2J "broke \xff\r\nhere"\n', age=10)
     log(store, "m", "bbbb" + "3" * 60, "failed", b"oldest", age=20)
     ran = farm_cli("logs", "m")
-    assert ran.out == "\ufffd[2Jbroke \ufffd\nhere\n"
+    assert ran.out == '\ufffd[2J "broke \ufffd\nhere"\n'
     assert ran.err.index("bbbb33333333") < ran.err.index("aaaa11111111")
     assert farm_cli("logs", "AAAA11111111", "--json").json["text"] == "newest"
     assert "several builds" in farm_cli("logs", "aaaa", code=2).err
@@ -431,3 +434,17 @@ def test_diff_shows_engines_sizes_and_latency(store):
     assert "6 B -> 2.0 KiB" in shown
     assert "2 -> 1.5 ms on L4" in shown
     assert "the same" in farm_cli("diff", "prod", "prod@1").out
+
+
+def test_a_tensors_name_adds_no_line_and_no_control_character(store):
+    name = "a\nFAKE\x1b[2J\u202e"
+    graphs.relu("g.onnx", name=name, shape=(name, 4))
+    Path("job.yaml").write_text(
+        "models: {g: {onnx: g.onnx}}\ntargets: {t: {runtime: tensorrt-rtx, cc: [8.9]}}"
+    )
+    for most in (8, 4):
+        publish(store, make_entry(store, bytes(most), profiles=(ranged(name, (1, most)),)))
+    planned = farm_cli("plan", "--jobs", "job.yaml", "--store", "store", code=2).err
+    for shown in (planned, farm_cli("diff", "latest@1", "latest", "--store", "store").out):
+        assert '"a\ufffdFAKE\ufffd[2J\ufffd"' in shown and "\nFAKE" not in shown
+    assert "\nAdd:" in planned

@@ -7,6 +7,7 @@ from farm.api.analyze import AnalysisReport, AnalyzeResult, analyze
 from farm.cli.command import runs
 from farm.cli.display import print_table, say, warn
 from farm.records import Quantisation
+from farm.util.text import one_line
 
 _SHOWN_NODES = 40
 
@@ -26,13 +27,13 @@ def _row(report: AnalysisReport) -> list[object]:
 
 def _listed(nodes: tuple[str, ...]) -> str:
     more = f" and {len(nodes) - _SHOWN_NODES} more, which --json lists" if len(nodes) > _SHOWN_NODES else ""
-    return ", ".join(nodes[:_SHOWN_NODES]) + more
+    return one_line(", ".join(nodes[:_SHOWN_NODES])) + more
 
 
 def _describe(found: Quantisation) -> Iterator[str]:
     yield f"Layers quantised: {found.layers} of {found.layers + len(found.unquantised)}"
     yield f"Samples: {found.calibrated_on} to calibrate, {found.judged_on} to judge"
-    yield f"RMS error: {', '.join(f'{name} {rms:.2%}' for name, rms in found.rms.items())}"
+    yield one_line(f"RMS error: {', '.join(f'{name} {rms:.2%}' for name, rms in found.rms.items())}")
     if found.unquantised:
         yield f"Left unquantised: {_listed(found.unquantised)}"
 

@@ -76,7 +76,8 @@ def logs_command(found: LogsResult) -> None:
     # Only the log goes to stdout, so that it can be piped.
     kind, status = "Check" if found.engine else "Build", found.status.removeprefix("check ")
     warn(f"{kind} {found.key[:12]} of {found.model}: {status}, {found.time[:19]}Z")
-    say(found.text.replace("\r\n", "\n").rstrip("\n"))
+    for line in found.text.replace("\r\n", "\n").rstrip("\n").split("\n"):
+        say(line)
     if found.others:
         warn("\nOther logs (farm logs KEY):")
         rows = ((log.key[:12], log.model, log.status, f"{log.time[:19]}Z") for log in found.others)
