@@ -12,7 +12,7 @@ _REVISION = r"(?P<revision>refs/(?:pr|convert|heads|tags)/[^/?#]+|[^/?#]+)"
 HUB_REPOSITORY = re.compile(rf"^hf://(?P<repo>[^/]+/[^/@]+)(?:@{_REVISION})?")
 _HUB_PAGE = re.compile(
     rf"https://huggingface\.co/(?P<repo>[\w.-]+/[\w.-]+)"
-    rf"(?:/(?P<kind>blob|resolve|tree)/{_REVISION}(?P<path>/[^?#]*?)?)?/?(?:[?#].*)?"
+    rf"(?:/(?P<kind>blob|resolve|tree)/{_REVISION}(?P<path>(?:/[^/?#]+)*))?/?(?:[?#].*)?"
 )
 # Folders that hold a model's export or one of its versions, as in det/onnx/ and in Triton's det/1/.
 _SAME_MODEL = re.compile(r"onnx|model|(v|version|run|checkpoint)?[-_]?\d[\d._-]*", re.IGNORECASE)

@@ -8,7 +8,7 @@ from farm.checks.due import gpus_for, judged_on, short_of
 from farm.checks.keys import check_basis
 from farm.driver.results import FINISHED, BuildOutcome
 from farm.driver.run import Run
-from farm.graph.accuracy.memory import analysis_memory
+from farm.graph.accuracy.memory import reference_memory
 from farm.graph.accuracy.shapes import ANALYSIS_VERSION
 from farm.graph.info import Source
 from farm.planner.plan import Build
@@ -108,7 +108,8 @@ async def _check_on(
             return Failed(f"The data of its evaluation is not in {run.store.url}. Submit it again.")
         baseline = found.needs(True)
     # Checks are short, so they go after any build that wants the same GPU.
-    estimate = Estimate(0, _MEMORY_FACTOR * (source or entry).size, source.sha256 if source else "")
+    size = (source or entry).size + (reference.size if reference else 0)
+    estimate = Estimate(0, _MEMORY_FACTOR * size, source.sha256 if source else "")
     name, earlier = f"{entry.model} {entry.precision} on {gpu.gpu}", tuple(run.verdicts.of(entry))
     task = CheckTask(
         key, name, gpu, estimate, source, entry, reference, baseline, earlier, run.options.rebuild
@@ -140,7 +141,7 @@ def _reference_task(
         [source.sha256, profile_sizes(profiles), verify.samples, ANALYSIS_VERSION, COMPARE_VERSION]
     )
     key = hash_value([key, ranges.sha256]) if ranges else key
-    estimate = Estimate(0, analysis_memory(source), source.sha256)
+    estimate = Estimate(0, reference_memory(source, profiles), source.sha256)
     return ReferenceTask(key, model, Requirements(None), estimate, source, profiles, verify, ranges)
 
 

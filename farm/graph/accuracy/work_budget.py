@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from farm.graph.accuracy.arrays import Arrays
+from farm.graph.accuracy.memory import CASE_VALUES
 
 MULTIPLICATIONS = 2e13
-# The inputs and outputs of one case of a reference. Working out its tolerances takes 50 bytes for each.
-VALUES = 1 << 26
 
 
 class _Measured(NamedTuple):
@@ -37,7 +36,7 @@ class WorkBudget:
         """Whether a reference has room for inputs of these shapes and their outputs. The first always fit."""
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         times, nearest = self._nearest(sizes)
-        return not self._measured or sum(sizes.values()) + times * nearest.outputs <= VALUES
+        return not self._measured or sum(sizes.values()) + times * nearest.outputs <= CASE_VALUES
 
     def allows(self, name: str, inputs: Arrays, runs: int, *, regardless: bool = False) -> bool:
         """Set aside that many runs, if they fit. Until one has been made, nothing is refused."""

@@ -1,8 +1,9 @@
 import subprocess
 import sys
 
+from farm.graph.accuracy.memory import analysis_memory, reference_memory
 from farm.graph.accuracy.shapes import analysed_profiles, doubled, one_row, small_shapes
-from farm.graph.info import GraphInfo, GraphTensor, Rewrites
+from farm.graph.info import GraphInfo, GraphTensor, Rewrites, Source, SourceFile
 from farm.records import Range
 from tests.graph.accuracy.support import profile_of
 
@@ -38,6 +39,25 @@ def test_a_shape_tensor_is_no_batch():
     info = GraphInfo((GraphTensor("size", "int64", (2,), shape_tensor=True),), ())
     profile = {"size": Range(min=(1, 32), opt=(9, 50), max=(99, 64))}
     assert one_row(info, profile, small_shapes(info, profile)) == {"size": [16, 32]}
+
+
+def test_a_decoders_reference_is_given_room_for_its_logits_and_its_cache():
+    ids, cache = ("batch", "new"), ("batch", 180, "past", 64)
+    info = GraphInfo(
+        (GraphTensor("ids", "int64", ids), GraphTensor("cache", "float32", cache)),
+        (
+            GraphTensor("logits", "float32", (*ids, 49152)),
+            GraphTensor("more", "float32", (*cache[:2], "sum", 64)),
+        ),
+    )
+    source = Source("m.onnx", None, "", (SourceFile("m.onnx", "", 622 << 20),), info)
+
+    def mebibytes(**ranges):
+        return reference_memory(source, [profile_of(info, **ranges)]) >> 20
+
+    # SmolLM2-135M has these sizes, and its reference was measured at 3,855 MiB.
+    assert 3855 < mebibytes(batch=(1, 1, 4), new=(1, 128, 512), past=(0, 128, 7680)) < 2 * 3855
+    assert mebibytes(batch=(1, 1, 1), new=(1, 1, 1), past=(0, 8, 16)) < (analysis_memory(source) >> 20) + 32
 
 
 def test_planning_loads_no_numerical_library():

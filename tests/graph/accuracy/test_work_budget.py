@@ -56,7 +56,7 @@ def test_a_costly_reference_has_its_smallest_cases(path, monkeypatch, budget, co
 
 
 def test_a_case_that_is_too_large_to_hold_is_compared_at_the_largest_shapes_that_fit(path, monkeypatch):
-    monkeypatch.setattr(work_budget, "VALUES", 20 * 2 * 64)
+    monkeypatch.setattr(work_budget, "CASE_VALUES", 20 * 2 * 64)
     found = reference(path, batch=(1, 2, 64))
     cases = [(case.name, len(case.inputs["x"]), bool(case.expected)) for case in found.cases[:4]]
     assert cases == [("min", 1, True), ("opt", 2, True), ("near max", 16, True), ("max", 64, False)]
