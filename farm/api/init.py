@@ -26,7 +26,7 @@ from farm.util.extras import require
 from farm.util.options import Argument, Option
 from farm.util.progress import Event, Progress, silent
 
-_HUB_SNAPSHOT = re.compile(r"models--(?:[\w.-]+--)?([\w.-]+)[/\\]snapshots[/\\][0-9a-f]{40}")
+_HUB_SNAPSHOT = re.compile(r"models--(?:[\w.-]+--)?([\w.-]+)[/\\]snapshots[/\\][0-9a-f]{40,64}")
 
 
 def init(

@@ -107,8 +107,9 @@ def test_no_weights_data_or_secrets_are_shipped():
     assert inside(farm.get_config(farm.init(folder / "onnx", name="n").stem).files) == wanted[:-1]
 
 
-def test_a_snapshot_in_the_hubs_cache_is_named_after_its_repository():
-    root = f"models--org--bert-tiny/snapshots/{'0a' * 20}"
+@pytest.mark.parametrize("digits", [40, 64])
+def test_a_snapshot_in_the_hubs_cache_is_named_after_its_repository(digits):
+    root = f"models--org--bert-tiny/snapshots/{'a' * digits}"
     folder = folder_of(*(f"{root}/{name}" for name in ("model.onnx", "tokenizer/vocab.json", "config.yaml")))
     config = written(folder / root)
     assert (config.name, inside(config.files)) == ("bert-tiny", [f"{root}/tokenizer"])

@@ -14,16 +14,19 @@ from urllib.parse import unquote
 
 from farm.errors import BadInput, FarmError, IntegrityError, Transient
 from farm.graph.sources.downloads import NoSuchFile, RemoteFile
+from farm.util.backoff import Backoff
 from farm.util.extras import require
 from farm.util.hashing import hash_file
 
 _ADDRESS = re.compile(
     r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?/(?P<path>.+)"
 )
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-# Large files are tagged with their SHA-256, and small ones with Git's SHA-1.
+_COMMIT = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+# The hub keeps every larger file outside Git.
+_LARGEST_IN_GIT = 10 << 20
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG)
+_XET_TRIES = 3
 
 
 def repository_of(address: str) -> str:
@@ -34,6 +37,10 @@ def repository_of(address: str) -> str:
 
 class HubOffline(Transient):
     """The user has set HF_HUB_OFFLINE, so the hub is not asked."""
+
+
+class _XetFailed(Transient):
+    """The hub has granted a file, but its storage did not deliver it. Another try gets new links."""
 
 
 class HubFolder:
@@ -131,7 +138,9 @@ class HubFolder:
         if self._cache_only and (cached := self._cached(name)):
             return RemoteFile((self._endpoint, self.url(name), self.revision), size=cached.stat().st_size)
         metadata = self._metadata(name)
-        digest = metadata.etag if _SHA256.fullmatch(metadata.etag or "") else None
+        # A file in Git is tagged with its blob id, which is as long as a commit and no hash of its bytes.
+        may_be_blob_id = len(metadata.commit_hash or "") == 64 and (metadata.size or 0) <= _LARGEST_IN_GIT
+        digest = metadata.etag if _SHA256.fullmatch(metadata.etag or "") and not may_be_blob_id else None
         return RemoteFile(
             (self._endpoint, self.url(name), metadata.etag or self.revision), digest, metadata.size
         )
@@ -144,21 +153,42 @@ class HubFolder:
             if expected in (None, digest := hash_file(path)):
                 moved(path.stat().st_size)
                 return digest
+        bar = _silent_bar(moved)
+        for _ in Backoff(_XET_TRIES):
+            try:
+                self._download(name, path, bar)
+                return hash_file(path)
+            except _XetFailed as error:
+                failure = error
+        raise failure
+
+    def _download(self, name: str, path: Path, bar: Any) -> None:
         with self._explained(name), tempfile.TemporaryDirectory(dir=path.parent) as folder:
             from huggingface_hub import hf_hub_download
 
-            arrived = hf_hub_download(
-                self._repo,
-                self._in_repo(name),
-                revision=self.revision,
-                token=self._token,
-                endpoint=self._endpoint,
-                local_dir=folder,
-                cache_dir=folder,  # or it would take the copy that has just proved wrong
-                tqdm_class=_silent_bar(moved),
-            )
+            try:
+                arrived = hf_hub_download(
+                    self._repo,
+                    self._in_repo(name),
+                    revision=self.revision,
+                    token=self._token,
+                    endpoint=self._endpoint,
+                    local_dir=folder,
+                    cache_dir=folder,  # or it would take the copy that has just proved wrong
+                    tqdm_class=bar,
+                )
+            except RuntimeError as error:  # hf_xet's one class for every fault, those of the disk too
+                if (found := re.search(r"os error (\d+)", str(error))) and int(found[1]) in _DISK_FAULTS:
+                    raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+                raise self._xet_failed(name, str(error)) from None
             os.replace(arrived, path)
-        return hash_file(path)
+
+    def _xet_failed(self, name: str, cause: str) -> _XetFailed:
+        unsigned = re.sub(r"\?[^\s)]+", "", cause)
+        return _XetFailed(
+            f"{self.url(name)}: the download from the hub's Xet storage failed: {unsigned}\n"
+            "Try again. If a firewall, proxy or mirror keeps Xet out, set HF_HUB_DISABLE_XET=1."
+        )
 
     def mismatch(self, name: str) -> FarmError:
         return IntegrityError(
@@ -223,6 +253,8 @@ class HubFolder:
                 f"{place}: the hub refused access (status {status}): the repository is gated or private, "
                 f"or its name is misspelt.\nAccept the licence at {page} and {give_token}"
             )
+        if "/xet-read-token/" in str(response.url):
+            return self._xet_failed(name, f"{self._endpoint} gave no token for it (status {status})")
         if status == 404:
             return NoSuchFile(
                 f'{place}: there is no file "{self._in_repo(name)}" in "{self._repo}" at {self.revision}.\n'

@@ -1,3 +1,5 @@
+import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -9,7 +11,7 @@ from types import SimpleNamespace
 import onnx
 import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
-from huggingface_hub.utils import _http
+from huggingface_hub.utils import _http, _xet
 
 from farm.errors import BadInput, FarmError, IntegrityError, Transient
 from farm.graph.sources.resolve import materialise, resolve, share, token_for
@@ -219,6 +221,62 @@ def test_a_download_waits_its_turn_and_resumes(hub, monkeypatch):
     assert_whole(materialise(source, progress=events.append), source)
     assert (hub.busy, hub.downloads[1:]) == (0, ["onnx/data/w.bin", "onnx/data/w.bin from 50"])
     assert (events[1].done, events[-1].done) == (10, source.files[1].size)
+
+
+@pytest.mark.parametrize("lfs", [True, False])
+def test_commits_of_64_digits(hub, lfs):
+    hub.digits, hub.lfs = 64, lfs
+    commit = hub.commit(Path("repo"))
+    source = resolve(ADDRESS)
+    assert (source.revision, source.sha256) == (commit, resolve(str(model())).sha256)
+    hub.status = 503
+    assert_whole(materialise(resolve(ADDRESS.replace("repo/", f"repo@{commit}/"))), source)
+
+
+@pytest.fixture
+def xet(hub, monkeypatch):
+    """The real hf_xet, which takes its settings when a session begins."""
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_CACHE", str(Path("xet").absolute()))
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "0")
+    hub.xet = True
+    yield hub
+    _xet.abort_xet_session()
+
+
+@pytest.mark.parametrize("status", [200, 403, 404, 500])
+def test_a_xet_download_is_tried_again_and_then_explained(xet, status):
+    xet.xet_faults, events = [status] * 100, []
+    with pytest.raises(
+        Transient, match=r"(?s)model.onnx: .* Xet storage failed.*HF_HUB_DISABLE_XET"
+    ) as raised:
+        resolve(ADDRESS)
+    assert "xet_secret" not in str(raised.value)
+    del xet.xet_faults[(100 - len(xet.xet_faults)) // 3 :]  # enough to fail one try
+    source = resolve(ADDRESS)
+    assert_whole(materialise(source, progress=events.append), source)
+    assert (xet.downloads, xet.xet_faults) == ([], [])
+    assert events[-1].done >= source.files[1].size
+
+
+def test_a_mirror_that_announces_xet_but_has_none(xet):
+    xet.xet = "without tokens"
+    with pytest.raises(Transient, match="HF_HUB_DISABLE_XET"):
+        resolve(ADDRESS)
+
+
+def test_a_full_disk_is_not_blamed_on_xet(xet):
+    source = resolve(ADDRESS)
+    code = (
+        "import pickle, resource, sys; from farm.graph.sources.resolve import materialise\n"
+        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({source.files[1].size - 1},) * 2)\n"
+        "materialise(pickle.load(sys.stdin.buffer))"
+    )
+    environment = os.environ | {"HF_HUB_DISABLE_XET": "0"}
+    ran = subprocess.run(
+        [sys.executable, "-c", code], input=pickle.dumps(source), env=environment, capture_output=True
+    )
+    assert b"cannot take a download: File too large" in ran.stderr
 
 
 def fill_hub_cache(hub):
