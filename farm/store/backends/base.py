@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from farm.errors import BadInput, StoreUnavailable
+from farm.util.backoff import Backoff
 from farm.util.hashing import CHUNK
 
 Sent = Callable[[int], None]
@@ -117,9 +118,11 @@ class Backend(ABC):
     """A place that holds objects under keys like `a/b`. Each appears whole or not at all.
 
     Faults that may pass are raised as `StoreUnavailable`, and missing rights as `BadInput`.
+    One that uploads in parts tries each again by `part_backoff`, so that the others need not be sent again.
     """
 
     url: str
+    part_backoff = Backoff(1)
 
     @abstractmethod
     def read(self, key: str, known: StoredObject | None = None) -> StoredObject | None:

@@ -86,7 +86,7 @@ class RetryingBackend(Backend):
     def __init__(self, inner: Backend, patience: str | None = None) -> None:
         self.inner, self.url = inner, inner.url
         self._patience = _Patience(parse_duration(patience or os.environ.get(PATIENCE) or "2m"))
-        self._retried = self._patience.call
+        self._retried, inner.part_backoff = self._patience.call, self._patience
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

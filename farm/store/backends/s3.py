@@ -1,12 +1,14 @@
 """A store in an S3 bucket, on AWS or on any server that speaks its protocol."""
 
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import botocore.session
 from botocore import exceptions
 
 from farm.errors import BadInput, FarmError, StoreUnavailable
@@ -44,14 +46,24 @@ class S3Backend(Backend):
         self.prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
         self.url = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
         self._temporary = self._expired = self._versioned = False
+        self._lock = threading.Lock()
         with explained(self.url):
             self._connect()
 
     def _connect(self) -> None:
-        client = make_client()
-        client.meta.events.register("before-send.s3", self._note_token)
-        client.meta.events.register("after-call.s3", self._refuse_pages)
-        self.client, self._expired = client, False
+        self._session, self._uploader = botocore.session.get_session(), None
+        self._session.register("before-send.s3", self._note_token)
+        self._session.register("after-call.s3", self._refuse_pages)
+        self.client, self._expired = make_client(self._session), False
+
+    def _upload_client(self) -> Any:
+        with self._lock:  # a session is not thread-safe
+            if (client := self._uploader) is None:
+                client = self._uploader = make_client(self._session, for_uploads=True)
+                # boto3 throws all parts away when one of these fails.
+                for name in ("upload_part", "complete_multipart_upload"):
+                    setattr(client, name, partial(self._continue_upload, getattr(type(client), name)))
+            return client
 
     def _note_token(self, request: Any, **_: Any) -> None:
         self._temporary = "X-Amz-Security-Token" in request.headers
@@ -173,10 +185,25 @@ class S3Backend(Backend):
             max_concurrency=4,
             preferred_transfer_client="classic",  # the CRT client ignores the endpoint and goes to AWS
         )
-        with self._explained(key), create_transfer_manager(self.client, config) as manager:
+        with self._explained(key), create_transfer_manager(self._upload_client(), config) as manager:
             extra = {"CacheControl": _cache_control(key)}
             listeners = [ProgressCallbackInvoker(sent)] if sent else []
             manager.upload(str(path), self.bucket, self.prefix + key, extra, listeners).result()
+
+    def _continue_upload(self, operation: Callable[..., Any], **request: Any) -> Any:
+        """One request of an upload in parts, tried again by itself, and with any new credentials."""
+        key = request["Key"].removeprefix(self.prefix)
+
+        def attempt() -> Any:
+            if "Body" in request:
+                request["Body"].seek(0)
+            with self._explained(key), suppress(self.client.exceptions.NoSuchUpload):
+                return operation(self._upload_client(), **request)
+            return None
+
+        if (answer := self.part_backoff.call(attempt)) is None:
+            raise StoreUnavailable(f"{self.url}/{key}: the server has dropped the parts of this upload.")
+        return answer
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self._explained(key):

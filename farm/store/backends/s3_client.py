@@ -15,22 +15,24 @@ from farm.store.backends.s3_errors import explained
 from farm.util.hashing import CHUNK
 
 _ENDPOINT, _REGION = "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION"
+_CONNECT_SECONDS, _STALL_SECONDS = 5, 20
 
 
-def make_client() -> Any:
+def make_client(session: Any, *, for_uploads: bool = False) -> Any:
+    """urllib3 sends a body under the connect timeout, so a client for uploads has a longer one."""
     attempts = os.environ.get("AWS_MAX_ATTEMPTS") or "4"
     if not attempts.isdecimal() or not int(attempts):
         raise BadInput(f'AWS_MAX_ATTEMPTS is "{attempts}". Set it to a number, 1 or more.')
     config = Config(
-        connect_timeout=5,
-        read_timeout=20,
+        connect_timeout=_STALL_SECONDS if for_uploads else _CONNECT_SECONDS,
+        read_timeout=_STALL_SECONDS,
         max_pool_connections=32,
         retries={"mode": "standard", "total_max_attempts": int(attempts)},
         # The default checksums break some servers, and blobs are checked by their own hash.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    client = botocore.session.get_session().create_client("s3", config=config)
+    client = session.create_client("s3", config=config)
     for operation in ("PutObject", "UploadPart"):
         client.meta.events.register(f"before-parameter-build.s3.{operation}", _add_md5)
     return client

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import uuid
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import farm
 from farm.errors import BadInput, StoreUnavailable
 from farm.records import Verification
 from farm.store import layout
-from farm.store.backends import s3
+from farm.store.backends import retry, s3
 from farm.store.backends.s3_client import adopt_settings, own_settings
 from farm.store.logs import find_logs, log_text
 from farm.store.store import open_store
@@ -189,6 +190,52 @@ def test_expired_credentials_are_an_outage_that_new_ones_end(proxy, s3_url, monk
     log_in(**_ROOT_USER)
     backend.write("k", b"1")
     assert backend.read("k").data == b"1"
+
+
+@pytest.mark.parametrize(
+    ("step", "answer", "firsts"),
+    [
+        ("partNumber=2", 503, 1),
+        ("partNumber=2", (400, "ExpiredToken"), 1),
+        ("POST ?uploadId", 503, 1),
+        ("POST ?uploadId", (404, "NoSuchUpload"), 2),
+    ],
+)
+def test_an_upload_keeps_its_parts_through_an_outage(
+    proxy, s3_url, in_parts, monkeypatch, step, answer, firsts
+):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.01)
+    faults, sent = [answer], []
+    proxy.rule = lambda method, path, headers: (
+        faults.pop() if faults and step in f"{method} {path[path.find('?') :]}" else None
+    )
+    backend = retry.RetryingBackend(s3.S3Backend(s3_url))
+    backend.upload("k", in_parts, sent.append)
+    assert (faults, sum("partNumber=1" in path for _, path in proxy.requests)) == ([], firsts)
+    assert b"".join(backend.stream("k")) == in_parts.read_bytes()
+    assert PART <= sum(sent) <= PART + 1
+
+
+def test_an_upload_that_is_given_up_leaves_no_parts(proxy, s3_url, in_parts, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    proxy.rule = lambda method, path, headers: 503 if "partNumber=2" in path else None
+    backend = retry.RetryingBackend(s3.S3Backend(s3_url), "0s")
+    with pytest.raises(StoreUnavailable, match="503"):
+        backend.upload(layout.blob_key("0" * 64), in_parts)
+    assert backend.inner.sweep(float("inf")) == 0
+
+
+def test_an_upload_may_stall_as_long_as_a_download(s3_url, in_parts, monkeypatch):
+    backend, waits, send = s3.S3Backend(s3_url), set(), socket.socket.sendall
+
+    def sendall(connection, data):
+        waits.add(connection.gettimeout())
+        send(connection, data)
+
+    monkeypatch.setattr(socket.socket, "sendall", sendall)
+    backend.upload("k", in_parts)
+    assert waits == {backend.client.meta.config.read_timeout}
 
 
 def test_a_mistyped_key_is_no_outage(proxy, s3_url):
