@@ -7,6 +7,7 @@ encrypted, with the key in the job's command line: neither the store nor Ray's l
 
 import json
 import shlex
+import sys
 import time
 import uuid
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from cryptography.fernet import Fernet
 from pydantic import TypeAdapter
 
 import farm
-from farm.cluster.jobs import JobServer
+from farm.cluster.jobs import HEAD_SILENCE, JobServer, JobState
 from farm.driver.engine import make_engines
 from farm.driver.options import SubmitOptions
 from farm.driver.pools import Pools, store_settings
@@ -24,13 +25,14 @@ from farm.driver.publish import publish
 from farm.driver.resolve import ResolvedSubmit, resolve_submit, upload_files
 from farm.driver.results import SubmitResult
 from farm.driver.run import running
-from farm.errors import BadInput
+from farm.errors import BadInput, Transient
 from farm.graph.sources.resolve import share
 from farm.store import layout
 from farm.store.channels import read_channel, require_writable
 from farm.store.leases import writing
 from farm.store.signing import Keys
 from farm.store.store import open_store
+from farm.util.backoff import Backoff
 from farm.util.files import cache_root, write_atomic
 from farm.util.options import Argument, Option
 from farm.util.progress import Event, Progress, silent
@@ -111,6 +113,19 @@ def carry_out(request: dict[str, Any], progress: Progress) -> SubmitResult:
         return publish(run, make_engines(run, resolved))
 
 
+def _poll(server: JobServer, job: str) -> tuple[JobState, str]:
+    """A tunnel or a busy head drops a request now and then."""
+    deadline = time.monotonic() + HEAD_SILENCE
+    for _ in Backoff(sys.maxsize):
+        try:
+            return server.state(job), server.output(job)
+        except Transient as error:
+            failure = error
+        if time.monotonic() > deadline:
+            break
+    raise Transient(f"{failure}\nThe job may still be running:  farm status {job} --address {server.address}")
+
+
 def status(
     job: Annotated[str | None, Argument("Default: the last one detached from here.")] = None,
     *,
@@ -133,14 +148,14 @@ def status(
     if stop:
         server.stop(job)
     while True:
-        state = server.state(job)
-        lines = server.output(job).split("\n")[: None if state.ended else -1]
+        state, output = _poll(server, job)
+        lines = output.split("\n")[: None if state.ended else -1]
         for line in filter(None, lines[shown:]):
             if line.startswith(RESULT_MARK):
                 result = TypeAdapter(SubmitResult).validate_json(line.removeprefix(RESULT_MARK))
             else:
                 progress(Event("note", line))
-        shown = len(lines)
+        shown = max(shown, len(lines))
         if state.ended or not follow:
             return JobStatus(job, state.status, state.ended, result)
         time.sleep(1)

@@ -16,6 +16,8 @@ from farm.errors import BadInput, FarmError, Transient
 from farm.util.extras import require
 
 _CONNECT_SECONDS, _FIRST_ANSWER_SECONDS, _ANSWER_SECONDS = 5, 6, 30
+# After so many seconds without an answer, the head counts as lost.
+HEAD_SILENCE = 60.0
 
 
 @dataclass(frozen=True)
@@ -105,17 +107,21 @@ class JobServer:
             raise kind(f"The Ray dashboard at {self.address} answered: {detail}")
         return answer
 
+    def _json(self, path: str) -> Any:
+        with self._explained():  # a gateway's page, or an answer that was cut short
+            return self._call("GET", path).json()
+
     def start(self, name: str, command: str) -> None:
         """The job is told the cluster's mode, which the head's own variables may not show on Ray 2.60."""
         job = {"entrypoint": f"RAY_AUTH_MODE={auth_mode()} {command}", "submission_id": name}
         self._call("POST", "jobs/", 2 * _ANSWER_SECONDS, json=job)
 
     def state(self, name: str) -> JobState:
-        job = self._call("GET", f"jobs/{quote(name, safe='')}").json()
+        job = self._json(f"jobs/{quote(name, safe='')}")
         return JobState(job["status"].lower(), job.get("message") or "", job.get("driver_node_id"))
 
     def output(self, name: str) -> str:
-        return str(self._call("GET", f"jobs/{quote(name, safe='')}/logs").json()["logs"])
+        return str(self._json(f"jobs/{quote(name, safe='')}/logs")["logs"])
 
     def follow(self, name: str, node: str | None) -> Iterator[bytes]:
         """A running job's whole lines, from its first and as they are written."""

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import farm
 from farm.cluster.connection import host_and_port, joining_environment, own_runtime_env, python_calling, route
-from farm.cluster.jobs import JobServer
+from farm.cluster.jobs import HEAD_SILENCE, JobServer
 from farm.cluster.protocol import HEARTBEAT_SECONDS, Command, Ended, Joined, Report, from_line
 from farm.errors import FarmError, Transient
 from farm.util.backoff import Backoff
@@ -25,7 +25,6 @@ from farm.worker.worker import drain
 _GATEWAY = python_calling("farm.cluster.gateway", "*sys.argv[1:]")
 _CLOSE_SECONDS = 15.0
 # As long as Ray's own nodes wait for their head.
-_HEAD_SILENCE = 60.0
 _JOB_STARTS_WITHIN = 180.0
 _CHILD_SILENCE = 300
 # How long to try to join from a machine that may not be a node. Ray itself would try for a minute.
@@ -178,7 +177,7 @@ class JobLink(Link):
             with suppress(Transient):
                 self._follow()
             if time.monotonic() - self._last_call > (
-                _HEAD_SILENCE if self._joined.is_set() else _JOB_STARTS_WITHIN
+                HEAD_SILENCE if self._joined.is_set() else _JOB_STARTS_WITHIN
             ):
                 raise FarmError(
                     f"The connection to the cluster at {self._server.address} was lost, as when its head "
