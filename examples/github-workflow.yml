@@ -9,6 +9,7 @@
 #   FARM_PACKAGE           A variable with the address of trt-farm: a wheel's, or git+https://...@COMMIT.
 #   FARM_STORE             A variable like s3://engines/farm.
 #   AWS_ROLE, AWS_REGION   Variables for a role with a builder's rights (docs/s3.md) that trusts this repository.
+#                          Raise its limit:  aws iam update-role --role-name NAME --max-session-duration 21600
 #   prod                   An environment with required reviewers.
 name: engines
 
@@ -39,6 +40,7 @@ jobs:
   build:
     if: github.event_name == 'push'
     runs-on: ubuntu-latest # TensorRT-RTX builds with no GPU
+    timeout-minutes: 360
     concurrency: build # one at a time, so that an older commit cannot finish last
     outputs:
       step: ${{ steps.submit.outputs.step }}
@@ -55,6 +57,7 @@ jobs:
         with:
           role-to-assume: ${{ vars.AWS_ROLE }}
           aws-region: ${{ vars.AWS_REGION }}
+          role-duration-seconds: 21600 # as long as the job may run; the default is an hour
       - name: Build what changed
         id: submit
         env:

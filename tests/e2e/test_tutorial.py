@@ -76,6 +76,12 @@ def test_the_workflow_is_valid():
     subprocess.run(["actionlint", WORKFLOW], check=True)
 
 
+def test_the_workflows_credentials_last_as_long_as_its_build():
+    job = yaml.safe_load(WORKFLOW.read_text())["jobs"]["build"]
+    (login,) = (step["with"] for step in job["steps"] if "aws-credentials" in step.get("uses", ""))
+    assert login["role-duration-seconds"] >= 60 * job["timeout-minutes"]
+
+
 @pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
 def test_the_workflows_scripts_release_and_roll_back(tmp_path):
     """All but the steps that install farm or that GitHub provides, with a folder for the bucket."""
