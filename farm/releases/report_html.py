@@ -104,31 +104,31 @@ def _header(overview: Overview) -> _Html:
         signers = ", ".join(signature.key[:12] for signature in step.signatures)
         signed = f"signature of key {signers}" if signers else "not signed"
         facts.append(_tag("p", f"Step {step.sequence} · {step.action} · {_time(step.time)} · {signed}"))
-        if step.rollout:
-            facts.append(
-                _tag("p", "Rolling ", _tag("code", step.rollout.manifest), f" out to {step.rollout.share}")
-            )
-        if step.allowed:
-            facts.append(_tag("p", f"Gates waived: {', '.join(step.allowed)}"))
+    if overview.manifest:
+        facts.append(_tag("p", "Manifest: ", _tag("code", overview.manifest)))
+    else:
+        facts.append(_tag("p", "Nothing is released yet."))
+    if step and (rollout := step.rollout):
+        facts.append(_tag("p", "Rollout: ", _tag("code", rollout.manifest), f", to {rollout.share}"))
+    if step and step.allowed:
+        facts.append(_tag("p", f"Gates waived: {', '.join(step.allowed)}"))
     if note := overview.note.describe():
         facts.append(_tag("p", f"Last release: {note}"))
     if overview.policy:
         facts.append(_tag("p", "Policy: ", _tag("code", overview.policy.options())))
-    facts.append(
-        _tag("p", _tag("code", overview.manifest) if overview.manifest else "Nothing is released yet.")
-    )
     return _tag("header", _tag("p.brand", "trt-farm release report"), _tag("h1", overview.title), *facts)
 
 
 def _totals(overview: Overview) -> _Html:
-    sizes = {entry.sha256: entry.size for entry in overview.engines}
+    engines = {entry.sha256 for entry in overview.engines}
+    wholes = {entry.model: entry.whole.name for entry in overview.engines if entry.whole}
     run = {entry.sha256 for entry in overview.engines if entry.checks}
     stale = sum(entry.stale for entry in overview.engines)
     totals = (
-        ("Models", len(overview.models), False),
+        ("Models", len({wholes.get(model, model) for model in overview.models}), False),
         ("Targets", len(overview.targets), False),
-        (f"Engines, {format_size(sum(sizes.values()))}", len(sizes), False),
-        ("Run on a GPU", len(run), False),
+        ("Engines", len(engines), False),
+        ("Never run", len(engines - run), True),
         ("Stale", stale, True),
         ("Gaps", len(overview.gaps), True),
         ("Failed builds", overview.failed, True),
@@ -184,7 +184,7 @@ def _matrix(overview: Overview) -> str:
     rows = (
         _tag(
             "tr",
-            _tag("th", model, scope="row"),
+            _tag("th", *(_tag("span", piece) for piece in re.split(r"(?<=\.)", model)), scope="row"),
             *(
                 _tag("td", *cells[model, name] or [_tag("span.quiet", "not asked for")])
                 for name in overview.targets
@@ -197,13 +197,16 @@ def _matrix(overview: Overview) -> str:
     )
     legend = (
         "Compared: ran on a GPU, and its outputs matched the reference. Loaded: ran, with no comparison. "
-        "Built: not yet run on a GPU. Stale: built from other weights than the model's other engines, "
-        "or imported before those changed."
+        "Never run: only built, so it may not load or answer correctly. "
+        "Stale: built from other weights than the model's other engines, or imported before those changed."
     )
-    checked = _tag("p", summarize(overview.engines).sentences())
+    summary = summarize(overview.engines)
+    checked = _tag("p.risk" if summary.never_run or summary.partly else "p", summary.sentences())
+    title = "Engines of the stable release " if overview.step and overview.step.rollout else "Engines "
+    size = format_size(sum({entry.sha256: entry.size for entry in overview.engines}.values()))
     return _tag(
         "section",
-        _tag("h2", "Engines"),
+        _tag("h2", title, _tag("small", size)),
         checked,
         _tag("div.matrix", table, tabindex="0"),
         _tag("p.quiet", legend),
@@ -217,29 +220,33 @@ def _target(name: str, engines: Sequence[Entry]) -> _Html:
     return _tag("th", name, _tag("small", ", ".join([*gpus, *runtimes])), scope="col")
 
 
-def _status(entry: Entry) -> str:
-    if entry.stale:
-        return "stale"
+def _badges(entry: Entry) -> Iterable[_Html]:
     if any(check.level == "compared" for check in entry.checks):
-        return "compared"
-    return "loaded" if entry.checks else "built"
+        yield _tag("span.status.compared", "compared")
+    elif entry.checks:
+        yield _tag("span.status.loaded", "loaded")
+    else:
+        yield _tag("span.status.risk", "never run")
+    if entry.stale:
+        yield _tag("span.status.stale", "stale")
 
 
 def _engine(entry: Entry) -> _Html:
-    status, place = _status(entry), entry.built_for
+    place = entry.built_for
     title = _tag(
         "div.title",
         _tag("strong", f"{describe_precision(entry)} {entry.variant}".strip()),
-        _tag(f"span.status.{status}", status),
+        *_badges(entry),
         _tag("span.size", format_size(entry.size)),
     )
     facts = [f"CC {', '.join(place.cc)}{' and all from 8.0' if place.ampere_plus else ''}"]
     facts += [f"TensorRT {place.version}"] if entry.target_version else []
     facts += ["imported"] if entry.imported else []
-    not_run = [cc for cc in dict.fromkeys((*place.cc, *entry.unchecked)) if not entry.reaches("loaded", cc)]
-    facts += [f"not run on {', '.join(not_run)}"] if entry.checks and not_run else []
+    ccs = dict.fromkeys((*place.cc, *entry.unchecked))
     facts += [f"a failed check left it only {what_is_left(entry)}"] if entry.narrowed_from else []
     lines = [_tag("div.quiet", " · ".join(facts))]
+    if entry.checks and (not_run := [cc for cc in ccs if not entry.reaches("loaded", cc)]):
+        lines.append(_tag("div", _tag("span.status.risk", f"not run on {', '.join(not_run)}")))
     if entry.labels:
         lines.append(_tag("div.check", describe_labels(entry.labels)))
     if entry.analysis:

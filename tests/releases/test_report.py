@@ -1,6 +1,7 @@
 """farm report, read as a document and in a real browser."""
 
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -88,9 +89,21 @@ def test_the_page_shows_status_size_accuracy_and_latency(fleet):
         "1.25 ms (p99 2.5)",
         "error 0.004 (0.3%)",
         "not run on 8.6",
-        "fp16stale",
+        "fp16never runstale",
+        f"Manifest: {farm.ls().manifest}",
     ):
         assert fact in text
+
+
+def test_what_has_not_run_is_marked_as_a_risk(fleet):
+    html = Path(farm.report().path).read_text(encoding="utf-8")
+    assert '<div class="alarm"><dt>Never run</dt>' in html
+    assert re.findall(r'class="[a-z ]*risk">([^<.]*)', html) == [
+        "2 of 3 engines have never run on a GPU",
+        "not run on 8",
+        "never run",
+        "never run",
+    ]
 
 
 def test_job_files_say_which_empty_cells_are_gaps(fleet):
