@@ -35,6 +35,17 @@ def build(**options):
     return result, [event.activity for event in events if event.finished and event.activity != "upload"]
 
 
+def test_tensorrt_8_6_is_timed_with_one_context(tmp_path, monkeypatch):
+    set_all(monkeypatch, standin_machine(tmp_path, "NVIDIA L4:8.9", ["8.6.1"]))
+    write_jobs(
+        {"m": model(graphs.relu(Path("m.onnx")), analyze=False)}, {"l4": L4["l4"] | {"version": "8.6"}}
+    )
+    build(tune=True)
+    (entry,) = entries()
+    times = {trial.name: trial.latency_ms for trial in entry.tuning.candidates}
+    assert (times["plain"], times["exact profiles"]) == ((0.25, 0.25), (0.125, 0.125))
+
+
 def test_the_fastest_is_published_and_stays(job):
     job(hot=[{"n": 3}])
     assert farm.plan(tune=True).builds[0].untuned == "a submit will time its candidates"

@@ -74,6 +74,7 @@ class EngineRunner:
         return other
 
     def renew_context(self) -> None:
+        self.close()  # TensorRT 8.6 gives a profile to one context at a time
         self._context = self._loaded.new_context(self._scratch)
         self._expect(self._context is not None, "prepare the engine")
 

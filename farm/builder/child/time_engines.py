@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,7 +16,8 @@ from farm.errors import EngineFault
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 15, 30.0
 _TURN_SECONDS, _TURN_RUNS = 0.02, 20
 
-_Work = Callable[[], None]
+# Runs one case for a short while, and gives its milliseconds.
+_Turn = Callable[[], float]
 
 
 def time_engines(request: dict[str, Any]) -> dict[str, Any]:
@@ -26,47 +28,60 @@ def time_engines(request: dict[str, Any]) -> dict[str, Any]:
     result:  {engines: [{rounds: [[milliseconds for each case]]} or {error}]}
     """
     results: list[dict[str, Any]] = []
-    works: list[tuple[list[_Work], list[list[float]]]] = []
+    timed: list[tuple[list[_Turn], list[list[float]]]] = []
     with ExitStack() as resources:
         gpu, cache = CudaDevice(resources), request.get("kernel_cache")
         kernels = Path(cache).read_bytes() if cache else None
         for each in request["engines"]:
             try:
-                prepared, kernels = _prepare(request | each, gpu, resources, kernels)
+                turns, kernels = _prepare(request | each, gpu, resources, kernels)
             except EngineFault as error:
                 results.append({"error": str(error)})
             else:
                 results.append({"rounds": []})
-                works.append((prepared, results[-1]["rounds"]))
+                timed.append((turns, results[-1]["rounds"]))
         with timing_turn(request):
-            for work in (work for prepared, _ in works for work in prepared):
-                _turn(gpu, work)
+            for turn in (turn for turns, _ in timed for turn in turns):
+                turn()
             deadline = time.monotonic() + _SECONDS
             for number in range(_MOST_ROUNDS):
                 if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
                     break
-                for prepared, rounds in works[:: -1 if number % 2 else 1]:
-                    rounds.append([_turn(gpu, work) for work in prepared])
+                for turns, rounds in timed[:: -1 if number % 2 else 1]:
+                    rounds.append([turn() for turn in turns])
     return {"engines": results}
 
 
-def _turn(gpu: CudaDevice, work: _Work) -> float:
+def _turn(gpu: CudaDevice, work: Callable[[], None]) -> float:
     return median(sample_times(gpu, work, _TURN_SECONDS, _TURN_RUNS))
+
+
+def _turn_after_switch(gpu: CudaDevice, runner: EngineRunner, case: dict[str, Any]) -> float:
+    with ExitStack() as buffers:
+        work = runner.replay(case, buffers)
+        gpu.wait()
+        return _turn(gpu, work)
 
 
 def _prepare(
     request: dict[str, Any], gpu: CudaDevice, resources: ExitStack, kernels: bytes | None
-) -> tuple[list[_Work], bytes | None]:
-    """The call of each case, with a context of its own, and RTX's kernels, for the next engine."""
+) -> tuple[list[_Turn], bytes | None]:
+    """The turn of each case, and RTX's kernels, for the next engine."""
     loaded = load_engine(request, request["host_code"])
     resources.callback(loaded.close)
     runner = EngineRunner(loaded, gpu)
     resources.callback(runner.close)
     runner.prepare(Path(request["engine"]), resources, kernels)
-    works = []
-    for index, case in enumerate(request["cases"]):
-        if index:
-            runner = runner.with_new_context()
-            resources.callback(runner.close)
-        works.append(runner.replay(case, resources))
-    return works, loaded.kernel_cache()
+    turns: list[_Turn] = []
+    for case in request["cases"]:
+        if loaded.borrows_scratch:
+            if turns:  # a captured context must not change
+                runner = runner.with_new_context()
+                resources.callback(runner.close)
+            turns.append(partial(_turn, gpu, runner.replay(case, resources)))
+        else:  # nothing is captured, and TensorRT 8.6 gives a profile to one context only
+            with ExitStack() as buffers:  # so that a fault fails this engine alone
+                runner.replay(case, buffers)
+                gpu.wait()
+            turns.append(partial(_turn_after_switch, gpu, runner, case))
+    return turns, loaded.kernel_cache()

@@ -9,6 +9,7 @@ import ctypes
 import json
 import math
 import os
+import weakref
 from collections import Counter
 from functools import partial
 
@@ -70,6 +71,7 @@ class Engine:
         self.evaluator = onnx.reference.ReferenceEvaluator(self.model)
         self.outputs = [output.name for output in self.model.graph.output]
         self.num_io_tensors, self.num_optimization_profiles = len(self.tensors), len(self.profiles)
+        self.contexts, self.shares_profiles = weakref.WeakSet(), _numbers(plan["version"]) >= [10]
 
     def get_tensor_name(self, index):
         return list(self.tensors)[index]
@@ -135,19 +137,24 @@ class Engine:
 
 
 class Context:
-    active_optimization_profile = 0
+    active_optimization_profile = -1
 
     def __init__(self, engine, has_scratch):
         self.engine, self.has_scratch = engine, has_scratch
         self.inputs = [name for name in engine.tensors if name not in engine.outputs]
         self.shapes = {name: engine.tensors[name][1] for name in self.inputs}
         self.addresses, self.allocators, self.last, self.scratch = {}, {}, (None, None), None
+        self.set_optimization_profile_async(0, None)
+        engine.contexts.add(self)
 
     def set_device_memory(self, address, size):
         self.scratch = address
         self.has_scratch = size >= self.engine.device_memory_size_v2 and driver.on_device(address, size)
 
     def set_optimization_profile_async(self, profile, stream):
+        taken = {other.active_optimization_profile for other in self.engine.contexts if other is not self}
+        if profile in taken and not self.engine.shares_profiles:
+            return self.engine.refuse(f"Profile {profile} has been chosen by another IExecutionContext.")
         self.active_optimization_profile = profile
         return profile < self.engine.num_optimization_profiles
 
