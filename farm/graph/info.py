@@ -68,6 +68,7 @@ class GraphInfo:
     metadata: dict[str, str] = field(default_factory=dict, hash=False)
     obstacles: tuple[Obstacle, ...] = ()
     has_norms: bool = False
+    has_convolutions: bool = False
 
     @property
     def precision(self) -> str:
@@ -131,6 +132,7 @@ class Rewrites:
     precision of a graph that is quantised: with `calibrate` by the farm, else beforehand. `precision`
     is then that of the rest. With `half_norms`, the operators in `NORMS` take and give `precision` too.
     `fix_dims` are dynamic axes of inputs that get one size, each as its input, axis and size.
+    With `float_weights`, the farm leaves the weights that it quantises as floats behind a QuantizeLinear.
     """
 
     precision: str | None = None
@@ -144,3 +146,4 @@ class Rewrites:
     calibrate: bool = False
     half_norms: bool = False
     fix_dims: tuple[tuple[str, int, int], ...] = ()
+    float_weights: bool = False

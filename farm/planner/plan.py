@@ -253,6 +253,8 @@ def _recipe(model: ResolvedModel, targets: list[ResolvedTarget]) -> Recipe:
             io_types=_io_types(config, info),
             quantised=model.precision if quantised and (halve or calibrate) else None,
             calibrate=calibrate,
+            # TensorRT 8 takes weights only as floats. Later ones get a graph of a quarter of the size.
+            float_weights=calibrate and target.runtime != RTX and surely_before(target.version, "9"),
         ),
         profiles=model.shapes.profiles,
         options=options,

@@ -68,6 +68,34 @@ def test_every_layer_is_quantised_with_fp16_around_it(precision, make, shape, la
     assert found.rms["y"] == pytest.approx(error_of(report.path, "m.onnx", rows(40, shape)), rel=0.1)
 
 
+@pytest.mark.parametrize(("precision", "left"), [("fp8", ("grouped", "wide")), ("int8", ())])
+def test_convolutions_without_a_fast_kernel_are_left_out(precision, left):
+    nodes = [
+        graphs.node("Conv", ["x", "a"], ["h1"], name="grouped", group=2),
+        graphs.node("Conv", ["h1", "b"], ["h2"], name="wide", pads=[3] * 4),
+        graphs.node("Conv", ["h2", "c"], ["y"], name="plain", pads=[2] * 4),
+    ]
+    weights = {"a": rows(16, (8, 1, 1)), "b": rows(16, (16, 7, 7)) / 28, "c": rows(16, (16, 5, 5)) / 20}
+    x, y = (graphs.tensor(name, FLOAT, ["n", 16, 8, 8]) for name in "xy")
+    graph = graphs.save(Path("m.onnx"), nodes, [x], [y], weights)
+    job(graph, precision=precision, calibration=data("c.npz", shape=(16, 8, 8)))
+    report = analysed()
+    assert report.analysis.quantisation.unquantised == left
+    assert tuple(name for name, types in layer_types(report.path).items() if len(types) == 1) == left
+
+
+@pytest.mark.parametrize(("version", "stored"), [("8.6", "float32"), ("10.16", "int8")])
+def test_only_tensorrt_8_gets_its_weights_as_floats(version, stored):
+    targets = {"t": {"runtime": "tensorrt", "gpu": "L4", "version": version}}
+    job(perceptron(Path("m.onnx")), targets, calibration=data("c.npz"))
+    path = analysed().path
+    weights = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    assert [each.dtype.name for each in weights if each.ndim == 2] == [stored] * 3
+    assert {types[1:] for types in layer_types(path).values()} == {("int8", "int8")}
+    onnx.save(onnx.version_converter.convert_version(onnx.load(path), 19), "evaluated.onnx")
+    assert 0.002 < error_of("evaluated.onnx", "m.onnx", rows(8, seed=9)) < 0.08
+
+
 def test_the_most_harmful_layer_is_left_out_and_any_machine_makes_the_same_graph():
     job(perceptron(Path("m.onnx"), outlier=300), calibration=data("c.npz"))
     assert "Left unquantised: second\n" in farm_cli("analyze", "--out", "first").out

@@ -44,6 +44,7 @@ CHANGES = {
     "rewrites.truncate": True,
     "rewrites.quantised": "int8",
     "rewrites.calibrate": True,
+    "rewrites.float_weights": True,
     "rewrites.unname_dims": ("?",),
     "options.strongly_typed": False,
     "options.precision_flag": "fp16",

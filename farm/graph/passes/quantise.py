@@ -1,6 +1,7 @@
 """An fp32 graph with its layers in int8 or fp8, in the QDQ form that TensorRT takes."""
 
 import json
+import math
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -26,6 +27,7 @@ _OPERATORS = ["Conv", "Gemm", "MatMul"]
 # The first opsets with a scale for each channel, and with fp8 values or fp16 scales.
 _PER_CHANNEL_OPSET, _NARROW_OPSET = 13, 19
 _LARGEST_FP8 = 448.0
+_LARGEST_FP8_KERNEL = 32
 
 
 class Quantiser:
@@ -33,6 +35,7 @@ class Quantiser:
 
     A layer is a convolution or matrix product of an activation with stored weights. `layers` has the
     activation of each by its id, in the graph's order, and `model` is the graph that has those ids.
+    `slow` are the layers that TensorRT has no fast kernel for in this precision.
     """
 
     def __init__(self, model: onnx.ModelProto, weights: Weights, rewrites: Rewrites) -> None:
@@ -45,10 +48,14 @@ class Quantiser:
         self._stored: dict[str, ir.TensorProtocol] = {}
         self._fragments: dict[tuple[str, float], onnx.GraphProto] = {}
         self.layers: dict[str, str] = {}
+        self.slow: set[str] = set()
         for node in ir.serde.deserialize_model(self.model).graph:
             if (weight := _weight(node)) is not None and node.inputs[0] is not None:
                 self.layers[str(node.name)] = str(node.inputs[0].name)
                 self._stored[str(node.name)] = weight
+                kernel, groups = math.prod(weight.shape.numpy()[2:]), node.attributes.get_int("group", 1)
+                if precision == "fp8" and (groups != 1 or kernel > _LARGEST_FP8_KERNEL):
+                    self.slow.add(str(node.name))
 
     def rewrite(self, ranges: Mapping[str, float], kept_fp32: Collection[str] = ()) -> onnx.ModelProto:
         model = self.quantised(ranges)
@@ -82,7 +89,7 @@ class Quantiser:
         if (node.name, largest) not in self._fragments:
             stored = self._stored[node.name]
             weight = np.concatenate(list(self._weights.arrays(stored))).reshape(stored.shape.numpy())
-            fragment = _quantise_layer(node, weight, largest, self._precision)
+            fragment = _quantise_layer(node, weight, largest, self._precision, self._rewrites.float_weights)
             for tensor in fragment.initializer:
                 self._weights.take(tensor, Path())
             # Protobuf frees cleared fields only with the whole message.
@@ -114,7 +121,7 @@ def _pruned(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _quantise_layer(
-    node: onnx.NodeProto, weight: NDArray[Any], largest: float, precision: str
+    node: onnx.NodeProto, weight: NDArray[Any], largest: float, precision: str, float_weights: bool
 ) -> onnx.GraphProto:
     """The layer without its bias, behind the nodes that ONNX Runtime's quantiser puts on its inputs.
 
@@ -135,6 +142,7 @@ def _quantise_layer(
     options: dict[str, Any] = {
         "ActivationSymmetric": True,
         "WeightSymmetric": True,
+        "AddQDQPairToWeight": float_weights,
         "OpTypesToExcludeOutputQuantization": _OPERATORS,
     }
     kind = QuantType.QInt8 if precision == "int8" else QuantType.QFLOAT8E4M3FN
@@ -151,6 +159,7 @@ def _quantise_layer(
         model, precision == "int8", False, kind, kind, ranges, [], [], _OPERATORS, options
     )
     result: onnx.GraphProto = quantiser.quantize_model().graph
+    own = {x: node.input[0], w: node.input[1]}
     for each in result.node:
-        each.input[:] = [node.input[0] if name == x else name for name in each.input]
-    return result
+        each.input[:] = [own.get(name, name) for name in each.input]
+    return onnx.GraphProto(node=result.node, initializer=[t for t in result.initializer if t.name != w])

@@ -158,11 +158,12 @@ class _Calibration:
         ]
 
     def ranges(self) -> tuple[dict[str, float], int]:
-        """The range of each layer that has one, and the number of samples that gave them."""
+        """The range of each fast layer that has one, and the number of samples that gave them."""
         used = sorted(set(range(self.cases.count)) - held_out(self.cases.count))
-        found = {
-            layer: max(self._largest[n][name] for n in used) for layer, name in self.quantiser.layers.items()
+        layers = {
+            layer: name for layer, name in self.quantiser.layers.items() if layer not in self.quantiser.slow
         }
+        found = {layer: max(self._largest[n][name] for n in used) for layer, name in layers.items()}
         return {layer: most for layer, most in found.items() if 0 < most < math.inf}, sum(
             self.rows[n] for n in used
         )
@@ -209,9 +210,12 @@ class _Trials:
     def search(self, ranges: dict[str, float]) -> tuple[list[str], _Outcome]:
         """The layers to leave out, and how the graph does without them."""
         if not ranges:
+            slow = (
+                " Grouped Convs and kernels over 32 elements are slow in fp8." if self._quantiser.slow else ""
+            )
             raise UnsoundGraph(
                 f"the graph has no layer for {self._precision}: no Conv, Gemm or MatMul outside keep_fp32 "
-                "multiplies stored weights by values that the calibration data makes other than 0.\n"
+                f"multiplies stored weights by values that the calibration data makes other than 0.{slow}\n"
                 "Build fp16."
             )
         outcomes = {0: self._judge(ranges)}
