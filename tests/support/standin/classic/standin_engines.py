@@ -137,23 +137,24 @@ class Engine:
 
 
 class Context:
-    active_optimization_profile = -1
-
     def __init__(self, engine, has_scratch):
         self.engine, self.has_scratch = engine, has_scratch
         self.inputs = [name for name in engine.tensors if name not in engine.outputs]
         self.shapes = {name: engine.tensors[name][1] for name in self.inputs}
         self.addresses, self.allocators, self.last, self.scratch = {}, {}, (None, None), None
-        self.set_optimization_profile_async(0, None)
+        self.active_optimization_profile = -1 if self._is_taken(0) else 0
         engine.contexts.add(self)
 
     def set_device_memory(self, address, size):
         self.scratch = address
         self.has_scratch = size >= self.engine.device_memory_size_v2 and driver.on_device(address, size)
 
+    def _is_taken(self, profile):
+        others = {each.active_optimization_profile for each in self.engine.contexts if each is not self}
+        return profile in others and not self.engine.shares_profiles
+
     def set_optimization_profile_async(self, profile, stream):
-        taken = {other.active_optimization_profile for other in self.engine.contexts if other is not self}
-        if profile in taken and not self.engine.shares_profiles:
+        if self._is_taken(profile):
             return self.engine.refuse(f"Profile {profile} has been chosen by another IExecutionContext.")
         self.active_optimization_profile = profile
         return profile < self.engine.num_optimization_profiles
