@@ -12,7 +12,7 @@ from farm.compat.versions import clean_runtime
 from farm.config.addresses import file_address
 from farm.config.fields import clean_name
 from farm.deploy.options import DeviceFile, Gpu, find_device
-from farm.driver.job_files import require_portable_names
+from farm.driver.job_files import reading, require_portable_names
 from farm.errors import BadInput, FarmError
 from farm.graph.info import GraphTensor, Source
 from farm.graph.sources.side_files import find_files
@@ -150,10 +150,11 @@ def _side_files(options: ImportOptions, metadata: Path | None) -> list[tuple[Pat
             find_files(file_address(os.fspath(item), Path()), commits, None, options.progress).items()
         )
     require_portable_names(clean_name(options.model), (name for name, _ in paths))
-    named = [*sorted(paths), *([(metadata.name, metadata)] if metadata else [])]
-    return [
-        (path, fingerprint(path), SideFile(**dict(describe_file(path)), name=name)) for name, path in named
-    ]
+    files = []
+    for name, path in [*sorted(paths), *([(metadata.name, metadata)] if metadata else [])]:
+        with reading(path):
+            files.append((path, fingerprint(path), SideFile(**dict(describe_file(path)), name=name)))
+    return files
 
 
 def _only_runtime(device: Device) -> str:

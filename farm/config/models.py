@@ -187,6 +187,8 @@ class ModelConfig(PartConfig):
 
     @model_validator(mode="after")
     def _consistent(self) -> "ModelConfig":
+        if self.onnx and self.parts and all(part.onnx for part in self.parts.values()):
+            raise ValueError("has an onnx that none of its parts takes. Make it a part too, or remove it.")
         if self.parts:
             return self  # Its keys are judged in each part that takes them.
         if not self.onnx:

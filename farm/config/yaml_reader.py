@@ -94,6 +94,8 @@ def _advice(line: str, problem: str) -> str:
         return "\nIndent with spaces, not tabs."
     if line.lstrip().startswith("```"):
         return "\nRemove the lines with ```, which are Markdown."
+    if re.search(r"[\s\[,]\*[*./]", line):
+        return "\nPut a pattern that begins with * in quotes."
     if "escape" in problem or "hexdecimal" in problem:
         return "\nWrite a Windows path with forward slashes, or in single quotes."
     return ""

@@ -3,6 +3,7 @@
 import os
 import symtable
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from farm.builder.process import LOG_FILE
@@ -41,11 +42,8 @@ class JobFiles:
 
     def _blob(self, path: str) -> Blob:
         if path not in self._blobs:
-            try:
+            with reading(Path(path)):
                 self._blobs[path] = describe_file(Path(path))
-            except OSError as error:
-                advice = misplaced(Path(path)) or ""
-                raise BadInput(f"{path} cannot be read: {error.strerror}.\n{advice}".strip()) from error
             self.paths[self._blobs[path].sha256] = path
         return self._blobs[path]
 
@@ -209,6 +207,17 @@ class JobFiles:
         return files
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A file that the user named and that cannot be read is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(
+            f"{path} cannot be read: {error.strerror}.\n{misplaced(path) or ''}".strip()
+        ) from error
+
+
 def require_portable_names(model: str, files: Iterable[str]) -> None:
     if problem := naming_problem(model, (METADATA_FILE, *files)):
         raise BadInput(f"{problem}. Rename it.")
@@ -217,10 +226,8 @@ def require_portable_names(model: str, files: Iterable[str]) -> None:
 def _below(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """The files in and below a folder, also through links. Archivers leave hidden ones, which are no data."""
     seen.add(folder.resolve())
-    try:
+    with reading(folder):
         names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except OSError as error:
-        raise BadInput(f"{folder} cannot be read: {error.strerror}.") from error
     for path in (folder / name for name in names):
         if not path.is_dir():
             yield path

@@ -8,8 +8,8 @@ from farm.config.shapes import variant_name
 from farm.driver.graphs import Graphs, about
 from farm.driver.job_files import JobFiles
 from farm.driver.options import SubmitOptions
-from farm.driver.parts import has_older_weights, is_in_place, pin_published, resolve_whole, with_own_ranges
-from farm.driver.selection import Precisions, Selection, listed_precisions
+from farm.driver.parts import has_older_weights, is_in_place, resolve_whole, with_own_ranges
+from farm.driver.selection import Precisions, Selection, listed_precisions, precisions_of
 from farm.errors import BadInput
 from farm.graph.info import Source
 from farm.graph.sources.resolve import materialise
@@ -48,7 +48,9 @@ class ModelResolver:
         added, selection = [], self._selection
         for name, whole in {whole.name: (name, whole) for name, whole in selection.wholes.items()}.values():
             parts = [whole.part(each) for each in whole.parts]
-            pin_published(parts, held, self.graphs)
+            # The graphs of all that the channel has tell which of its engines still belong.
+            published = [(p, tuple(sorted({e.precision for e in held if e.model == p.name}))) for p in parts]
+            self.graphs.pin((part, precisions_of(part, has)) for part, has in published if has)
             targets = [
                 t for t in self._targets[name] if selection.named is None or t.config.name in selection.named
             ]

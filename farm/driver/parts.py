@@ -21,18 +21,6 @@ from farm.util.hashing import hash_value
 Ranges = TypeVar("Ranges", bound=ProfileConfig)
 
 
-def pin_published(parts: Sequence[ModelConfig], held: Sequence[Entry], graphs: Graphs) -> None:
-    """Pin the graphs of all that the channel has of these parts, to tell which engines still belong."""
-
-    def published(part: ModelConfig) -> tuple[str, ...]:
-        precisions = {entry.precision for entry in held if entry.model == part.name}
-        return tuple(
-            sorted(precisions.intersection(part.onnx) if isinstance(part.onnx, dict) else precisions)
-        )
-
-    graphs.pin((part, published(part)) for part in parts)
-
-
 def is_in_place(
     part: ModelConfig,
     targets: Sequence[ResolvedTarget],

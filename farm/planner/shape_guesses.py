@@ -18,18 +18,18 @@ _ENCODED = re.compile(r"encoder|cross")
 _STATE = re.compile(r"state(?!s)|^(h|c|hidden|cell)(_?(\d|n|x|in))?$")
 
 
-def _fixed(*sizes: int) -> list[Sizes]:
-    return [(size, size, size) for size in sizes]
+def fixed(*sizes: int | None) -> list[Sizes]:
+    return [(size, size, size) for size in sizes if size]
 
 
 # All dimensions of one kind get the same range, which keeps the number of guesses small.
 _RANGES: dict[str, list[Sizes]] = {
-    "batch": [(1, 8, 32), *_fixed(1)],
-    "channels": _fixed(3, 1, 4),
+    "batch": [(1, 8, 32), *fixed(1)],
+    "channels": fixed(3, 1, 4),
     "past": [(0, 128, 256), (1, 128, 256), (0, 16, 32)],
-    "length": [(1, 128, 256), (16, 128, 256), (1, 32, 64), *_fixed(1)],
-    "samples": [(4000, 16000, 48000), *_fixed(576, 512, 256), (32, 224, 640)],
-    "side": [(32, 224, 640), (128, 256, 640), *_fixed(224, 256, 384, 512, 640, 1024)],
+    "length": [(1, 128, 256), (16, 128, 256), (1, 32, 64), *fixed(1)],
+    "samples": [(4000, 16000, 48000), *fixed(576, 512, 256), (32, 224, 640)],
+    "side": [(32, 224, 640), (128, 256, 640), *fixed(224, 256, 384, 512, 640, 1024)],
 }
 _VALUES = (1, 64, 256)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from farm.config.formulas import Sizes
 from farm.graph.info import GraphInfo
+from farm.planner.shape_guesses import fixed
 
 Config = Mapping[str, Any]
 
@@ -30,10 +31,6 @@ def _sides(value: object) -> tuple[int, int] | None:
         value = [value.get("height"), value.get("width")]
     sides = [_size(side) for side in (value[-2:] if isinstance(value, list) else [value, value])]
     return (sides[0], sides[1]) if len(sides) == 2 and sides[0] and sides[1] else None
-
-
-def _fixed(size: int | None) -> list[Sizes]:
-    return [(size, size, size)] if size else []
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,7 @@ class PartConfigs:
             ranges = [(min(least, best), best, most) for least in (128, best)]
             return ranges, ranges
         if short and isinstance(size, dict) and not (exact or steps.get("crop_pct")):
-            ranges = [(short, short, 2 * short), *_fixed(short)]
+            ranges = [(short, short, 2 * short), *fixed(short)]
             return ranges, ranges
         exact = exact or _sides(size) or _sides(short)
         stated = (_sides(model.get(key)) for key in ("image_size", "input_size", "sample_size"))
@@ -82,7 +79,7 @@ class PartConfigs:
         if height and model.get("latent_channels") and isinstance(model.get("block_out_channels"), list):
             scale = 2 ** max(len(model["block_out_channels"]) - 1, 0)
             height = width = (latent or height // scale) * (1 if takes_latents else scale)
-        return _fixed(height), _fixed(width)
+        return fixed(height), fixed(width)
 
 
 def latent_side(configs: Iterable[PartConfigs]) -> int | None:
@@ -102,9 +99,9 @@ def stated_ranges(
     ranges = {
         "side": heights,
         "width": widths if widths != heights else [],
-        "channels": _fixed(_size(channels)),
-        "features": _fixed(_size(steps.get("feature_size"))),
-        "frames": _fixed(_size(steps.get("nb_max_frames"))),
+        "channels": fixed(_size(channels)),
+        "features": fixed(_size(steps.get("feature_size"))),
+        "frames": fixed(_size(steps.get("nb_max_frames"))),
     }
     if rate := _size(steps.get("sampling_rate")):
         seconds = _size(steps.get("chunk_length")) or 30
@@ -125,9 +122,9 @@ def _lengths(positions: int, info: GraphInfo, kinds: Collection[str]) -> dict[st
     logits = next((tensor.shape for tensor in info.outputs if tensor.name == "logits"), None) or ()
     if "length" not in kinds or logits[1:-1] in ((1,), ("1",)):
         # This graph takes one token a step, after another has filled the cache.
-        return {"length": _fixed(1), "past": up_to(context - 1, 1)}
+        return {"length": fixed(1), "past": up_to(context - 1, 1)}
     new = max(min(context // 4, _MOST_NEW_TOKENS), 1)
-    return {"length": [*up_to(new, 1), *_fixed(1)], "past": up_to(context - new, 0, 1)}
+    return {"length": [*up_to(new, 1), *fixed(1)], "past": up_to(context - new, 0, 1)}
 
 
 def small_batch(

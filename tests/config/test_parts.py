@@ -86,6 +86,8 @@ def test_a_copy_of_a_whole_model_passes_its_changes_on_to_the_parts():
         ("encoder:", "en/coder:", 8, "cannot be a name"),
         ("encoder:", "Decoder:", 2, "is taken"),
         ("../*.json", "../own/encoder", 2, "is taken"),
+        ("../*.json", "*.json", 5, "in quotes"),
+        ("precision: fp16", "onnx: ../e.onnx", 2, "none of its parts takes"),
         ("../*.json", "../*.jsn", 2, "matches no file"),
         ("targets:", "  t5.encoder: {onnx: e.onnx}\ntargets:", 14, "already declared at jobs/job.yaml:8"),
     ],

@@ -233,6 +233,8 @@ def test_side_files_travel_with_an_import_and_stay_when_it_is_repeated():
     Path("l4.json").write_text(json.dumps(L4))
     command = ["import", "m.engine", "--model", "m", "--precision", "fp16", "--device", "l4.json"]
     assert "absent.txt cannot be read" in farm_cli(*command, "--files", "absent.txt", code=2).err
+    Path("tok/gone.txt").symlink_to("absent.txt")
+    assert "gone.txt cannot be read" in farm_cli(*command, "--files", "tok", code=2).err
     farm_cli(*command, "--files", "tok/*.json", "--files", "labels, old.txt")
     farm_cli(*command, "--label", "run=1")
     files = farm.pull("m", device=L4).pulled[0].files

@@ -15,7 +15,6 @@ from farm.graph.sources.hub import HubFolder, HubOffline, repository_of
 from farm.graph.sources.metadata_cache import recall, remember
 from farm.graph.sources.resolve import pin_file
 from farm.graph.sources.s3 import BucketFolder
-from farm.util.files import misplaced
 from farm.util.progress import Progress
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -75,12 +74,6 @@ def _local(address: str) -> dict[str, Path]:
     if path.is_dir():
         root, pattern = path.parent, os.path.join(glob.escape(path.name), "**")
     elif path.exists() or not _WILDCARD.search(address):
-        try:
-            path.open("rb").close()
-        except OSError as error:
-            raise BadInput(
-                f"{path} cannot be read: {error.strerror}.\n{misplaced(path) or ''}".strip()
-            ) from error
         return {path.name: path}
     else:
         root = next(parent for parent in path.parents if parent.is_dir() or not _WILDCARD.search(str(parent)))
