@@ -77,7 +77,7 @@ class ExportFolder:
 
     def parts(self) -> dict[str, str]:
         """The best graph of each part: those at the top or, if there are none, those one folder down."""
-        graphs = [_Graph.named(name) for name in self.names if name.lower().endswith(".onnx")]
+        graphs = [_GraphName.named(name) for name in self.names if name.lower().endswith(".onnx")]
         if not graphs:
             return {}
         depth = min(len(graph.steps) for graph in graphs)
@@ -88,7 +88,7 @@ class ExportFolder:
         is_one_folder = len({graph.steps[0] for graph in graphs}) == 1
         without_tail = {graph.steps for graph in graphs if not graph.tail}
         best: dict[str, str] = {}
-        for graph in sorted(graphs, key=_Graph.preference):
+        for graph in sorted(graphs, key=_GraphName.preference):
             # model_qint8_avx512 is a copy of the model beside it, but whisper_int8_encoder is an encoder.
             tail = "" if graph.steps in without_tail else graph.tail
             steps = graph.steps[-1:] if is_one_folder else graph.steps
@@ -146,7 +146,7 @@ def _above(place: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _GraphName:
     """`steps` are the folders and the stem of `name`, without what tells copies of a graph apart.
 
     That is a `variant`, like fp16, which a `tail` of other words may follow, or a `version`. A graph with no
@@ -160,7 +160,7 @@ class _Graph:
     version: float
 
     @classmethod
-    def named(cls, name: str) -> "_Graph":
+    def named(cls, name: str) -> "_GraphName":
         written = name[: -len(".onnx")].split("/")
         marks = list(map(_VARIANT.search, written))
         variant = next((mark[1].lower() for mark in reversed(marks) if mark), "")
