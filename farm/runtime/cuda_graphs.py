@@ -26,7 +26,7 @@ _IDLE_CALLS = 1000
 
 
 @dataclass
-class _Graph:
+class _CudaGraph:
     executable: Any
     context: ExecutionContext  # its own: a context must not change once it is captured
     used: int
@@ -42,7 +42,7 @@ class CudaGraphs:
     def __init__(self, stream: int, *, enabled: bool) -> None:
         self._stream = stream
         self._enabled = enabled
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, _CudaGraph] = {}
         self._seen: Counter[Hashable] = Counter()
         self._calls = 0
 
@@ -81,7 +81,7 @@ class CudaGraphs:
             api().cuStreamSynchronize(self._stream)
             context.close()
         else:
-            self._graphs[_key(sizes, addresses)] = _Graph(executable, context, self._calls)
+            self._graphs[_key(sizes, addresses)] = _CudaGraph(executable, context, self._calls)
 
     def clear(self) -> None:
         for key in list(self._graphs):
