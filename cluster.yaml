@@ -31,7 +31,7 @@ available_node_types:
       InstanceType: m6i.2xlarge
       # For all nodes: an image of your region with Docker, NVIDIA's container toolkit and driver 580 or newer.
       ImageId: &image ami-REPLACE-ME
-      # The bucket's rights for builders (docs/s3.md), and Ray's own to start nodes.
+      # The bucket's rights for builders (docs/store.md), and Ray's own to start nodes.
       IamInstanceProfile: {Name: trt-farm-head}
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}
@@ -43,7 +43,7 @@ available_node_types:
     node_config: &gpu-node
       InstanceType: g4dn.2xlarge
       ImageId: *image
-      # The bucket's rights for builders (docs/s3.md).
+      # The bucket's rights for builders (docs/store.md).
       IamInstanceProfile: {Name: trt-farm-builder}
       BlockDeviceMappings: *disk
   a10g:

@@ -1,6 +1,7 @@
 """Write docs/commands.md from the command line's own definitions. `make docs` runs this."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import typer.main
@@ -8,39 +9,46 @@ import typer.main
 from farm.cli.main import COMMANDS, make_app
 
 PAGE = Path(__file__).with_name("commands.md")
-EVERYWHERE = ("--json", "--debug")
 HEAD = """\
 # Commands
 
 <!-- `make docs` writes this page from the code. -->
 
-`farm COMMAND --help` prints the same. [Python API](python.md) lists the functions and the exit codes.
+`farm COMMAND --help` prints the same. All commands have the same
+[exit codes](reference.md#when-something-fails).
 """
 
 
 def page():
     commands = typer.main.get_command(make_app()).commands
+    takers = defaultdict(list)
+    for name, command in commands.items():
+        for option in (each for each in command.params if not _is_argument(each)):
+            takers[_row(option)].append(name)
+    shared = {row: names for row, names in takers.items() if len(names) > 1}
     groups = [
         (title, ", ".join(f"[{name}](#farm-{name})" for name in names)) for title, names in COMMANDS.items()
     ]
-    shared = [_row(each) for each in commands["ls"].params if each.opts[0] in EVERYWHERE]
-    parts = [
-        HEAD,
-        _table(("to", "use"), groups),
-        "Every command takes:\n",
-        _table(("option", "meaning"), shared),
-    ]
+    parts = [HEAD, _table(("to", "use"), groups)]
     for title, names in COMMANDS.items():
-        parts += [f"## {title}\n", *(_section(name, commands[name]) for name in names)]
-    return "\n".join(parts)
+        parts += [f"## {title}\n", *(_section(name, commands[name], shared) for name in names)]
+    rows = [
+        (*row, "all" if len(names) == len(commands) else ", ".join(names))
+        for row, names in sorted(shared.items())
+    ]
+    return "\n".join([*parts, "## Shared options\n", _table(("option", "meaning", "commands"), rows)])
 
 
-def _section(name, command):
-    own = [each for each in command.params if each.opts[0] not in EVERYWHERE and not each.hidden]
-    needed = (_spelling(each) for each in own if _is_argument(each) or each.required)
+def _section(name, command, shared):
+    needed = (_spelling(each) for each in command.params if _is_argument(each) or each.required)
     usage = " ".join(("farm", name, *needed, "[OPTIONS]"))
-    table = f"\n{_table(('argument or option', 'meaning'), map(_row, own))}" if own else ""
-    return f"### farm {name}\n\n{_text(command.help)}\n\n    {usage}\n{table}"
+    own = [row for row in map(_row, command.params) if row not in shared]
+    table = f"{_table(('argument or option', 'meaning'), own)}\n" if own else ""
+    flags = ", ".join(f"`{each.opts[0]}`" for each in command.params if _row(each) in shared)
+    return (
+        f"### farm {name}\n\n{_text(command.help)}\n\n    {usage}\n\n{table}"
+        f"[Shared options](#shared-options): {flags}.\n"
+    )
 
 
 def _is_argument(parameter):

@@ -8,7 +8,7 @@
 #   farm keygen release    Commit release.pub, and keep the file release in the secret FARM_SIGN_KEY.
 #   FARM_PACKAGE           A variable with the address of trt-farm: a wheel's, or git+https://...@COMMIT.
 #   FARM_STORE             A variable like s3://engines/farm.
-#   AWS_ROLE, AWS_REGION   Variables for a role with a builder's rights (docs/s3.md) that trusts this repository.
+#   AWS_ROLE, AWS_REGION   Variables for a role with a builder's rights (docs/store.md) that trusts this repository.
 #                          Raise its limit:  aws iam update-role --role-name NAME --max-session-duration 21600
 #   prod                   An environment with required reviewers.
 name: engines

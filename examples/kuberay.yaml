@@ -3,7 +3,7 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: trt-farm  # give it the builders' rights on the bucket (docs/s3.md)
+  name: trt-farm  # give it the builders' rights on the bucket (docs/store.md)
   namespace: default
 ---
 apiVersion: ray.io/v1

@@ -1,1 +1,1 @@
-"""Pretrained models in int8. docs/quantization.md has the commands and the result."""
+"""Pretrained models in int8. docs/benchmarks.md has the result."""

@@ -71,7 +71,7 @@ class CoverageOptions(Selecting):
 
     devices: Annotated[
         DeviceLike | Iterable[DeviceLike],
-        Argument("Files from farm device --json.", metavar="DEVICE...", many=True),
+        Argument("Files from farm device --json.", metavar="DEVICE", many=True),
     ]
     _: KW_ONLY
     models: Annotated[str | Iterable[str] | None, Option("Names or globs. Default: all.", many=True)] = None

@@ -65,7 +65,7 @@ def doctor(
         "GPUs": (_gpus, "Check the NVIDIA driver with nvidia-smi."),
         "containers": (_containers, ""),
         "cluster": (lambda: _cluster(address, store), "Check the address, and that the head node is up."),
-        "store": (lambda: _store(store), "Check --store, the credentials, and the rights in docs/s3.md."),
+        "store": (lambda: _store(store), "Check --store, the credentials, and the rights in docs/store.md."),
         "hub token": (lambda: _hub_token(api_key), ""),
     }
     findings: list[Finding] = []
@@ -201,7 +201,7 @@ def _writes(backend: Backend) -> Iterator[Finding]:
         backend.write(key, b"")
         backend.delete(key)
     except BadInput as error:
-        remedy = "That is enough to pull. For a builder's rights, see docs/s3.md."
+        remedy = "That is enough to pull. For a builder's rights, see docs/store.md."
         yield Finding("store", "note", f"it cannot be written: {str(error).splitlines()[0]}", remedy)
         return
     yield Finding("store", "ok", "files can be listed, written and deleted there")

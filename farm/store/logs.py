@@ -15,7 +15,7 @@ from farm.util.hashing import hash_bytes
 from farm.util.masking import MASK, mask
 
 _NOTICE = b"This log is in the private part of the store. To read it, use trt-farm 0.3 or later.\n"
-_WHO_MAY_READ = "Logs are private. Reading them takes a builder's rights on the store (docs/s3.md)."
+_WHO_MAY_READ = "Logs are private. Reading them takes a builder's rights on the store (docs/store.md)."
 # A build's log begins with its toolchain, and then its variables and command as a shell would take them.
 _VARIABLES = re.compile(r"""# .*\n\$ ((?:\w+=(?:"'"|'[^']*'|[^\s'"\\])* )+)""")
 

@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 
 import farm
 from farm.cli.main import COMMANDS
+from farm.cluster.connection import RUNTIME_ENV
 from farm.config.registry import load_registry
 from farm.util.hashing import hash_file
 from tests.support import graphs
@@ -26,7 +27,7 @@ from tests.support.jobs import entries, model, write_jobs
 from tests.support.toolchains import ROOT, rtx_version
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def needed(requirements, extras, found):
@@ -130,3 +131,10 @@ def test_a_pages_links_lead_somewhere_and_its_job_files_load(page):
             file = Path("job.yaml" if kind == "yaml" else "job.py")
             file.write_text(code)
             assert load_registry(file).models
+
+
+def test_the_manual_has_every_variable_that_a_user_can_set():
+    source = "".join(path.read_text() for path in (ROOT / "farm").rglob("*.py"))
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("reference.md", "updates.md"))
+    # The one that is left passes between two of the farm's own processes.
+    assert set(re.findall(r'"(FARM_\w+)"', source)) - set(re.findall(r"FARM_\w+", manual)) == {RUNTIME_ENV}

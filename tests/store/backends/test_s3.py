@@ -48,7 +48,7 @@ def in_parts(monkeypatch):
 
 def documented_policy(who, url):
     """The policy that a row of the table of rights describes."""
-    lines = (ROOT / "docs/s3.md").read_text().splitlines()
+    lines = (ROOT / "docs/store.md").read_text().splitlines()
     head, row = (
         [re.findall("`(.*?)`", cell) for cell in line.split("|")[2:-1]]
         for start in ("| who ", f"| {who}")
