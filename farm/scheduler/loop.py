@@ -8,7 +8,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Mapping
 from concurrent.futures import Future, wait
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -105,7 +106,7 @@ class Loop:
     def advance(self, *, block: bool = False) -> None:
         """One turn: run the coroutines until all are waiting. With `block`, first wait for one to go on."""
         if block:
-            self._resume(self._ready.get())
+            self._resume(self._next())
         while not self._ready.empty() or self._wanted:
             if self._ready.empty():
                 self.start(self._look_up(*self._wanted.popitem()))
@@ -115,6 +116,12 @@ class Loop:
         wait(self._writes, _LAST_WRITES)
         for work in self._unfinished:
             work.close()
+
+    def _next(self) -> Work[Any]:
+        """A Ctrl-C that reaches another thread does not wake this one, which has to look for it."""
+        while True:
+            with suppress(Empty):
+                return self._ready.get(timeout=0.2)
 
     def _resume(self, work: Work[Any]) -> None:
         try:
