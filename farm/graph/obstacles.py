@@ -8,7 +8,8 @@ from farm.compat.versions import surely_before
 from farm.graph.info import SIZE_OF_ONE, SQUEEZE_REPAIR, STAYS_IN_FP32, GraphInfo, Obstacle, Rewrites
 from farm.records import RTX, Profile
 
-_MOST_NODES_IN_ERRORS = 50
+# More would bury the advice.
+_MOST_NODES_IN_ERRORS = 3
 
 
 def obstacles_for(info: GraphInfo, runtime: str, version: str = "") -> tuple[Obstacle, ...]:

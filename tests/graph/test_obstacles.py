@@ -112,7 +112,7 @@ def test_inspect_lists_every_node_for_the_runtime_asked():
     assert 'Did you mean "tensorrt"' in farm_cli("inspect", "m.onnx", "--runtime", "tensorrtt", code=2).err
     obstacles = farm.inspect("m.onnx").info.obstacles
     told = explain_failure("The disk broke.", obstacles, with_plugins=True)
-    assert told.startswith("The disk broke.\nNonZero") and "10 more" in told and "Det" not in told
+    assert told.startswith("The disk broke.\nNonZero") and "57 more" in told and "Det" not in told
 
 
 def test_a_zero_point_that_only_the_parser_saw_gets_the_same_advice():
