@@ -31,7 +31,7 @@ from farm.store import layout
 from farm.store.channels import read_channel, require_writable
 from farm.store.leases import writing
 from farm.store.signing import Keys
-from farm.store.store import open_store
+from farm.store.store import open_store, resuming_uploads
 from farm.util.backoff import Backoff
 from farm.util.files import cache_root, write_atomic
 from farm.util.options import Argument, Option
@@ -67,10 +67,9 @@ def hand_over(options: SubmitOptions) -> SubmitResult:
         if getattr(options, option):
             raise BadInput(f"--detach cannot take --{option.replace('_', '-')}: {cause}.")
     server = JobServer(options.address)
-    store = options.opened
     resolved = resolve_submit(options, options.progress)
-    require_writable(read_channel(store, options.channel), options.channel, Keys())
-    with writing(store, options.progress):
+    require_writable(read_channel(options.opened, options.channel), options.channel, Keys())
+    with resuming_uploads(options.opened) as store, writing(store, options.progress):
         upload_files(resolved, store)
         sources = [each.source for model in resolved.models for each in (model, model.baseline) if each]
         for source in {source.sha256: source for source in sources}.values():

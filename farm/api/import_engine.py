@@ -39,7 +39,7 @@ from farm.store.options import (
     Writing,
 )
 from farm.store.rollouts import require_no_rollout
-from farm.store.store import Store, describe_file
+from farm.store.store import Store, describe_file, resuming_uploads
 from farm.util.extras import require
 from farm.util.hashing import fingerprint
 from farm.util.options import Argument, Option, takes
@@ -115,12 +115,11 @@ def import_engine(options: ImportOptions) -> Entry:
             **describe_file(offered.plan).to_json(),
         )
         entry = _with_graph(entry, source) if source else entry
-        opened = options.opened
-        known = read_channel(opened, channel)
+        known = read_channel(options.opened, channel)
         require_writable(known, channel, keys)
         if known:
             require_no_rollout(known.step, "import")
-        with writing(opened, progress) as lease:
+        with resuming_uploads(options.opened) as opened, writing(opened, progress) as lease:
             _upload(opened, offered.plan, entry, before, progress)
             entry = entry.model_copy(update={"chunks": opened.put_index(offered.plan)})
             for side_path, hashed_as, file in files:

@@ -25,7 +25,7 @@ from farm.store.options import (
 from farm.store.reachability import Pin, read_pins, require_whole
 from farm.store.references import as_digest, resolve
 from farm.store.signing import Keys, load_keys
-from farm.store.store import Store, StoreLike, open_store
+from farm.store.store import Store, StoreLike, open_store, resuming_uploads
 from farm.util.options import Argument, Option, takes
 from farm.util.progress import Event, Progress, silent
 from farm.util.text import parse_duration, require_unit
@@ -214,4 +214,5 @@ def mirror(
     origin, copy = open_store(source), open_store(destination, single_writer=single_writer)
     if origin.url == copy.url:
         raise BadInput(f"{origin.url} is both source and destination. To copy a channel in it:  farm promote")
-    return mirror_channel(origin, copy, channel, load_keys(trust=trust), keep, progress)
+    with resuming_uploads(copy) as patient:
+        return mirror_channel(origin, patient, channel, load_keys(trust=trust), keep, progress)

@@ -16,7 +16,7 @@ from farm.errors import BadInput, FarmError, Transient
 from farm.util.extras import require
 
 _CONNECT_SECONDS, _FIRST_ANSWER_SECONDS, _ANSWER_SECONDS = 5, 6, 30
-# After so many seconds without an answer, the head counts as lost.
+# After so many seconds without an answer, the head counts as lost. Ray's own nodes wait as long.
 HEAD_SILENCE = 60.0
 
 

@@ -24,7 +24,6 @@ from farm.worker.worker import drain
 
 _GATEWAY = python_calling("farm.cluster.gateway", "*sys.argv[1:]")
 _CLOSE_SECONDS = 15.0
-# As long as Ray's own nodes wait for their head.
 _JOB_STARTS_WITHIN = 180.0
 _CHILD_SILENCE = 300
 # How long to try to join from a machine that may not be a node. Ray itself would try for a minute.

@@ -2,9 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
@@ -13,6 +13,7 @@ from farm.errors import BadInput, IntegrityError
 from farm.records import MAX_RECORD_BYTES, Blob, Manifest, Part, R, decode
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, Sent
+from farm.store.backends.retry import RetryingBackend
 from farm.store.chunks import make_index
 from farm.util.files import replacing
 from farm.util.hashing import CHUNK, hash_bytes
@@ -227,3 +228,14 @@ def open_store(store: StoreLike, *, single_writer: bool = False) -> Store:
     if isinstance(store, Store):
         return Store(store.backend, single_writer=True) if single_writer else store
     return Store(open_backend(store_url(store)), single_writer=single_writer)
+
+
+@contextmanager
+def resuming_uploads(store: Store) -> Iterator[Store]:
+    """Keep the parts of an S3 upload through an outage. A folder has none, and if full must fail at once."""
+    if not store.url.startswith("s3://"):
+        yield store
+        return
+    backend = RetryingBackend(store.backend)
+    with backend.interruptible():
+        yield Store(backend, single_writer=store.single_writer)

@@ -217,6 +217,21 @@ def test_an_upload_keeps_its_parts_through_an_outage(
     assert PART <= sum(sent) <= PART + 1
 
 
+@pytest.mark.parametrize("command", ["import", "mirror"])
+def test_an_import_and_a_mirror_keep_their_parts_too(proxy, s3_url, in_parts, monkeypatch, command):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.01)
+    faults = [503]
+    proxy.rule = lambda method, path, headers: faults.pop() if faults and "partNumber=2" in path else None
+    Path("l4.json").write_text(json.dumps({"gpu": "L4", "runtimes": {"tensorrt": "10.16.1.11"}}))
+    store = s3_url if command == "import" else "source"
+    entry = farm.import_engine(in_parts, model="m", precision="fp16", device="l4.json", store=store)
+    if command == "mirror":
+        farm.mirror(store, s3_url)
+    assert (faults, sum("partNumber=1" in path for _, path in proxy.requests)) == ([], 1)
+    assert open_store(s3_url).get_bytes(entry.sha256) == in_parts.read_bytes()
+
+
 def test_an_upload_that_is_given_up_leaves_no_parts(proxy, s3_url, in_parts, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     proxy.rule = lambda method, path, headers: 503 if "partNumber=2" in path else None
