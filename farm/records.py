@@ -217,7 +217,8 @@ class Analysis(Value):
 
     `kept_fp32` has the nodes that it left in fp32. `note` says what was left unmeasured or is amiss,
     and with `warns` a submit repeats it. `ran` is false if the CPU could not measure it in that precision.
-    `errors` are the largest on `judged_on` inputs; older analyses do not count them.
+    `errors` are the largest on `judged_on` inputs; older analyses do not count them. `fp32_share` estimates
+    how much of a converted graph's work stays in fp32, by rule or by measurement.
     """
 
     key: str
@@ -230,6 +231,7 @@ class Analysis(Value):
     quantisation: Quantisation | None = None
     judged_on: int = 0
     scores: tuple[Score, ...] = ()
+    fp32_share: float | None = None
 
 
 def ranges_of(analysis: Analysis | None) -> Blob | None:

@@ -131,7 +131,7 @@ def _report(outcome: BuildOutcome) -> AnalysisReport:
 
 def _write_graph(outcome: BuildOutcome, path: Path, options: SubmitOptions, store: Store) -> None:
     from farm.graph.inspect import read_summary
-    from farm.graph.rewrite_cache import rewritten
+    from farm.graph.rewrite_cache import as_analysed
 
     source, recipe = outcome.build.model.source, outcome.build.recipe
     assert recipe is not None
@@ -139,10 +139,10 @@ def _write_graph(outcome: BuildOutcome, path: Path, options: SubmitOptions, stor
     if path.exists() and path.samefile(original):
         raise BadInput(f"--out would overwrite the graph {original} itself. Choose another folder.")
     with tempfile.TemporaryDirectory() as folder:
-        ranges, kept = None, outcome.analysis.kept_fp32 if outcome.analysis else ()
+        ranges = None
         if blob := ranges_of(outcome.analysis):
             store.get_file(blob.sha256, ranges := Path(folder, "ranges.json"))
-        graph = rewritten(original, source.sha256, recipe.rewrites, kept, ranges)
+        graph = as_analysed(original, source.sha256, recipe.rewrites, outcome.analysis, ranges)
     data = read_summary(graph, str(graph)).info.data_files
     try:
         for origin, copy in [*((graph.parent / name, path.parent / name) for name in data), (graph, path)]:

@@ -35,15 +35,21 @@ _ONE_RANK = (
 
 
 def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Profile) -> str | None:
-    """Raise if `open_batch` or the repairs change the outputs. Returns why repairs could not be confirmed."""
-    exact = Rewrites(open_batch=rewrites.open_batch, repairs=rewrites.repairs, fix_dims=rewrites.fix_dims)
+    """Raise if a rewrite that should be exact changes the outputs. Returns why it could not be confirmed."""
+    exact = Rewrites(
+        open_batch=rewrites.open_batch,
+        repairs=rewrites.repairs,
+        fix_dims=rewrites.fix_dims,
+        faster_forms=rewrites.faster_forms,
+    )
     changed = rewritten(path, source.sha256, exact)
     corners = _sizes_of_one(profile) if SQUEEZE_REPAIR in exact.repairs else []
     mark = changed.with_name(f"{_MARK}-{hash_value(corners)[:16]}" if corners else _MARK)
     if mark.exists():
         return None
     opened = " and ".join(f'"{name}"' for name in exact.open_batch)
-    what = f"axis 0 of {opened} open" if opened else f"the repair {' and '.join(exact.repairs)}"
+    other = "the faster forms" if exact.faster_forms else f"the repair {' and '.join(exact.repairs)}"
+    what = f"axis 0 of {opened} open" if opened else other
     batched = _batched(profile, exact.open_batch)
     advice = f"\n{_EXPORT_AGAIN}" if opened else f"\n{_ONE_RANK}" if corners else ""
     try:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 Dimension = int | str | None
 NORMS = frozenset(("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"))
+# Tensor cores take channels eight at a time, so a Conv on this many leaves most of them idle.
+FEW_CHANNELS = 4
 # The conditions under which some obstacles apply.
 STAYS_IN_FP32, SIZE_OF_ONE = "the graph stays in fp32", "a dynamic size can be 1"
 SQUEEZE_REPAIR = "name_squeeze_axes"
@@ -68,6 +70,7 @@ class GraphInfo:
     metadata: dict[str, str] = field(default_factory=dict, hash=False)
     obstacles: tuple[Obstacle, ...] = ()
     has_norms: bool = False
+    has_faster_forms: bool = False
     has_convolutions: bool = False
 
     @property
@@ -133,6 +136,8 @@ class Rewrites:
     is then that of the rest. With `half_norms`, the operators in `NORMS` take and give `precision` too.
     `fix_dims` are dynamic axes of inputs that get one size, each as its input, axis and size.
     With `float_weights`, the farm leaves the weights that it quantises as floats behind a QuantizeLinear.
+    `measured` lifts the rules that only guess at magnitudes, for a graph that an analysis compares without
+    them. With `faster_forms`, operators are replaced by equal ones that may have faster kernels.
     """
 
     precision: str | None = None
@@ -147,3 +152,5 @@ class Rewrites:
     half_norms: bool = False
     fix_dims: tuple[tuple[str, int, int], ...] = ()
     float_weights: bool = False
+    measured: bool = False
+    faster_forms: bool = False

@@ -3,11 +3,12 @@
 import os
 import shutil
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from farm.errors import FarmError, Transient
 from farm.graph.info import REWRITE_VERSION, Rewrites
+from farm.records import Analysis
 from farm.util.extras import require
 from farm.util.files import TEMPORARY_PREFIX, cache_root, locked_draft
 from farm.util.hashing import fingerprint, hash_file, hash_value
@@ -43,6 +44,15 @@ def rewritten(
                 "FARM_CACHE chooses that folder."
             ) from error
     return result
+
+
+def as_analysed(
+    path: Path, source_sha256: str, rewrites: Rewrites, analysis: Analysis | None, ranges: Path | None
+) -> Path:
+    """The graph that an analysis chose. If that could compare nothing, every fixed rule applies."""
+    measured = bool(analysis and analysis.errors) and rewrites.precision == "fp16"
+    kept = analysis.kept_fp32 if analysis else ()
+    return rewritten(path, source_sha256, replace(rewrites, measured=measured), kept, ranges)
 
 
 def _fingerprints(files: list[Path]) -> list[list[int] | None]:

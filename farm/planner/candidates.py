@@ -23,7 +23,7 @@ def timed_shapes(build: Build) -> tuple[Shapes, ...]:
 
 
 def candidates(build: Build) -> dict[str, Build]:
-    """At most five builds by name, the simplest first. All keep the job file's profiles in front."""
+    """At most six builds by name, the simplest first. All keep the job file's profiles in front."""
     plain, info = build.recipe, build.model.source.info
     assert plain is not None
     shapes = timed_shapes(build)
@@ -35,9 +35,14 @@ def candidates(build: Build) -> dict[str, Build]:
         recipe = _with_profiles(plain, [*map(exact_profile, shapes[1:]), rising])
         if tightest_profile(recipe.all_profiles, opt) == len(recipe.all_profiles) - 1:
             recipes["low opt"] = recipe
-    if plain.analysis and info.has_norms and not plain.rewrites.quantised:
-        rewrites = replace(plain.rewrites, half_norms=True)
-        recipes[f"{EXACT}, fp16 norms"] = replace(recipes[EXACT], rewrites=rewrites)
+    # Each further rewrite comes on top of those before it.
+    name, rewrites = EXACT, plain.rewrites
+    if info.has_faster_forms and not rewrites.quantised:
+        name, rewrites = f"{name}, faster forms", replace(rewrites, faster_forms=True)
+        recipes[name] = replace(recipes[EXACT], rewrites=rewrites)
+    if plain.analysis and info.has_norms and not rewrites.quantised:
+        name, rewrites = f"{name}, fp16 norms", replace(rewrites, half_norms=True)
+        recipes[name] = replace(recipes[EXACT], rewrites=rewrites)
     if plain.platform.runtime != RTX and plain.options.optimization_level is None:
         options = replace(plain.options, optimization_level=_HIGHEST_LEVEL)
         recipes[f"{EXACT}, level {_HIGHEST_LEVEL}"] = replace(recipes[EXACT], options=options)

@@ -11,7 +11,7 @@ from farm.builder.toolchain import Toolchain
 from farm.errors import FarmError, Transient
 from farm.graph.info import GraphTensor, Source
 from farm.graph.obstacles import explain_failure, obstacles_for
-from farm.graph.rewrite_cache import rewritten
+from farm.graph.rewrite_cache import as_analysed
 from farm.planner.recipe import Recipe
 from farm.records import RTX, Analysis, Blob, BuildRecord, BuiltFor, EngineArtifact, Tensor, ranges_of
 from farm.store import layout
@@ -47,10 +47,6 @@ class BuildTask(Task[BuildRecord]):
     analysis: Analysis | None = None
 
     @property
-    def kept_fp32(self) -> tuple[str, ...]:
-        return self.analysis.kept_fp32 if self.analysis else ()
-
-    @property
     def ranges(self) -> Blob | None:
         return ranges_of(self.analysis)
 
@@ -72,13 +68,13 @@ def _build(task: BuildTask, context: TaskContext) -> EngineArtifact:
     (context.folder / LOG_FILE).write_text(f"# {context.toolchain.title}\n$ {command}\n", "utf-8")
     original = context.graph(task.source)
     context.progress(Event("build", task.name))
-    if recipe.rewrites.open_batch or recipe.rewrites.repairs:
+    if recipe.rewrites.open_batch or recipe.rewrites.repairs or recipe.rewrites.faster_forms:
         from farm.graph.equivalence import confirm_rewrites
 
         if doubt := confirm_rewrites(original, task.source, recipe.rewrites, recipe.profiles[0]):
             context.progress(Event("warning", f"{task.name}: {doubt}"))
     ranges = context.fetch(task.ranges, "ranges.json") if task.ranges else None
-    graph = rewritten(original, task.source.sha256, recipe.rewrites, task.kept_fp32, ranges)
+    graph = as_analysed(original, task.source.sha256, recipe.rewrites, task.analysis, ranges)
     for plugin in recipe.plugins:
         context.fetch(plugin, plugin.name)
     reads = [graph, *(graph.parent / file.name for file in task.source.files[1:])]

@@ -15,6 +15,7 @@ from farm.store.store import open_store
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
+from tests.support.networks import guarded_attention
 from tests.support.releases import make_entry, publish
 from tests.support.toolchains import set_all, standin_machine
 
@@ -44,6 +45,15 @@ def test_tensorrt_8_6_is_timed_with_one_context(tmp_path, monkeypatch):
     (entry,) = entries()
     times = {trial.name: trial.latency_ms for trial in entry.tuning.candidates}
     assert (times["plain"], times["exact profiles"]) == ((0.25, 0.25), (0.125, 0.125))
+
+
+def test_faster_forms_are_built_and_timed(job):
+    write_jobs({"m": {"onnx": str(guarded_attention(Path("a.onnx"))), "dims": {"batch": 2}}}, L4)
+    build(tune=True)
+    plain, faster, *_ = entries()[0].tuning.candidates
+    assert (
+        (faster.name, faster.note) == ("faster forms", "") and faster.latency_ms and faster.key != plain.key
+    )
 
 
 def test_the_fastest_is_published_and_stays(job):

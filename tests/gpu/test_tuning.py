@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 
 import farm
+from farm.graph.info import Rewrites
+from farm.graph.inspect import inspect_graph
+from farm.graph.rewrite_cache import rewritten
+from farm.util.hashing import hash_file
 from tests.gpu.test_chain import here  # noqa: F401
-from tests.graph.accuracy.support import verdict
+from tests.graph.accuracy.support import cases_of, evaluate, profile_of, verdict
 from tests.support.jobs import entries, write_jobs
-from tests.support.networks import bert_like
+from tests.support.networks import bert_like, guarded_attention, resnet_like
 
 pytestmark = pytest.mark.gpu
 
@@ -41,3 +45,18 @@ def test_mixed_traffic_through_a_tuned_engine_is_right(here):  # noqa: F811
     with farm.load("bert") as engine, ThreadPoolExecutor(4) as pool:
         assert engine.used_kernel_cache == (here["runtime"] == "tensorrt-rtx")
         assert all(pool.map(is_right, [chance.integers(0, 1000, shape) for shape in shapes]))
+
+
+@pytest.mark.parametrize("network", [resnet_like, guarded_attention])
+def test_the_faster_forms_give_the_sources_answers(here, network):  # noqa: F811
+    """Tuning checks only its winner, so the rewritten graph is built as a model of its own."""
+    source, device = network(Path("m.onnx")), farm.device()
+    info = inspect_graph(source)
+    (case, *_) = cases_of(source, profile_of(info, batch=(4, 4, 4)))
+    np.savez("samples.npz", **case.inputs, **{info.outputs[0].name: evaluate(source, case.inputs)})
+    graph = rewritten(source, hash_file(source), Rewrites(faster_forms=True))
+    model = {"onnx": str(graph), "precision": "fp16", "dims": {"batch": [1, 4, 4]}, "hot": [{"batch": 4}]}
+    model["verify"] = {"inputs": str(Path("samples.npz").absolute())}
+    write_jobs({"m": model}, {"gpu": here | {"gpu": device.gpu, "cc": device.cc}})
+    assert farm.build(require_check="compared").ok
+    assert entries()[0].checks[0].inputs == "samples"

@@ -13,7 +13,7 @@ from farm.planner.candidates import candidates, timed_shapes
 from farm.util.progress import silent
 from tests.support import graphs
 from tests.support.jobs import DESKTOP, write_jobs
-from tests.support.networks import bert_like
+from tests.support.networks import bert_like, resnet_like
 
 CLASSIC = {"l4": {"runtime": "tensorrt", "gpu": "L4", "version": "10"}}
 
@@ -66,14 +66,26 @@ def test_what_could_not_differ_is_not_tried(sizes, targets, keys, names):
     assert list(candidates(planned(graphs.relu(Path("m.onnx")), {"n": sizes}, targets, **keys))) == names
 
 
+def test_faster_forms_are_a_candidate_with_an_analysis_of_its_own():
+    found = candidates(planned(resnet_like(Path("m.onnx")), {"batch": [1, 8, 8]}, precision="fp16"))
+    assert {name: build.recipe.rewrites.faster_forms for name, build in found.items()} == {
+        "plain": False,
+        "exact profiles": False,
+        "exact profiles, faster forms": True,
+    }
+    assert len({analysis_task(build).key for build in found.values()}) == 2
+
+
 def test_only_the_batch_goes_to_its_smallest():
     build = planned(bert_like(Path("m.onnx")), {"batch": [1, 8, 32], "sequence": [1, 16, 64]})
     assert [shapes["input_ids"] for shapes in timed_shapes(build)] == [(8, 16), (1, 16)]
 
 
 def test_norms_become_fp16_only_in_a_candidate_that_an_analysis_measures():
-    nodes = [make_node("Add", ["x", "tiny"], ["h"]), make_node("LayerNormalization", ["h", "scale"], ["y"])]
-    weights = {"scale": np.ones(4, np.float32), "tiny": np.full(4, 1e-6, np.float32)}
+    nodes, weights = (
+        [make_node("LayerNormalization", ["x", "scale"], ["y"])],
+        {"scale": np.ones(4, np.float32)},
+    )
     ends = ([graphs.tensor(name, graphs.FLOAT, ("n", 4))] for name in "xy")
     graph = graphs.save(Path("m.onnx"), nodes, *ends, weights)
     assert list(candidates(planned(graph, {"n": 4}, precision="fp16", analyze=False))) == ["plain"]

@@ -35,6 +35,8 @@ CHANGES = {
     "analysis": "5" * 64,
     "added": ({"x": Range(min=(3, 4), opt=(3, 4), max=(3, 4))},),
     "rewrites.half_norms": True,
+    "rewrites.measured": True,
+    "rewrites.faster_forms": True,
     "rewrites.fix_dims": (("x", 0, 1),),
     "rewrites.open_batch": ("x",),
     "rewrites.repairs": ("fold_constants",),

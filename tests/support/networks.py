@@ -124,6 +124,17 @@ def resnet_like(path):
     return net.save(path, {"images": (FLOAT, ["batch", 3, 64, 64])}, {"logits": (FLOAT, ["batch", 10])})
 
 
+def guarded_attention(path, axis=-1, filler=0.0):
+    """As PyTorch exports it for a mask of booleans, under which a whole row may be hidden. Output: `y`."""
+    net = Network()
+    queries, keys, values = (net.MatMul("x", net.random(32, 32, scale=0.1)) for _ in range(3))
+    scores = net.MatMul(queries, net.Transpose(keys, perm=[0, 1, 3, 2]))
+    shares = net.Softmax(net.Add(scores, net.Where("visible", 0.0, -np.inf)), axis=axis)
+    net.MatMul(net.Where(net.IsNaN(shares), filler, shares), values, out="y")
+    heads, mask = (FLOAT, ["batch", 4, 64, 32]), (TensorProto.BOOL, ["batch", 1, 64, 64])
+    return net.save(path, {"x": heads, "visible": mask}, {"y": heads})
+
+
 def overflowing(path):
     """Every weight fits in fp16, but the second product reaches millions. Output: `y`.
 

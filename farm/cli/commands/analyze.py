@@ -15,12 +15,13 @@ _SHOWN_NODES = 40
 def _row(report: AnalysisReport) -> list[object]:
     row: list[object] = [report.model, report.precision, report.status]
     if (analysis := report.analysis) is None:
-        return [*row, "-", "-", "-"]
+        return [*row, "-", "-", "-", "-"]
     errors = ", ".join(f"{name} {error.max_rel:.2%}" for name, error in analysis.errors.items())
     return [
         *row,
         analysis.inputs,
         len(analysis.kept_fp32),
+        "-" if analysis.fp32_share is None else f"{analysis.fp32_share:.0%}",
         f"{errors} on {analysis.judged_on} inputs" if errors else "-",
     ]
 
@@ -41,7 +42,7 @@ def _describe(found: Quantisation) -> Iterator[str]:
 @runs(analyze)
 def analyze_command(result: AnalyzeResult) -> None:
     """Run graphs on the CPU: their errors in each precision, and what stays in fp32."""
-    headings = ("model", "precision", "status", "inputs", "kept in fp32", "largest error")
+    headings = ("model", "precision", "status", "inputs", "kept in fp32", "work in fp32", "largest error")
     print_table(headings, map(_row, result.analyses))
     for report in result.analyses:
         kept = report.analysis.kept_fp32 if report.analysis else ()

@@ -58,7 +58,8 @@ def analyze_graph(
         require_memory(source)
         model = prepare(model, weights, rewrites)
         named, is_fp16 = named_nodes(model), rewrites.precision == "fp16"
-        nodes = half_nodes(model, weights, rewrites.keep_fp32, rewrites.half_norms) if is_fp16 else []
+        rewrites = replace(rewrites, measured=is_fp16)
+        nodes = half_nodes(model, weights, rewrites) if is_fp16 else []
     try:
         original = SourceGraph(named, weights, info, {name for node in nodes for name in node.tensors})
     except CannotRun as reason:
@@ -78,8 +79,11 @@ def analyze_graph(
     try:
         if last and analysis.runs:
             analysis.run_edges(maker, least=_FP16_EDGES if nodes else 0, is_converted=rounds)
-            search = Fp16Search(last, nodes, analysis.guesses(maker)) if is_fp16 else None
+            search = Fp16Search(last, nodes, analysis.usual, analysis.guesses(maker)) if is_fp16 else None
             analysis.measure(own, last, search, evaluator, maker)
+            if rewrites.precision and analysis.result.errors:
+                share = last.fp32_share(analysis.result.kept_fp32, analysis.usual)
+                analysis.result = replace(analysis.result, fp32_share=round(share, 4))
         elif evaluator:
             analysis.score(evaluator.run(original.cpu.run))
     except CannotRun as reason:
@@ -170,10 +174,14 @@ class _Analysis:
             ]
         self.runs += self._original.edges(maker, base, runs_each=1 + self._roundings, least=least)
 
+    @property
+    def usual(self) -> SourceRun:
+        """The run on the largest ordinary inputs."""
+        return [run for run in self.runs if not run.is_edge][-1]
+
     def guesses(self, maker: InputMaker) -> list[SourceRun]:
-        """The largest ordinary inputs at the scales of raw pictures and sound. Samples take their place."""
-        ordinary = [run for run in self.runs if not run.is_edge]
-        return [] if self._real or not ordinary else list(self._original.guesses(maker, ordinary[-1]))
+        """The usual inputs at the scales of raw pictures and sound. Samples take their place."""
+        return [] if self._real else list(self._original.guesses(maker, self.usual))
 
     def measure(
         self,

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -36,11 +37,11 @@ class CannotRun(Exception):
 
 
 class Measurement(NamedTuple):
-    """One run's outputs, each probed tensor's largest magnitude, and its products' multiplications."""
+    """One run's outputs, each probed tensor's largest magnitude, and each product's multiplications."""
 
     outputs: Arrays
     largest: dict[str, float]
-    multiplications: int
+    multiplications: Counter[str]
 
 
 class CpuGraph:
@@ -101,9 +102,9 @@ class CpuGraph:
         except Exception as error:
             raise _refusal(error) from error
         largest = {tensor: float(results[name]) for tensor, name in emulation.probes.items()}
-        work = sum(
-            int(results[p.size]) * math.prod(results[p.shape][p.axes].tolist()) for p in emulation.products
-        )
+        work = Counter[str]()
+        for each in emulation.products:
+            work[each.node] += int(results[each.size]) * math.prod(results[each.shape][each.axes].tolist())
         return Measurement({name: results[name] for name in self._outputs}, largest, work)
 
 

@@ -29,8 +29,9 @@ class Noise(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The added outputs that tell a product's cost: `size` sums, each over these `axes` of `shape`."""
+    """The added outputs that tell the cost of a `node`: `size` sums, each over these `axes` of `shape`."""
 
+    node: str
     size: str
     shape: str
     axes: slice
@@ -181,7 +182,7 @@ class _Emulator:
     def _count_work(self, node: NodeProto) -> list[NodeProto]:
         transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
         axes = slice(1, None) if transposed or node.op_type.startswith("Conv") else slice(-2, -1)
-        self.products.append(product := Product(self._name(), self._name(), axes))
+        self.products.append(product := Product(node.name, self._name(), self._name(), axes))
         counted = node.input[0] if node.op_type == "ConvTranspose" else node.output[0]
         return [
             helper.make_node("Size", [counted], [product.size]),

@@ -24,6 +24,7 @@ class GraphAnalysis:
     warns: bool = False
     judged_on: int = 0
     scores: tuple[Score, ...] = ()
+    fp32_share: float | None = None
 
 
 class UnsoundGraph(FarmError):

@@ -1,6 +1,8 @@
-"""Which nodes must stay in fp32: those near the ends of fp16's range, and the fewest more that it takes."""
+"""Which nodes must stay in fp32: those near the end of fp16's range, and the cheapest more that it takes."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -9,10 +11,12 @@ from farm.graph.accuracy.evaluation import Evaluated, Evaluator
 from farm.graph.accuracy.findings import UnsoundGraph
 from farm.graph.accuracy.rounding_trials import RoundingTrials
 from farm.graph.accuracy.source_graph import SourceRun
+from farm.graph.accuracy.synthetic import LOUD
 from farm.graph.passes.mixed_precision import HalfNode
 
 # A quarter of fp16's range: other inputs reach further than those that were tried.
-_NEAR_OVERFLOW = 16_384
+# A loud input, at ten times the usual level, is such a margin itself.
+_NEAR_OVERFLOW, _NEAR_OVERFLOW_IF_LOUD = 16_384, 49_152
 _NEAR_UNDERFLOW = float(np.finfo(np.float16).smallest_normal)
 # What a guess of scale may keep: the first layers, and beyond those few weights or this share of them.
 _FIRST_LAYERS, _FEW_WEIGHTS, _SHARE_OF_WEIGHTS = 4, 1 << 20, 0.05
@@ -27,8 +31,13 @@ class Fp16Search:
     """
 
     def __init__(
-        self, trials: RoundingTrials, nodes: Sequence[HalfNode], guesses: Sequence[SourceRun]
+        self,
+        trials: RoundingTrials,
+        nodes: Sequence[HalfNode],
+        usual: SourceRun,
+        guesses: Sequence[SourceRun],
     ) -> None:
+        self._usual = usual
         self._trials, self._nodes, self._guesses = trials, nodes, guesses
         self._kept: set[str] = set()
         self.notes: list[tuple[str, bool]] = []
@@ -38,14 +47,20 @@ class Fp16Search:
         """The ids of the nodes to keep, in the graph's order."""
         return tuple(dict.fromkeys(node.id for node in self._nodes if node.id in self._kept))
 
+    @cached_property
+    def _costs(self) -> dict[str, int]:
+        """Each node's work in coarse classes, so that the neighbours that a fault spans stay together."""
+        return {name: int(math.log(cost + 1, 4)) for name, cost in self._trials.costs(self._usual).items()}
+
     def run(
         self, runs: Sequence[SourceRun], evaluator: Evaluator | None
     ) -> tuple[dict[SourceRun, Comparison], Evaluated | None]:
         """How every run compares with the source in the end, and the scores."""
-        # On a quiet input the first layers of any graph underflow, and seldom does it matter.
-        self._kept = _near_overflow(self._nodes, runs)
-        self._kept |= _near_underflow(self._nodes, [run for run in runs if not run.is_edge])
+        self._kept = _near_overflow(self._nodes, runs) | _fading(self._nodes, runs)
         found, before = self._mend(runs), len(self._kept)
+        # An underflow stays only where a comparison has shown that it does no harm.
+        unseen = [run for run in runs if not run.is_edge and not found[run].errors]
+        self._kept |= _near_underflow(self._nodes, unseen)
         for guess in self._guesses:
             self._allow_for(guess)
         evaluated = self._meet(evaluator) if evaluator else None
@@ -117,10 +132,7 @@ class Fp16Search:
         self, kept: set[str], suspects: set[str], suffices: Callable[[set[str]], bool], most_trials: int
     ) -> set[str]:
         left = (node for node in self._nodes if node.id not in kept)
-        # A product is what fp16 speeds up most, so it is the last to go.
-        ordered = [
-            node.id for node in sorted(left, key=lambda node: (node.id not in suspects, node.is_product))
-        ]
+        ordered = sorted((node.id for node in left), key=lambda n: (n not in suspects, self._costs.get(n, 0)))
         return _fewest(ordered, suffices, most_trials) if ordered and suffices(set(ordered)) else set()
 
 
@@ -135,24 +147,33 @@ def _beyond_help(nodes: Sequence[HalfNode], run: SourceRun, found: Comparison) -
 
 
 def _touching(
-    nodes: Iterable[HalfNode], runs: Iterable[SourceRun], test: Callable[[float], bool]
+    nodes: Iterable[HalfNode], runs: Iterable[SourceRun], test: Callable[[SourceRun, float, float], bool]
 ) -> set[str]:
+    """`test` gets a tensor's largest magnitude in a run, and at the shapes that the run stands for."""
     tensors = {
         name
         for run in runs
         for name, largest in run.largest.items()
-        if test(largest) or test(largest * run.growth.get(name, 1))
+        if test(run, largest, largest * run.growth.get(name, 1))
     }
     return {node.id for node in nodes if not tensors.isdisjoint(node.tensors)}
 
 
 def _near_overflow(nodes: Iterable[HalfNode], runs: Iterable[SourceRun]) -> set[str]:
-    return _touching(nodes, runs, lambda largest: largest > _NEAR_OVERFLOW)
+    def is_near(run: SourceRun, seen: float, estimated: float) -> bool:
+        return max(seen, estimated) > (_NEAR_OVERFLOW_IF_LOUD if run.name == LOUD else _NEAR_OVERFLOW)
+
+    return _touching(nodes, runs, is_near)
 
 
 def _near_underflow(nodes: Iterable[HalfNode], runs: Iterable[SourceRun]) -> set[str]:
     """The nodes with a tensor whose every value is too small to keep its digits."""
-    return _touching(nodes, runs, lambda largest: 0 < largest < _NEAR_UNDERFLOW)
+    return _touching(nodes, runs, lambda run, seen, estimated: 0 < seen < _NEAR_UNDERFLOW)
+
+
+def _fading(nodes: Iterable[HalfNode], runs: Iterable[SourceRun]) -> set[str]:
+    """Those that will underflow at larger shapes than were run, where no trial can show what that does."""
+    return _touching(nodes, runs, lambda run, seen, estimated: 0 < estimated < min(seen, _NEAR_UNDERFLOW))
 
 
 def _fewest(candidates: Sequence[str], suffices: Callable[[set[str]], bool], most_trials: int) -> set[str]:

@@ -8,6 +8,7 @@ import onnx
 
 from farm.graph.accuracy.compare import TOLERANCES, Comparison, compare
 from farm.graph.accuracy.cpu import CannotRun, CpuGraph
+from farm.graph.accuracy.node_work import node_work
 from farm.graph.accuracy.source_graph import SourceGraph, SourceRun
 from farm.graph.info import Rewrites
 from farm.graph.lazy_weights import Weights
@@ -37,10 +38,22 @@ class RoundingTrials:
 
     def graph(self, kept: Collection[str]) -> CpuGraph:
         if self._last is None or self._last[0] != set(kept):
-            with rewrite_errors(self._path):
-                model = named_nodes(apply_precision(self._model, self._weights, self._rewrites, kept))
-            self._last = set(kept), CpuGraph(model, self._weights, rounding=True)
+            self._last = set(kept), CpuGraph(self._rewritten(kept), self._weights, rounding=True)
         return self._last[1]
+
+    def _rewritten(self, kept: Collection[str]) -> onnx.ModelProto:
+        with rewrite_errors(self._path):
+            return named_nodes(apply_precision(self._model, self._weights, self._rewrites, kept))
+
+    def costs(self, run: SourceRun) -> dict[str, float]:
+        """The work of each node of the source graph."""
+        work = node_work(named_nodes(self._model), self._weights, run.inputs)
+        return {name: each.cost for name, each in work.items()}
+
+    def fp32_share(self, kept: Collection[str], run: SourceRun) -> float:
+        """The share of the work that stays in fp32."""
+        work = node_work(self._rewritten(kept), self._weights, run.inputs).values()
+        return sum(each.cost for each in work if each.is_fp32) / (sum(each.cost for each in work) or 1)
 
     def run(self, kept: Collection[str], runs: Sequence[SourceRun]) -> dict[SourceRun, Comparison]:
         return {run: self._compare(self.graph(kept), run) for run in runs}

@@ -83,7 +83,7 @@ class SourceGraph:
             except CannotRun as failure:
                 failures.append(failure)
                 continue
-            self.budget.record(inputs, outputs, multiplications)
+            self.budget.record(inputs, outputs, multiplications.total())
             if not _any(np.isnan, outputs):
                 return SourceRun(name, inputs, outputs, largest)
             failures.append(CannotRun("the graph gives NaN"))

@@ -18,7 +18,8 @@ _Shape = tuple[int, ...]
 # Ranges for a graph that gives NaN on normally distributed floats, as one with an Asin or an Acosh does.
 _OTHER_RANGES = ((0.1, 0.9), (-0.1, 0.1), (1.1, 2.0))
 _SOFTER = (1 / 4, 1 / 16)
-_LEVELS = {"loud": 10.0, "very quiet": 1e-5, "quiet": 1e-3}
+LOUD = "loud"
+_LEVELS = {LOUD: 10.0, "very quiet": 1e-5, "quiet": 1e-3}
 # Tokenizers put padding, start, end and unknown among this many ids at either end of a vocabulary.
 _SPECIAL_IDS = 4
 

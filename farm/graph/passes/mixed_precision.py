@@ -11,6 +11,7 @@ from onnx_ir.passes.common import InlinePass
 
 from farm.errors import BadInput, FarmError
 from farm.graph import walk
+from farm.graph.info import Rewrites
 from farm.graph.lazy_weights import Weights, load
 from farm.graph.passes.edit import Editor, constant, freeze_weights, operator, tensor_dtype
 from farm.graph.passes.mixed_precision_patterns import matches, unmatched_message
@@ -39,33 +40,26 @@ class HalfNode:
 
 
 def to_half(
-    proto: onnx.ModelProto,
-    weights: Weights,
-    precision: str,
-    keep_fp32: tuple[str, ...],
-    kept_fp32: Collection[str] = (),
-    half_norms: bool = False,
+    proto: onnx.ModelProto, weights: Weights, rewrites: Rewrites, kept_fp32: Collection[str] = ()
 ) -> onnx.ModelProto:
-    """`keep_fp32` has the user's patterns, and `kept_fp32` the ids of nodes that an analysis keeps."""
-    if precision not in _TYPES:
-        raise BadInput(f"A graph can be rewritten to fp16 or bf16, not to {precision}.")
-    dtype = _TYPES[precision]
-    model = _typed(_flattened(proto, keep_fp32), dtype)
+    """`kept_fp32` has the ids of the nodes that an analysis keeps."""
+    if rewrites.precision not in _TYPES:
+        raise BadInput(f"A graph can be rewritten to fp16 or bf16, not to {rewrites.precision}.")
+    dtype = _TYPES[rewrites.precision]
+    model = _typed(_flattened(proto, rewrites.keep_fp32), dtype)
     ids, kept = _node_ids(model), set(kept_fp32)
     if unknown := kept - set(ids.values()):
         raise FarmError(f'The analysis keeps node "{min(unknown)}" in fp32, but the graph has no such node.')
-    choice = choose(model, weights, dtype, lambda n: n.doc_string == KEEP or ids[n] in kept, half_norms)
+    choice = choose(model, weights, dtype, lambda n: n.doc_string == KEEP or ids[n] in kept, rewrites)
     _apply(model, choice, dtype)
     _drop_unused_constants(model)
     return ir.serde.serialize_model(model)
 
 
-def half_nodes(
-    proto: onnx.ModelProto, weights: Weights, keep_fp32: tuple[str, ...], half_norms: bool = False
-) -> list[HalfNode]:
+def half_nodes(proto: onnx.ModelProto, weights: Weights, rewrites: Rewrites) -> list[HalfNode]:
     """The nodes that `to_half` puts in fp16 unless an analysis keeps them, in the graph's order."""
-    model = _typed(_flattened(proto, keep_fp32), ir.DataType.FLOAT16)
-    choice = choose(model, weights, ir.DataType.FLOAT16, lambda node: node.doc_string == KEEP, half_norms)
+    model = _typed(_flattened(proto, rewrites.keep_fp32), ir.DataType.FLOAT16)
+    choice = choose(model, weights, ir.DataType.FLOAT16, lambda node: node.doc_string == KEEP, rewrites)
     # Masked scores are huge only in fp32: the rewrite clamps the mask.
     masked: set[ir.Value | None] = set()
     nodes = []

@@ -1,4 +1,4 @@
-"""Which nodes of an fp32 graph can run in a 16-bit type. docs/precision.md gives the rules in words."""
+"""Which nodes of an fp32 graph can run in a 16-bit type. docs/precision.md sums the rules up."""
 
 import enum
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from farm.graph.info import NORMS
+from farm.graph.info import NORMS, Rewrites
 from farm.graph.lazy_weights import Weights
 from farm.graph.passes.edit import constant, operator, subgraphs, tensor_dtype
 from farm.graph.passes.opset import allows, type_parameters
@@ -48,6 +48,7 @@ _NOT_IN_BF16 = _words("ConvTranspose HardSwish")
 # Older exports mask with this. It fits in fp16, but a few of them added up do not.
 _MILDEST_MASK = -10_000
 _SIZES = _words("Shape Size")
+_SPREADS = _words("Range Expand Tile ConstantOfShape")
 _FP16 = np.finfo(np.float16)
 
 
@@ -72,13 +73,9 @@ class PrecisionChoice:
 
 
 def choose(
-    model: ir.Model,
-    weights: Weights,
-    dtype: ir.DataType,
-    kept: Callable[[ir.Node], bool],
-    half_norms: bool = False,
+    model: ir.Model, weights: Weights, dtype: ir.DataType, kept: Callable[[ir.Node], bool], rewrites: Rewrites
 ) -> PrecisionChoice:
-    return _Chooser(model, weights, dtype, kept, half_norms).choice
+    return _Chooser(model, weights, dtype, kept, rewrites).choice
 
 
 def _is_float(value: ir.Value | None) -> bool:
@@ -118,20 +115,23 @@ class _Chooser:
         weights: Weights,
         dtype: ir.DataType,
         kept: Callable[[ir.Node], bool],
-        half_norms: bool,
+        rewrites: Rewrites,
     ) -> None:
         self.choice = PrecisionChoice()
         self._weights, self._dtype, self._kept = weights, dtype, kept
-        self._half_norms = half_norms
+        self._half_norms, self._measured = rewrites.half_norms, rewrites.measured
         self._opset = model.opset_imports.get("", 0)
         self._spans: dict[ir.Value, _Span] = {}
         self._fixed: set[ir.Value] = set()  # made of constants alone
         self._computed: set[ir.Value] = set()  # made of constants and integers, by no product
+        self._of_sizes: set[ir.Value] = set()  # made of constants and the sizes of tensors, like a scale
         nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
         self._trace_constants(nodes)
         self._exact = self._exact_nodes(nodes)
         self._visit(model.graph)
         self._leave_constants_of_fp32_nodes(nodes)
+        if self._measured:
+            self._round_before_moves(nodes)
 
     def _is_fixed(self, value: ir.Value) -> bool:
         return value in self._fixed or value.is_initializer()
@@ -146,6 +146,9 @@ class _Chooser:
                 self._fixed.update(node.outputs)
             if op not in PRODUCTS and self._all_computed(node):
                 self._computed.update(node.outputs)
+            others = [value for value in inputs if not self._is_fixed(value)]
+            if op in _SIZES or (others and op not in _SPREADS and self._of_sizes.issuperset(others)):
+                self._of_sizes.update(node.outputs)
 
     def _all_computed(self, node: ir.Node) -> bool:
         return all(value in self._computed or self._is_fixed(value) for value in _floats(node))
@@ -182,8 +185,8 @@ class _Chooser:
         if largest > float(_FP16.max) or (tensor.size == 1 and tensor.numpy().item() <= _MILDEST_MASK):
             return _Span.HUGE
         # One tiny weight, like a class token, would hold a residual stream and all its norms in fp32.
-        # The analysis that `half_norms` comes with keeps the nodes where that matters.
-        if self._half_norms and tensor.size > 1:
+        # An analysis keeps the nodes where that matters.
+        if self._measured and tensor.size > 1:
             return _Span.ORDINARY
         return _Span.WIDE if 0 < largest < float(_FP16.smallest_normal) else _Span.ORDINARY
 
@@ -199,11 +202,24 @@ class _Chooser:
                     self._spans.update(dict.fromkeys(body.inputs, self._widest(_floats(node))))
                     self._visit(body)
                 span = self._widest([value for body in bodies for value in body.outputs])
-            elif self._take(node):
+            elif self._is_scale(node) or self._take(node):
                 span = _Span.ORDINARY
             else:
                 span = self._span_in_fp32(node)
             self._spans.update(dict.fromkeys(filter(_is_float, node.outputs), span))
+
+    def _is_scale(self, node: ir.Node) -> bool:
+        """Arithmetic on sizes costs nothing in fp32, and an analysis sees whether its result fits."""
+        is_plain = self._measured and self._widest(_floats(node)) == _Span.ORDINARY
+        return is_plain and node.outputs[0] in self._of_sizes
+
+    def _is_pooling(self, node: ir.Node) -> bool:
+        """A mean lies within the range of its input. That of a norm stays with the rest of the norm."""
+        if not self._measured or operator(node) != "ReduceMean":
+            return False
+        source = node.inputs[0]
+        in_norm = any(operator(user) == "Sub" and source in user.inputs for user in node.successors())
+        return not in_norm
 
     def _take(self, node: ir.Node) -> bool:
         """Put a node into the choice if it can and should be 16-bit."""
@@ -233,9 +249,8 @@ class _Chooser:
         """The inputs that change type with the node; none if ONNX or TensorRT has no such node."""
         op = operator(node)
         parameters = type_parameters(node, self._opset)
-        if parameters is None or not (
-            op in PRODUCTS or op in MOVES or op in _ARITHMETIC or (op in NORMS and self._half_norms)
-        ):
+        by_choice = self._is_pooling(node) or (op in NORMS and self._half_norms)
+        if parameters is None or not (op in PRODUCTS or op in MOVES or op in _ARITHMETIC or by_choice):
             return []
         if any(
             value is not None and value.name and not value.type for value in (*node.inputs, *node.outputs)
@@ -326,3 +341,18 @@ class _Chooser:
                 and not any(user in half or operator(user) in _SIZES for user in node.successors())
             ):
                 del half[node]
+
+    def _round_before_moves(self, nodes: list[ir.Node]) -> None:
+        """What only 16-bit nodes read is the same if it is rounded first, and half as much to move."""
+        half, masks = self.choice.half, self.choice.masks
+        for node in reversed(nodes):
+            if node in half or operator(node) not in MOVES or self._kept(node):
+                continue
+            uses = [use for value in node.outputs for use in value.uses() if operator(use.node) not in _SIZES]
+            is_rounded = all(
+                use.idx in half.get(use.node, ()) and use.idx != masks.get(use.node) for use in uses
+            )
+            is_plain = self._widest(_floats(node)) < _Span.WIDE and node.outputs[0] not in self._of_sizes
+            is_inner = uses and not any(value.is_graph_output() for value in node.outputs)
+            if is_inner and is_rounded and is_plain and (inputs := self._convertible_inputs(node)):
+                half[node] = inputs

@@ -19,6 +19,7 @@ from farm.graph.passes import (
     fold_int32_bias,
     unpack_matmul_nbits,
 )
+from farm.graph.passes.faster_forms import use_faster_forms
 from farm.graph.passes.follow_batch import follow_batch
 from farm.graph.passes.inference import flattened
 from farm.graph.passes.io_precision import set_io_types
@@ -53,6 +54,8 @@ def prepare(model: ModelProto, weights: Weights, rewrites: Rewrites) -> ModelPro
         model = _edited(model, name_squeeze_axes)
     if rewrites.repairs:
         model = _repair(model, weights, rewrites.repairs)
+    if rewrites.faster_forms:
+        model = _edited(model, lambda flat: use_faster_forms(flat, weights))
     for declared in all_tensor_types(model):
         for dimension in declared.shape.dim:
             if dimension.dim_param in rewrites.unname_dims:
@@ -110,9 +113,7 @@ def apply_precision(
         quantiser = Quantiser(model, weights, rewrites)
         model = quantiser.rewrite(read_ranges(ranges)[1] if ranges else {}, kept_fp32)
     elif rewrites.precision:
-        model = to_half(
-            model, weights, rewrites.precision, rewrites.keep_fp32, kept_fp32, rewrites.half_norms
-        )
+        model = to_half(model, weights, rewrites, kept_fp32)
     if rewrites.io_types:
         model = set_io_types(model, dict(rewrites.io_types))
     return model

@@ -63,7 +63,7 @@ class Quantiser:
             return model
         present = {node.name for node in all_nodes(model)}
         kept = present.intersection(kept_fp32)
-        halved = to_half(model, self._weights, "fp16", (), kept, self._rewrites.half_norms)
+        halved = to_half(model, self._weights, Rewrites("fp16", half_norms=self._rewrites.half_norms), kept)
         return _pruned(halve_scales(halved, self._weights))
 
     def quantised(self, ranges: Mapping[str, float]) -> onnx.ModelProto:

@@ -95,6 +95,7 @@ def quantise_graph(
         note=f"{note} {floats.note}".strip(),
         warns=floats.warns and not floats.ran,
         judged_on=found.judgement.samples,
+        fp32_share=None,
         scores=found.evaluated.scores if found.evaluated else (),
     )
     unquantised = (*left_out, *(layer for layer in quantiser.layers if layer not in ranges))

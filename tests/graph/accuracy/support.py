@@ -17,7 +17,7 @@ from farm.records import Range
 from farm.util.hashing import hash_file
 from tests.support.networks import FLOAT, INT64, Network, ints
 
-FP16 = Rewrites("fp16")
+FP16, MEASURED = Rewrites("fp16"), Rewrites("fp16", measured=True)
 
 
 def source_of(path):
@@ -81,7 +81,7 @@ def evaluate(path, inputs):
 
 def fp16_error(path, inputs, kept=()):
     """The largest error of the fp16 graph, as a share of the largest output."""
-    want, got = evaluate(path, inputs), evaluate(rewritten(path, hash_file(path), FP16, kept), inputs)
+    want, got = evaluate(path, inputs), evaluate(rewritten(path, hash_file(path), MEASURED, kept), inputs)
     return float(np.nan_to_num(np.abs(got - want).max() / np.abs(want).max(), nan=np.inf))
 
 

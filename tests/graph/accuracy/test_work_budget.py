@@ -25,7 +25,7 @@ def test_multiplications_are_counted(path):
     net.MatMul(net.Gemm(flat, net.random(7, 180), transB=1), net.random(7, 4), out="y")
     net.save(path, {"x": (FLOAT, [2, 3, 8, 8])}, {"y": (FLOAT, [2, 4])})
     found = CpuGraph(*lazy_weights.load(path)).measure({"x": np.ones((2, 3, 8, 8))})
-    assert found.multiplications == 2 * (180 * 27 + 7 * 180 + 4 * 7)
+    assert found.multiplications.total() == 2 * (180 * 27 + 7 * 180 + 4 * 7)
 
 
 def test_a_costly_graph_that_is_not_converted_runs_once(path, monkeypatch):

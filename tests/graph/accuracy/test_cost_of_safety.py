@@ -1,0 +1,121 @@
+"""What an analysis shows to be right in fp16 runs in fp16, and what stays in fp32 is the cheapest."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import farm
+from tests.graph.accuracy.support import analyze, fp16_error, rows
+from tests.support.cli import farm_cli
+from tests.support.jobs import write_jobs
+from tests.support.networks import FLOAT, Network, bert_like, ints
+
+PATH = Path("m.onnx")
+X = {"x": np.random.default_rng(7).standard_normal((4, 64), dtype=np.float32)}
+
+
+def dense(net, x="x", **options):
+    return net.MatMul(x, net.random(64, 64, scale=0.125), **options)
+
+
+def pooling(net):
+    x = dense(net)
+    return net.Mul(x, net.Sigmoid(net.ReduceMean(x, axes=[1], name="lifted")))
+
+
+def scale_from_a_shape(net):
+    x = dense(net)
+    width = net.Cast(net.Slice(net.Shape(x), ints(-1), ints(2)), to=FLOAT)
+    return net.Mul(x, net.Div(1.0, net.Sqrt(width)), name="lifted")
+
+
+def tiny_bias(net):
+    return net.Gemm("x", net.random(64, 64, scale=0.125), net.random(64, scale=1e-9), name="lifted")
+
+
+def negligible_branch(net):
+    x = dense(net)
+    return net.Add(x, net.Mul(dense(net, x), net.random(64, scale=1e-6)), name="lifted")
+
+
+def move_after_a_norm(net):
+    normed = net.LayerNormalization(dense(net), np.ones(64, np.float32))
+    return net.Gather(normed, np.roll(np.arange(64), 3), axis=1, name="lifted")
+
+
+def type_of(name, graph, **keys):
+    """Of a node's result, in the graph that TensorRT gets."""
+    write_jobs({"m": {"onnx": str(graph), "precision": "fp16", "dims": {"batch": [1, 2, 4]}, **keys}})
+    farm.analyze(out="out")
+    model = onnx.shape_inference.infer_shapes(onnx.load("out/m/fp16/model.onnx"))
+    (result,) = next(node.output for node in model.graph.node if node.name == name)
+    return next(value.type.tensor_type.elem_type for value in model.graph.value_info if value.name == result)
+
+
+@pytest.mark.parametrize(
+    "part", [pooling, scale_from_a_shape, tiny_bias, negligible_branch, move_after_a_norm]
+)
+def test_a_rule_is_lifted_only_where_an_analysis_has_compared_the_result(part):
+    net = Network()
+    dense(net, part(net), out="y")
+    assert type_of("lifted", rows(net, PATH)) == onnx.TensorProto.FLOAT16
+    assert fp16_error(PATH, X) < 0.005
+    net.nodes.pop()
+    net.Mul(dense(net, net.nodes[-1].output[0]), 0.0, out="y")
+    assert type_of("lifted", rows(net, PATH)) == FLOAT
+
+
+def test_tiny_weights_that_matter_stay():
+    net = Network()
+    small = net.MatMul("x", net.random(64, 64, scale=1e-7), name="tiny")
+    dense(net, net.Mul(net.Mul(small, 1e3), 1e3), out="y")
+    kept = analyze(rows(net, PATH)).kept_fp32
+    assert "tiny" in kept and fp16_error(PATH, X, kept) < 0.02 < fp16_error(PATH, X)
+
+
+def test_a_size_beyond_fp16_stays():
+    net = Network()
+    count = net.Cast(net.Size("x"), to=FLOAT)
+    net.Div(net.Relu(dense(net)), net.Mul(count, 0.5), name="share", out="y")
+    assert "share" in analyze(rows(net, PATH), batch=(1, 2, 4000)).kept_fp32
+
+
+def test_the_mean_of_an_unfused_norm_stays_with_it():
+    graph = bert_like(PATH)
+    mean = next(node.name for node in onnx.load(graph).graph.node if node.op_type == "ReduceMean")
+    assert type_of(mean, graph, dims={"batch": 2, "sequence": 8}) == FLOAT
+
+
+@pytest.mark.parametrize(("peak", "is_kept"), [(30_000, False), (60_000, True)])
+def test_a_loud_input_needs_no_further_margin(peak, is_kept):
+    net = Network()
+    large = net.Mul(net.Clip(net.Abs("x"), 0.0, 20.0), peak / 20, name="gain")
+    dense(net, net.Mul(large, 1e-3), out="y")
+    assert ("gain" in analyze(rows(net, PATH)).kept_fp32) == is_kept
+
+
+@pytest.mark.parametrize("wide_first", [True, False])
+def test_of_two_nodes_that_would_do_the_cheaper_stays(wide_first):
+    """Each rounds its weights down by 0.7%, and the two together are too much."""
+    net = Network()
+    x, faint = net.Sigmoid("x"), np.eye(64, dtype=np.float32) * 70.49 * 2.0**-24
+    for name in ("wide", "narrow") if wide_first else ("narrow", "wide"):
+        x = net.Tile(net.Mul(x, 512.0), ints(64 if name == "wide" else 1, 1))
+        x = net.Mul(net.MatMul(x, faint, name=name), 512.0)
+        x = net.Slice(x, ints(0), ints(1))
+    net.Identity(x, out="y")
+    assert analyze(net.save(PATH, {"x": (FLOAT, [1, 64])}, {"y": (FLOAT, [1, 64])})).kept_fp32 == ("narrow",)
+
+
+def test_analyze_gives_the_share_of_the_work_that_stays_in_fp32():
+    net = Network()
+    dense(net, dense(net, dense(net, dense(net, name="first"))), out="y")
+    model = {"onnx": str(rows(net, PATH)), "precision": "fp16", "dims": {"batch": [1, 2, 4]}}
+    write_jobs(
+        {"some": model | {"keep_fp32": ["first"]}, "none": model, "plain": model | {"precision": "fp32"}}
+    )
+    shares = {each.model: each.analysis.fp32_share for each in farm.analyze().analyses}
+    assert shares == {"some": 0.25, "none": 0, "plain": None}
+    assert " 25% " in farm_cli("analyze", "-m", "some").out
