@@ -77,7 +77,9 @@ def pin_command(result: PinResult, remove: bool) -> None:
 @runs(mirror)
 def mirror_command(result: MirrorResult, channel: str, destination: str) -> None:
     """Copy a channel, with its history and signatures, to another store."""
-    copied = f"{result.steps} steps and {result.copied_blobs} files ({format_size(result.copied_bytes)})"
+    steps = f"{result.steps} step{'s' * (result.steps != 1)}"
+    files = f"{result.copied_blobs} file{'s' * (result.copied_blobs != 1)}"
+    copied = f"{steps} and {files} ({format_size(result.copied_bytes)})"
     if result.reused_bytes:
         copied += f", of which {format_size(result.reused_bytes)} came from engines that were there"
     say(f'Copied {copied}. Channel "{channel}" in {destination} is at step {result.sequence}.')
