@@ -30,6 +30,7 @@ available_node_types:
     node_config:
       InstanceType: m6i.2xlarge
       # For all nodes: an image of your region with Docker, NVIDIA's container toolkit and driver 580 or newer.
+      # Ray's own default is Ubuntu 18.04.
       ImageId: &image ami-REPLACE-ME
       # The bucket's rights for builders (docs/store.md), and Ray's own to start nodes.
       IamInstanceProfile: {Name: trt-farm-head}

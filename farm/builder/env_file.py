@@ -1,4 +1,4 @@
-"""The variables of `--env-file-path`."""
+"""The variables of `--env-file-path`. They are in no key, as a hash would let anyone test a guess."""
 
 import re
 from pathlib import Path

@@ -40,6 +40,7 @@ def version_cautions(entry: Entry, runtimes: Mapping[str, str]) -> Iterator[str]
     if (present := version_in(runtimes, built.runtime)) is None:
         return
     major = numbers(present)[0]
+    # NVIDIA promises that it loads, but one project reports that an engine of 10.16 did not on 11.3.
     if major != numbers(built.version)[0] and all(numbers(c.version)[0] != major for c in entry.checks):
         yield (
             f"was built by TensorRT {built.version}, and no check has run it on TensorRT {major}. Across "

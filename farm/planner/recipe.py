@@ -136,6 +136,7 @@ class Recipe:
         return tuple(words)
 
     def _rtx_flags(self) -> list[str]:
+        # Not REQUIRE_USER_ALLOCATION: on 1.4, such an engine crashed the process at its first call.
         return ["--use-gpu"] if self.hardware.use_gpu else ["--compute-capabilities", *self.hardware.ccs]
 
     def _classic_flags(self) -> list[str]:

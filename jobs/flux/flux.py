@@ -1,6 +1,7 @@
 """FLUX.1 for TensorRT 10: five models of four or five parts, 38 graphs in all.
 
 The repositories are gated: accept each licence on the hub, and give a token.
+The file names follow black-forest-labs/flux as of July 2025.
 
     farm submit --jobs jobs/flux --models flux-dev --targets l40s --set height=768 --set width=1360
 """
