@@ -96,7 +96,7 @@ def run(folder: Path) -> list[dict]:
     )
     rows = [
         (first, "one convert per engine and CC, in turn", "first", "naive", 6),
-        (first, best, "first", "script", 1),
+        (first, best, "first", "script", 1.4),
         ("the same on a running cluster", best, "cluster", "script", 1.2),
         ("the same submit again", "the first", "again", "first", 30),
     ]
