@@ -49,6 +49,7 @@ _NOT_IN_BF16 = _words("ConvTranspose HardSwish")
 _MILDEST_MASK = -10_000
 _SIZES = _words("Shape Size")
 _SPREADS = _words("Range Expand Tile ConstantOfShape")
+_MOST_AXES = 8
 _FP16 = np.finfo(np.float16)
 
 
@@ -124,7 +125,7 @@ class _Chooser:
         self._spans: dict[ir.Value, _Span] = {}
         self._fixed: set[ir.Value] = set()  # made of constants alone
         self._computed: set[ir.Value] = set()  # made of constants and integers, by no product
-        self._of_sizes: set[ir.Value] = set()  # made of constants and the sizes of tensors, like a scale
+        self._small: set[ir.Value] = set()  # made of single numbers and the sizes of tensors, like a scale
         nodes = list(ir.traversal.RecursiveGraphIterator(model.graph))
         self._trace_constants(nodes)
         self._exact = self._exact_nodes(nodes)
@@ -146,9 +147,14 @@ class _Chooser:
                 self._fixed.update(node.outputs)
             if op not in PRODUCTS and self._all_computed(node):
                 self._computed.update(node.outputs)
-            others = [value for value in inputs if not self._is_fixed(value)]
-            if op in _SIZES or (others and op not in _SPREADS and self._of_sizes.issuperset(others)):
-                self._of_sizes.update(node.outputs)
+            if op in _SIZES or (inputs and op not in _SPREADS and all(map(self._is_small, inputs))):
+                self._small.update(node.outputs)
+
+    def _is_small(self, value: ir.Value) -> bool:
+        tensor = constant(value)
+        if tensor is None:
+            return value in self._small or operator(value.producer()) == "Constant"
+        return tensor.size <= _MOST_AXES
 
     def _all_computed(self, node: ir.Node) -> bool:
         return all(value in self._computed or self._is_fixed(value) for value in _floats(node))
@@ -211,7 +217,7 @@ class _Chooser:
     def _is_scale(self, node: ir.Node) -> bool:
         """Arithmetic on sizes costs nothing in fp32, and an analysis sees whether its result fits."""
         is_plain = self._measured and self._widest(_floats(node)) == _Span.ORDINARY
-        return is_plain and node.outputs[0] in self._of_sizes
+        return is_plain and node.outputs[0] in self._small and node.outputs[0] not in self._fixed
 
     def _is_pooling(self, node: ir.Node) -> bool:
         """A mean lies within the range of its input. That of a norm stays with the rest of the norm."""
@@ -352,7 +358,7 @@ class _Chooser:
             is_rounded = all(
                 use.idx in half.get(use.node, ()) and use.idx != masks.get(use.node) for use in uses
             )
-            is_plain = self._widest(_floats(node)) < _Span.WIDE and node.outputs[0] not in self._of_sizes
+            is_plain = self._widest(_floats(node)) < _Span.WIDE and node.outputs[0] not in self._small
             is_inner = uses and not any(value.is_graph_output() for value in node.outputs)
             if is_inner and is_rounded and is_plain and (inputs := self._convertible_inputs(node)):
                 half[node] = inputs

@@ -82,6 +82,13 @@ def test_a_size_beyond_fp16_stays():
     assert "share" in analyze(rows(net, PATH), batch=(1, 2, 4000)).kept_fp32
 
 
+def test_a_table_that_is_cut_to_a_size_is_no_scale():
+    net = Network()
+    positions = net.Slice(np.arange(8), ints(0), net.Slice(net.Shape("x"), ints(0), ints(1)))
+    net.Add(dense(net), net.Gather(net.random(8, 64), positions, name="table"), out="y")
+    assert type_of("table", rows(net, PATH)) == onnx.TensorProto.FLOAT16
+
+
 def test_the_mean_of_an_unfused_norm_stays_with_it():
     graph = bert_like(PATH)
     mean = next(node.name for node in onnx.load(graph).graph.node if node.op_type == "ReduceMean")
