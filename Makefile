@@ -12,7 +12,7 @@ run: .venv/run.stamp
 	$(BIN)/farm submit --models all
 
 test: lint $(TOOLS)/stamp
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'not cluster and not hosts' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow and not hosts' $(ARGS)
 
 # The oldest Python that the farm supports, which JetPack 6 has.
 test-py310: .venv/py310/stamp

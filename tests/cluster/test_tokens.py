@@ -49,7 +49,7 @@ def job(monkeypatch):
     write_jobs({"m": model(graphs.relu(Path("m.onnx")), analyze=False)})
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_node_uses_its_token_unasked_and_is_told_when_it_has_none(job, monkeypatch):
     with ray_cluster() as cluster:
         cluster.add("head", num_cpus=1)
@@ -60,7 +60,7 @@ def test_a_node_uses_its_token_unasked_and_is_told_when_it_has_none(job, monkeyp
         assert "Put the cluster's token into" in farm_cli(*submit, "--rebuild", code=1, process=True).err
 
 
-@pytest.mark.cluster
+@pytest.mark.slow
 def test_a_dashboard_with_no_token_gets_nothing_until_the_user_says_so(job, monkeypatch):
     pytest.importorskip("aiohttp_cors", reason="the dashboard needs ray[default]")
     with ray_cluster(auth_mode="disabled") as cluster:

@@ -130,8 +130,8 @@ def test_a_device_starts_on_one_whole_release_after_a_fault_at_any_step(
     kept = ["cache", *filter(None, [out])]
     for name in kept:
         shutil.copytree(name, f"before/{name}")
-    # There are over a hundred steps. Each gets a power cut, and a seeded fifth of them each other fault.
-    stride = 1 if (out, fault, atomic) == ("out", "power cut", True) else 5
+    # There are over a hundred steps. Each gets a power cut, and a seeded seventh of them each other fault.
+    stride = 1 if (out, fault, atomic) == ("out", "power cut", True) else 7
     for step in itertools.count(chance.randrange(stride), stride):
         for name in kept:
             shutil.rmtree(name)

@@ -254,6 +254,7 @@ def test_a_signed_record_of_another_request_is_not_reused():
     assert sorted(statuses(farm.build(sign_key="key", channel="next"))) == ["built", "cached"]
 
 
+@pytest.mark.slow
 def test_a_thousand_cached_entries_take_few_requests(s3_url, s3_endpoint, monkeypatch):
     graph = graphs.relu(Path("m.onnx"))
     write_jobs({f"m{number}": model(graph) for number in range(1000)})

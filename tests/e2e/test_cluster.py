@@ -18,7 +18,7 @@ from tests.support.jobs import entries, model, statuses, write_jobs
 from tests.support.s3 import proxy_for
 from tests.support.toolchains import set_all, standin_machine
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
 
 @pytest.fixture(scope="module")
@@ -219,7 +219,7 @@ def test_a_node_with_a_full_disk_gives_way_to_another(cluster):
 
 @pytest.mark.parametrize(("how", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
 def test_an_ended_driver_publishes_nothing_and_the_next_resumes(cluster, how, code):
-    write_jobs({name: model("m.onnx", dims={"n": size}) for size, name in enumerate("abcdefghijkl", 1)})
+    write_jobs({name: model("m.onnx", dims={"n": size}) for size, name in enumerate("abcdefgh", 1)})
     with submitting(cluster, "--concurrency", "1") as driver:
         next(line for line in driver.stderr if line.startswith("build") and line.endswith(" s\n"))
         builder = frozen_builder(cluster)

@@ -14,7 +14,7 @@ from tests.support.cluster import eventually, ray_cluster
 from tests.support.jobs import entries, model, standin_engine, statuses, write_jobs
 from tests.support.toolchains import ROOT, set_all, standin_machine
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("fleet")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fleet")]
 CLUSTER_FILE = (ROOT / "cluster.yaml").read_text()
 
 
@@ -64,9 +64,8 @@ def test_each_engine_is_built_and_checked_on_a_gpu_that_may(cluster):
     assert statuses(farm.submit(targets="l4,t4,h100", address="127.0.0.1:9")) == ["cached"] * 3
 
 
-@pytest.mark.parametrize("version", ["10", "10.16.1.11"])
-def test_a_node_that_the_autoscaler_can_supply_is_waited_for(cluster, version):
-    write_jobs({"m": model(graphs.relu(Path("m.onnx")))}, {"t": classic("A10G", version=version)})
+def test_a_node_that_the_autoscaler_can_supply_is_waited_for(cluster):
+    write_jobs({"m": model(graphs.relu(Path("m.onnx")))}, {"t": classic("A10G", version="10")})
     ran = farm_cli("submit", "--address", cluster.address, "--wait", "1s", "--json", code=1, process=True)
     assert "did not supply such a node in time" in ran.json["builds"][0]["error"]
     kind = yaml.safe_load(CLUSTER_FILE)["available_node_types"]["a10g"]

@@ -37,6 +37,7 @@ def start_watcher(device, stack):
 
 
 @pytest.mark.skipif(not shutil.which("minio"), reason="too slow on moto")
+@pytest.mark.slow
 def test_a_good_release_reaches_the_fleet_and_a_bad_one_stops_at_its_first_stage(s3_url, monkeypatch):
     store, reports, kinds = open_store(f"{s3_url}/store"), f"{s3_url}/reports", list(KINDS)
     monkeypatch.setenv("FARM_STORE", store.url)

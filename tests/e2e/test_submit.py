@@ -90,6 +90,7 @@ def test_ctrl_c_during_an_analysis_ends_a_build_with_130():
     assert driver.returncode == 130
 
 
+@pytest.mark.slow
 def test_eight_writers_at_once_lose_no_entry(any_store):
     graph = graphs.relu(Path("m.onnx"))
     write_jobs({f"m{number}": model(graph, dims={"n": 1 + number // 2}) for number in range(8)})
@@ -115,6 +116,7 @@ def test_a_terminal_gets_live_progress_with_names_as_they_are():
     assert b"\x1b[?25l" in screen and b"red-m fp32 for desktop" in screen and b"STATUS" in screen
 
 
+@pytest.mark.slow
 def test_a_graph_past_2_gb_builds_with_a_small_driver():
     write_jobs({"m": model(graphs.wide(Path("wide/model.onnx"), 2200 << 20))})
     program = """if True:

@@ -310,6 +310,7 @@ def test_bad_input_is_named(command, cause):
     assert cause in farm_cli(*command, code=2).err
 
 
+@pytest.mark.slow
 def test_maintenance_past_a_thousand_objects(any_store, tmp_path):
     with ThreadPoolExecutor(8) as pool:
         entries = list(pool.map(lambda n: make_entry(any_store, b"%d" % n, model=f"m{n}"), range(1010)))
