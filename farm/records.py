@@ -218,7 +218,8 @@ class Analysis(Value):
     `kept_fp32` has the nodes that it left in fp32. `note` says what was left unmeasured or is amiss,
     and with `warns` a submit repeats it. `ran` is false if the CPU could not measure it in that precision.
     `errors` are the largest on `judged_on` inputs; older analyses do not count them. `fp32_share` estimates
-    how much of a converted graph's work stays in fp32, by rule or by measurement.
+    how much of a converted graph's work stays in fp32, by rule or by measurement. With `rules_lifted`, its
+    comparisons took the place of the rules that only guess at magnitudes.
     """
 
     key: str
@@ -232,6 +233,7 @@ class Analysis(Value):
     judged_on: int = 0
     scores: tuple[Score, ...] = ()
     fp32_share: float | None = None
+    rules_lifted: bool = False
 
 
 def ranges_of(analysis: Analysis | None) -> Blob | None:

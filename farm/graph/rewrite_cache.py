@@ -49,8 +49,8 @@ def rewritten(
 def as_analysed(
     path: Path, source_sha256: str, rewrites: Rewrites, analysis: Analysis | None, ranges: Path | None
 ) -> Path:
-    """The graph that an analysis chose. If that could compare nothing, every fixed rule applies."""
-    measured = bool(analysis and analysis.errors) and rewrites.precision == "fp16"
+    """The graph that an analysis chose. Without one, every fixed rule applies."""
+    measured = bool(analysis and analysis.rules_lifted)
     kept = analysis.kept_fp32 if analysis else ()
     return rewritten(path, source_sha256, replace(rewrites, measured=measured), kept, ranges)
 

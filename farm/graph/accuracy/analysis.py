@@ -1,6 +1,7 @@
 """The analysis of a graph before it is built: whether it runs, and what 16 bits do to its outputs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -13,7 +14,13 @@ from farm.graph.accuracy.cases import Case
 from farm.graph.accuracy.compare import Comparison, worst_errors
 from farm.graph.accuracy.cpu import CannotRun
 from farm.graph.accuracy.evaluation import Evaluated, Evaluator
-from farm.graph.accuracy.findings import BelowLimit, GraphAnalysis, UnsoundGraph, UnsoundWeights
+from farm.graph.accuracy.findings import (
+    BelowLimit,
+    GraphAnalysis,
+    GraphTooLarge,
+    UnsoundGraph,
+    UnsoundWeights,
+)
 from farm.graph.accuracy.fp16_search import Fp16Search
 from farm.graph.accuracy.growth import Growth
 from farm.graph.accuracy.input_ranges import input_domains
@@ -58,8 +65,7 @@ def analyze_graph(
         require_memory(source)
         model = prepare(model, weights, rewrites)
         named, is_fp16 = named_nodes(model), rewrites.precision == "fp16"
-        rewrites = replace(rewrites, measured=is_fp16)
-        nodes = half_nodes(model, weights, rewrites) if is_fp16 else []
+        nodes = half_nodes(model, weights, replace(rewrites, measured=True)) if is_fp16 else []
     try:
         original = SourceGraph(named, weights, info, {name for node in nodes for name in node.tensors})
     except CannotRun as reason:
@@ -74,6 +80,10 @@ def analyze_graph(
         analysis.run_samples(list(islice(evaluator.batches(), 1)), "evaluation")
     maker = InputMaker(info, input_domains(graph), analysis.runs[0].inputs if analysis.runs else None)
     analysis.run_shapes(maker, profiles)
+    if is_fp16 and analysis.runs and original.shows_all(analysis.runs[0], maker):
+        rewrites = replace(rewrites, measured=True)
+    elif is_fp16:
+        nodes = half_nodes(model, weights, rewrites)
     own, rewritten = trials(Rewrites()) if original.half_type else None, trials(rewrites) if rounds else None
     last = rewritten or own
     try:
@@ -82,8 +92,7 @@ def analyze_graph(
             search = Fp16Search(last, nodes, analysis.usual, analysis.guesses(maker)) if is_fp16 else None
             analysis.measure(own, last, search, evaluator, maker)
             if rewrites.precision and analysis.result.errors:
-                share = last.fp32_share(analysis.result.kept_fp32, analysis.usual)
-                analysis.result = replace(analysis.result, fp32_share=round(share, 4))
+                analysis.add_share(trials(replace(rewrites, measured=analysis.result.rules_lifted)))
         elif evaluator:
             analysis.score(evaluator.run(original.cpu.run))
     except CannotRun as reason:
@@ -199,7 +208,7 @@ class _Analysis:
         runs = [run for run in self.runs if run not in overflowing]
         if search:
             found, evaluated = search.run(runs, evaluator)
-            self.result = replace(self.result, kept_fp32=search.kept)
+            self.result = replace(self.result, kept_fp32=search.kept, rules_lifted=search.rules_lifted)
             for note, warns in search.notes:
                 self.note(note, warns=warns)
         else:
@@ -211,6 +220,12 @@ class _Analysis:
         # Beside an overflow, the errors of the other inputs would only reassure.
         if not overflowing:
             self._report({run: found[run] for run in runs}, last.precision, maker)
+
+    def add_share(self, built: RoundingTrials) -> None:
+        """The figure only informs, so it is not worth a verdict."""
+        with suppress(CannotRun, GraphTooLarge):
+            share = built.fp32_share(self.result.kept_fp32, self.usual)
+            self.result = replace(self.result, fp32_share=round(share, 4))
 
     def score(self, evaluated: Evaluated) -> None:
         if evaluated.cause:

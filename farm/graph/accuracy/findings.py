@@ -25,6 +25,7 @@ class GraphAnalysis:
     judged_on: int = 0
     scores: tuple[Score, ...] = ()
     fp32_share: float | None = None
+    rules_lifted: bool = False
 
 
 class UnsoundGraph(FarmError):

@@ -27,7 +27,8 @@ _EVALUATIONS = 16
 class Fp16Search:
     """The search for one graph. `guesses` are runs at scales that its inputs may have, and never fail it.
 
-    Each of `notes` has whether a submit is to repeat it.
+    Each of `notes` has whether a submit is to repeat it. `rules_lifted` is whether the trials lift the rules
+    that guess at magnitudes, and every ordinary run could be compared.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Fp16Search:
         self._trials, self._nodes, self._guesses = trials, nodes, guesses
         self._kept: set[str] = set()
         self.notes: list[tuple[str, bool]] = []
+        self.rules_lifted = trials.rules_lifted
 
     @property
     def kept(self) -> tuple[str, ...]:
@@ -56,11 +58,15 @@ class Fp16Search:
         self, runs: Sequence[SourceRun], evaluator: Evaluator | None
     ) -> tuple[dict[SourceRun, Comparison], Evaluated | None]:
         """How every run compares with the source in the end, and the scores."""
+        ordinary = [run for run in runs if not run.is_edge]
+        # An underflow is left only where a comparison can show that it does no harm.
+        tiny = _near_underflow(self._nodes, ordinary)
         self._kept = _near_overflow(self._nodes, runs) | _fading(self._nodes, runs)
+        self._kept |= set() if self.rules_lifted else tiny
         found, before = self._mend(runs), len(self._kept)
-        # An underflow stays only where a comparison has shown that it does no harm.
-        unseen = [run for run in runs if not run.is_edge and not found[run].errors]
-        self._kept |= _near_underflow(self._nodes, unseen)
+        if not all(found[run].errors for run in ordinary):
+            self.rules_lifted = False
+            self._kept |= tiny
         for guess in self._guesses:
             self._allow_for(guess)
         evaluated = self._meet(evaluator) if evaluator else None
@@ -131,8 +137,11 @@ class Fp16Search:
     def _fewest_more(
         self, kept: set[str], suspects: set[str], suffices: Callable[[set[str]], bool], most_trials: int
     ) -> set[str]:
-        left = (node for node in self._nodes if node.id not in kept)
-        ordered = sorted((node.id for node in left), key=lambda n: (n not in suspects, self._costs.get(n, 0)))
+        def order(node: HalfNode) -> tuple[bool, float]:
+            # Costs are unknown within an If or a Loop, so a product there is the last to go.
+            return node.id not in suspects, self._costs.get(node.id, math.inf if node.is_product else 0)
+
+        ordered = [node.id for node in sorted(self._nodes, key=order) if node.id not in kept]
         return _fewest(ordered, suffices, most_trials) if ordered and suffices(set(ordered)) else set()
 
 

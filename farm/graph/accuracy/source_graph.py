@@ -24,6 +24,7 @@ from farm.graph.accuracy.ties import NearTies
 from farm.graph.accuracy.work_budget import WorkBudget
 from farm.graph.info import GraphInfo
 from farm.graph.lazy_weights import Weights
+from farm.graph.walk import all_graphs
 
 # Noise of this relative size on the inputs moves the outputs about as far as fp16 does.
 _NOISE, DRAWS = 1e-3, 3
@@ -107,6 +108,16 @@ class SourceGraph:
                 if not all(np.array_equal(outputs[name], array) for name, array in run.outputs.items()):
                     return True
         return False
+
+    def shows_all(self, run: SourceRun, maker: InputMaker) -> bool:
+        """Whether runs show all of the graph at work: it has no branches, and no output stands still."""
+        if len(list(all_graphs(self._model))) > 1:
+            return False
+        try:
+            outputs = self.cpu.run(maker.redrawn(run.inputs))
+        except CannotRun:
+            return False
+        return not any(np.array_equal(outputs[name], array) for name, array in run.outputs.items())
 
     def case(self, run: SourceRun, profile: int = 0, *, sensitive: bool = True) -> Case:
         """What an engine has to give for a run's inputs."""

@@ -79,7 +79,11 @@ def _guard_after_product(product: ir.Node, editor: Editor) -> bool:
     is_zero = filler is not None and filler.size == 1 and len(filler.shape) < 2 and not filler.numpy().any()
     if not is_zero or is_nan.inputs[0] is not shares or softmax.attributes.get_int("axis", -1) != -1:
         return False
+    # The product keeps its name, by which `keep_fp32` may know it, and the new guard takes its result's.
     result = editor.before(product, "MatMul", shares, product.inputs[1])
+    moved = result.producer()
+    assert moved is not None
+    moved.name, product.name = product.name, moved.name
     product.op_type = "Where"
     product.resize_inputs(3)
     for index, value in enumerate((editor.before(product, "IsNaN", result), zero, result)):

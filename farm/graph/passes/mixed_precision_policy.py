@@ -220,12 +220,11 @@ class _Chooser:
         return is_plain and node.outputs[0] in self._small and node.outputs[0] not in self._fixed
 
     def _is_pooling(self, node: ir.Node) -> bool:
-        """A mean lies within the range of its input. That of a norm stays with the rest of the norm."""
+        """A mean between 16-bit values and products rounds nothing that those would not round anyway."""
         if not self._measured or operator(node) != "ReduceMean":
             return False
-        source = node.inputs[0]
-        in_norm = any(operator(user) == "Sub" and source in user.inputs for user in node.successors())
-        return not in_norm
+        is_rounded = any(value.producer() in self.choice.half for value in _floats(node))
+        return is_rounded and _only_feeds(node, PRODUCTS)
 
     def _take(self, node: ir.Node) -> bool:
         """Put a node into the choice if it can and should be 16-bit."""

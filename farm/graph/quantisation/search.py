@@ -96,6 +96,7 @@ def quantise_graph(
         warns=floats.warns and not floats.ran,
         judged_on=found.judgement.samples,
         fp32_share=None,
+        rules_lifted=False,
         scores=found.evaluated.scores if found.evaluated else (),
     )
     unquantised = (*left_out, *(layer for layer in quantiser.layers if layer not in ranges))

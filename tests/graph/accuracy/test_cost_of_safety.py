@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import farm
-from tests.graph.accuracy.support import analyze, fp16_error, rows
+from tests.graph.accuracy.support import analyze, evaluate, fp16_error, rows
 from tests.support.cli import farm_cli
 from tests.support.jobs import write_jobs
 from tests.support.networks import FLOAT, Network, bert_like, ints
@@ -22,7 +22,8 @@ def dense(net, x="x", **options):
 
 def pooling(net):
     x = dense(net)
-    return net.Mul(x, net.Sigmoid(net.ReduceMean(x, axes=[1], name="lifted")))
+    gate = net.MatMul(net.ReduceMean(x, axes=[1], name="lifted"), net.random(1, 64))
+    return net.Mul(x, net.Sigmoid(gate))
 
 
 def scale_from_a_shape(net):
@@ -45,11 +46,16 @@ def move_after_a_norm(net):
     return net.Gather(normed, np.roll(np.arange(64), 3), axis=1, name="lifted")
 
 
-def type_of(name, graph, **keys):
-    """Of a node's result, in the graph that TensorRT gets."""
+def converted(graph, **keys):
+    """The graph that TensorRT gets."""
     write_jobs({"m": {"onnx": str(graph), "precision": "fp16", "dims": {"batch": [1, 2, 4]}, **keys}})
     farm.analyze(out="out")
-    model = onnx.shape_inference.infer_shapes(onnx.load("out/m/fp16/model.onnx"))
+    return "out/m/fp16/model.onnx"
+
+
+def type_of(name, graph, **keys):
+    """Of a node's result, once it is converted."""
+    model = onnx.shape_inference.infer_shapes(onnx.load(converted(graph, **keys)))
     (result,) = next(node.output for node in model.graph.node if node.name == name)
     return next(value.type.tensor_type.elem_type for value in model.graph.value_info if value.name == result)
 
@@ -73,6 +79,40 @@ def test_tiny_weights_that_matter_stay():
     dense(net, net.Mul(net.Mul(small, 1e3), 1e3), out="y")
     kept = analyze(rows(net, PATH)).kept_fp32
     assert "tiny" in kept and fp16_error(PATH, X, kept) < 0.02 < fp16_error(PATH, X)
+
+
+def tiny_weights(net):
+    return net.Mul(net.Mul(net.MatMul("x", net.random(64, 64, scale=3e-8)), 3e3), 3e3)
+
+
+def underflow(net):
+    return net.Mul(net.Mul(dense(net, net.Mul(net.Mul("x", 1e-4), 3e-4)), 3e3), 3e3)
+
+
+@pytest.mark.parametrize("part", [tiny_weights, underflow])
+@pytest.mark.parametrize("hidden_in", ["the only output", "one output", "a branch"])
+def test_no_rule_is_lifted_if_made_up_inputs_leave_a_part_unseen(part, hidden_in):
+    net, row, real = Network(), (FLOAT, ["batch", 64]), {"x": X["x"][:1]}
+    is_real = net.Less(net.ReduceMax(net.Abs(net.Sub("x", real["x"])), keepdims=0), 0.5)
+    outputs = {"y": row}
+    if hidden_in == "a branch":
+        rare, usual = Network("rare"), Network("usual")
+        rare_graph = rare.graph({}, {rare.Identity(part(net)): row})
+        net.If(is_real, then_branch=rare_graph, else_branch=usual.graph({}, {dense(usual): row}), out="y")
+    else:
+        net.Where(is_real, part(net), 0.0, out="y")
+    if hidden_in == "one output":
+        outputs[dense(net)] = row
+    assert fp16_error(net.save(PATH, {"x": row}, outputs), real) > 0.2
+    want, got = evaluate(PATH, real), evaluate(converted(PATH), real)
+    assert np.abs(got - want).max() < 0.005 * np.abs(want).max()
+
+
+def test_a_mean_that_centres_an_input_stays():
+    net = Network()
+    mean = net.Unsqueeze(net.ReduceMean("x", axes=[1], keepdims=0), ints(1))
+    dense(net, net.Sub("x", mean), out="y")
+    assert fp16_error(rows(net, PATH), {"x": X["x"] + 1000}) < 0.005
 
 
 def test_a_size_beyond_fp16_stays():

@@ -74,6 +74,7 @@ def test_the_guard_against_a_fully_masked_row_moves_behind_the_attention():
     path = guarded_attention(Path("m.onnx"))
     assert inspect_graph(path).has_faster_forms
     assert operators(faster(path))[-4:] == ["Softmax", "MatMul", "IsNaN", "Where"]
+    assert onnx.load(faster(path)).graph.node[-3].name == onnx.load(path).graph.node[-1].name
     inputs = {"x": RNG.standard_normal((2, 4, 64, 32), np.float32), "visible": np.ones((2, 1, 64, 64), bool)}
     inputs["visible"][0, :, 5] = False
     answer = evaluate(faster(path), inputs)
