@@ -80,7 +80,8 @@ def analyze_graph(
         analysis.run_samples(list(islice(evaluator.batches(), 1)), "evaluation")
     maker = InputMaker(info, input_domains(graph), analysis.runs[0].inputs if analysis.runs else None)
     analysis.run_shapes(maker, profiles)
-    if is_fp16 and analysis.runs and original.shows_all(analysis.runs[0], maker):
+    is_straight = is_fp16 and not any(node.chooses for node in nodes)
+    if is_straight and analysis.runs and original.shows_all(analysis.runs[0], maker):
         rewrites = replace(rewrites, measured=True)
     elif is_fp16:
         nodes = half_nodes(model, weights, rewrites)

@@ -138,8 +138,9 @@ class Fp16Search:
         self, kept: set[str], suspects: set[str], suffices: Callable[[set[str]], bool], most_trials: int
     ) -> set[str]:
         def order(node: HalfNode) -> tuple[bool, float]:
-            # Costs are unknown within an If or a Loop, so a product there is the last to go.
-            return node.id not in suspects, self._costs.get(node.id, math.inf if node.is_product else 0)
+            # Products go last, by their cost, which is unknown within an If or a Loop. The others keep the
+            # graph's order: sorted by cost, hundreds of cheap ones would be tried before the one at fault.
+            return node.id not in suspects, self._costs.get(node.id, math.inf) if node.is_product else -1
 
         ordered = [node.id for node in sorted(self._nodes, key=order) if node.id not in kept]
         return _fewest(ordered, suffices, most_trials) if ordered and suffices(set(ordered)) else set()

@@ -30,13 +30,14 @@ KEEP = "farm.keep_fp32"
 class HalfNode:
     """A node that the rules put in fp16, with the computed tensors whose values must then fit in it.
 
-    `weights` counts the stored values that it reads.
+    `weights` counts the stored values that it reads. One that `chooses` hides one of two computed values.
     """
 
     id: str
     tensors: tuple[str, ...]
     is_product: bool
     weights: int
+    chooses: bool
 
 
 def to_half(
@@ -77,7 +78,8 @@ def half_nodes(proto: onnx.ModelProto, weights: Weights, rewrites: Rewrites) -> 
         )
         stored = (constant(value) for value in inputs if value is not None)
         count = sum(tensor.size for tensor in stored if tensor is not None)
-        nodes.append(HalfNode(name, tensors, operator(node) in PRODUCTS, count))
+        chooses = operator(node) == "Where" and len(tensors) == 3
+        nodes.append(HalfNode(name, tensors, operator(node) in PRODUCTS, count, chooses))
     return nodes
 
 

@@ -166,3 +166,11 @@ def test_analyze_gives_the_share_of_the_work_that_stays_in_fp32():
     shares = {each.model: each.analysis.fp32_share for each in farm.analyze().analyses}
     assert shares == {"some": 0.25, "none": 0, "plain": None}
     assert " 25% " in farm_cli("analyze", "-m", "some").out
+
+
+def test_tiny_weights_stay_on_the_side_of_a_choice_that_no_input_takes():
+    net = Network()
+    tiny = net.MatMul("x", net.random(64, 64, scale=1e-7), name="tiny")
+    hidden = net.Mul(net.Mul(tiny, 1e3), 1e3)
+    dense(net, net.Where(net.Greater("x", 1e3), hidden, dense(net)), out="y")
+    assert type_of("tiny", rows(net, PATH)) == FLOAT
