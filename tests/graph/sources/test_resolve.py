@@ -273,9 +273,9 @@ def test_a_full_disk_is_not_blamed_on_xet(xet):
         "materialise(pickle.load(sys.stdin.buffer))"
     )
     environment = os.environ | {"HF_HUB_DISABLE_XET": "0"}
-    ran = subprocess.run(
-        [sys.executable, "-c", code], input=pickle.dumps(source), env=environment, capture_output=True
-    )
+    # The limit would also cut the bytecode that Python caches, and break later imports.
+    command = [sys.executable, "-B", "-c", code]
+    ran = subprocess.run(command, input=pickle.dumps(source), env=environment, capture_output=True)
     assert b"cannot take a download: File too large" in ran.stderr
 
 
