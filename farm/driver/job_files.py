@@ -99,8 +99,7 @@ class JobFiles:
                 f"{model.calibration} holds one sample, and another is needed to judge the result.\n"
                 "Save more rows, or give a folder of files. A few hundred samples are usual."
             )
-        fp8_convolutions = precision == "fp8" and source.info.has_convolutions
-        return Calibration(data, model.verify.atol, model.verify.rtol, fp8_convolutions)
+        return Calibration(data, model.verify.atol, model.verify.rtol)
 
     def baseline(self, model: ModelConfig, source: Source) -> Baseline | None:
         """`source` is the model's fp32 graph, if it has one."""

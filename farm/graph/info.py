@@ -71,7 +71,6 @@ class GraphInfo:
     obstacles: tuple[Obstacle, ...] = ()
     has_norms: bool = False
     has_faster_forms: bool = False
-    has_convolutions: bool = False
 
     @property
     def precision(self) -> str:

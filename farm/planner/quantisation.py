@@ -15,20 +15,17 @@ CALIBRATED = ("int8", "fp8")
 
 @dataclass(frozen=True)
 class Calibration:
-    """The data that a graph is quantised with, and the user's tolerance for the result, if any.
-
-    `fp8_convolutions` keeps an analysis that put every convolution in fp8 from being used again.
-    """
+    """The data that a graph is quantised with, and the user's tolerance for the result, if any."""
 
     data: DataSet
     atol: float | None = None
     rtol: float | None = None
-    fp8_convolutions: bool = False
 
     @property
     def digest(self) -> str:
-        inputs = [[file.sha256 for file in self.data.files], self.atol, self.rtol, QUANTISATION_VERSION]
-        return hash_value([*inputs, "fast convolutions"] if self.fp8_convolutions else inputs)
+        return hash_value(
+            [[file.sha256 for file in self.data.files], self.atol, self.rtol, QUANTISATION_VERSION]
+        )
 
 
 def can_calibrate(info: GraphInfo, precision: str) -> bool:

@@ -51,7 +51,7 @@ class Fp16Search:
 
     @cached_property
     def _costs(self) -> dict[str, int]:
-        """Each node's work in coarse classes, so that the neighbours that a fault spans stay together."""
+        """Work in coarse classes, so that products of like cost stay in the graph's order."""
         return {name: int(math.log(cost + 1, 4)) for name, cost in self._trials.costs(self._usual).items()}
 
     def run(

@@ -31,7 +31,7 @@ class RoundingTrials:
     ) -> None:
         self._path, self._model, self._weights = path, model, weights
         self._rewrites, self.original = rewrites, original
-        self.is_fp16, self.rules_lifted = rewrites.precision == "fp16", rewrites.measured
+        self.rules_lifted = rewrites.measured
         types = (rewrites.precision, *dict(rewrites.io_types).values(), original.half_type)
         self.precision = rewrites.quantised or ("bf16" if "bf16" in types else "fp16")
         self._last: tuple[set[str], CpuGraph] | None = None
