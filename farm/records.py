@@ -170,6 +170,14 @@ class HotLatency(Latency):
     shapes: Shapes
 
 
+class LayerTime(Value):
+    """The `share` of an inference in `count` layers that differ by their numbers. `name` is the slowest's."""
+
+    name: str
+    count: int
+    share: float
+
+
 class Check(Value):
     """What one GPU found when it ran an engine. `note` says what was left unchecked, and why.
 
@@ -186,6 +194,7 @@ class Check(Value):
     errors: dict[str, Deviation] = {}
     latency_ms: Latency | None = None
     hot_latency_ms: tuple[HotLatency, ...] = ()
+    slowest_layers: tuple[LayerTime, ...] = ()
     device_memory: int | None = None
     kernel_cache: Blob | None = None
     note: str = ""
@@ -253,7 +262,8 @@ class Trial(Value):
 class Tuning(Value):
     """The candidates that were timed for an entry, the plain one first, and the name of the chosen one.
 
-    `noise` is the share by which one had to be faster to count as faster.
+    `noise` is the share by which one had to be faster to count as faster. `left_out` are the shapes at which
+    an exact profile failed by itself, so that the candidates were tried again without it.
     """
 
     gpu: str
@@ -261,6 +271,7 @@ class Tuning(Value):
     shapes: tuple[Shapes, ...]
     noise: float
     candidates: tuple[Trial, ...]
+    left_out: tuple[Shapes, ...] = ()
 
 
 class Evaluation(Value):

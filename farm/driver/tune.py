@@ -8,7 +8,7 @@ from farm.checks.due import gpus_for
 from farm.driver.check import check_at_hand, prepare_reference, unfinished
 from farm.driver.results import FINISHED, BuildOutcome
 from farm.driver.run import Run
-from farm.planner.candidates import PLAIN, candidates, timed_shapes
+from farm.planner.candidates import PLAIN, candidates, exact_alone, timed_shapes
 from farm.planner.plan import Build
 from farm.planner.requirements import Requirements
 from farm.records import EngineTiming, TimingRecord, Trial, Tuning
@@ -20,6 +20,7 @@ from farm.worker.timing import TIMING_VERSION, TimingTask
 
 # Two loads of one engine differ by about this share, however steady the rounds of each.
 LEAST_NOISE = 0.02
+_UNMEASURED = "The analysis could not measure it."
 MakeCandidate = Callable[[Build], Work[BuildOutcome]]
 
 
@@ -33,11 +34,12 @@ async def tuned_before(run: Run, build: Build) -> BuildOutcome | None:
     if not tunings or not build.key or run.options.rebuild or _asked(run, build) is False:
         return None
     version = build.requirements.version
-    for candidate in candidates(build).values():
-        won = any(recipe.key(version) in tunings for recipe in candidate.recipes())
-        if won and (found := run.published.engine_of(candidate)) and await run.has(found[0]):
-            outcome = await run.with_engine(BuildOutcome(build, "cached"), *found)
-            return outcome.with_tuning(tunings.get(outcome.entries[0].key))
+    for key, tuning in tunings.items():
+        for candidate in candidates(build, tuning.left_out).values():
+            won = any(recipe.key(version) == key for recipe in candidate.recipes())
+            if won and (found := run.published.engine_of(candidate)) and await run.has(found[0]):
+                outcome = await run.with_engine(BuildOutcome(build, "cached"), *found)
+                return outcome.with_tuning(tuning)
     return None
 
 
@@ -58,7 +60,8 @@ async def tune(run: Run, outcome: BuildOutcome, make: MakeCandidate) -> BuildOut
     if len(builds) == 1:
         return replace(outcome, untuned="its shapes are exact, and there is nothing else to try")
     tried = before and ([trial.name for trial in before.candidates], before.shapes)
-    due = is_to_be_tuned(run, build) and tried != (list(builds), timed_shapes(build))
+    to_try = list(candidates(build, before.left_out if before else ())), timed_shapes(build)
+    due = is_to_be_tuned(run, build) and tried != to_try
     if not run.lease:
         return replace(outcome, untuned="a submit will time its candidates") if due else outcome
     if before and not due:  # It gives way if it fails a check now, as under new tolerances.
@@ -67,21 +70,31 @@ async def tune(run: Run, outcome: BuildOutcome, make: MakeCandidate) -> BuildOut
     if not (due or has_failed):
         return outcome
 
-    async def made(name: str) -> BuildOutcome:
-        return outcome if name == PLAIN and not before else await make(builds[name])
+    tried_out = {} if before else {PLAIN: outcome}
 
-    tried_out: dict[str, BuildOutcome] = {}
+    async def made(builds: dict[str, Build]) -> dict[str, BuildOutcome]:
+        new = [name for name in builds if name not in tried_out]
+        tried_out.update(zip(new, await run.gather(make(builds[name]) for name in new), strict=True))
+        return {name: tried_out[name] for name in builds}
+
     try:
         gpu = await _gpu_for(run, outcome)
         # Most candidates have the profiles of the first, so its reference will most likely be wanted.
         prepare_reference(run, list(builds.values())[1], outcome.analysis)
-        tried_out = dict(zip(builds, await run.gather(map(made, builds)), strict=True))
-        tuning = await _choose(run, build, tried_out, gpu)
+        tuning = await _choose(run, build, await made(builds), gpu)
+        # One exact profile can spoil every candidate that has it.
+        if any(trial.note not in ("", _UNMEASURED) for trial in tuning.candidates):
+            probes = exact_alone(build)
+            alone = await made({str(probe.candidate): probe for _, probe in probes})
+            causes = await run.gather(_why_not_passed(run, each) for each in alone.values())
+            if left_out := tuple(shapes for (shapes, _), cause in zip(probes, causes, strict=True) if cause):
+                tuning = await _choose(run, build, await made(candidates(build, left_out)), gpu)
+                tuning = tuning.model_copy(update={"left_out": left_out})
         chosen = outcome.with_engine_of(tried_out[tuning.chosen]).with_tuning(tuning)
     except _NoWinner as reason:
         chosen, then = replace(outcome, untuned=str(reason)), "The engine that was tuned before stays."
         if not before or run.verdicts.failures(outcome.entries[0]):
-            chosen = chosen.with_engine_of(tried_out.get(PLAIN) or await made(PLAIN))
+            chosen = chosen.with_engine_of((await made({PLAIN: build}))[PLAIN])
             lost = any(entry.tuning for entry in run.published.in_slots_of(build))
             then = "The plain engine takes the place of a tuned one." if lost else ""
         run.progress(Event("warning", f"{build.name} was not tuned: {reason}. {then}".rstrip()))
@@ -139,7 +152,7 @@ def _why_not_timed(candidate: BuildOutcome) -> str:
     if candidate.status not in FINISHED:
         return f"Not built. {_first_line(candidate.error)}"
     if recipe and recipe.rewrites.half_norms and not (analysis and analysis.errors):
-        return "The analysis could not measure it."
+        return _UNMEASURED
     return ""
 
 
@@ -157,6 +170,8 @@ async def _time(run: Run, build: Build, running: list[BuildOutcome], gpu: Requir
 
 
 async def _why_not_passed(run: Run, candidate: BuildOutcome) -> str:
+    if candidate.status not in FINISHED:
+        return _why_not_timed(candidate)
     checks = await check_at_hand(run, candidate.entries, candidate.build.model.source)
     entry = candidate.entries[0]
     if cause := next((record.failure for record in run.verdicts.failures(entry)), unfinished(checks)):

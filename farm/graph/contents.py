@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import onnx
 from onnx import TensorProto
 
-from farm.graph.info import FEW_CHANNELS
 from farm.graph.walk import all_attributes, all_graphs, all_nodes, named_tensors
 
 _FLOATS: dict[int, str] = {
@@ -48,19 +47,6 @@ class Contents:
 
     def doubles(self) -> tuple[str, ...]:
         return tuple(str(name) for name, kind in self.types.items() if kind == TensorProto.DOUBLE)
-
-    def has_faster_forms(self) -> bool:
-        """Whether it has the kinds of node that `use_faster_forms` may replace."""
-        thin = {
-            name for name, tensor in self.tensors if len(tensor.dims) == 4 and tensor.dims[1] <= FEW_CHANNELS
-        }
-        return {"IsNaN", "Softmax"} <= {node.op_type for node in self.nodes} or any(
-            node.op_type == "Conv"
-            and not thin.isdisjoint(node.input)
-            and _integer(node, "group") <= 1
-            and any(each.name == "strides" and max(each.ints, default=1) > 1 for each in node.attribute)
-            for node in self.nodes
-        )
 
     def float_precision(self) -> str:
         """The precision of most weights, or of most inputs and outputs if there are no weights."""

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 
 Dimension = int | str | None
 NORMS = frozenset(("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"))
-# Tensor cores take channels eight at a time, so a Conv on this many leaves most of them idle.
-FEW_CHANNELS = 4
 # The conditions under which some obstacles apply.
 STAYS_IN_FP32, SIZE_OF_ONE = "the graph stays in fp32", "a dynamic size can be 1"
 SQUEEZE_REPAIR = "name_squeeze_axes"
@@ -57,6 +55,7 @@ class GraphInfo:
     those of fp8, fp4 and int8 that the graph quantises to. `doubles` names tensors of that type,
     inputs and outputs first. `data_files` are the external data, relative to the graph's folder.
     `weights` is int4 if the graph stores them so and computes in floats. `has_norms`: it uses any of `NORMS`.
+    `has_products`: it has a Conv or a MatMul.
     """
 
     inputs: tuple[GraphTensor, ...]
@@ -70,7 +69,7 @@ class GraphInfo:
     metadata: dict[str, str] = field(default_factory=dict, hash=False)
     obstacles: tuple[Obstacle, ...] = ()
     has_norms: bool = False
-    has_faster_forms: bool = False
+    has_products: bool = False
 
     @property
     def precision(self) -> str:

@@ -56,7 +56,7 @@ def read_summary(path: Path, shown: str) -> GraphSummary:
         data_files=tuple(lengths),
         opset=default_opset(model),
         has_norms=any(node.op_type in NORMS for node in contents.nodes),
-        has_faster_forms=contents.has_faster_forms(),
+        has_products=any(node.op_type in ("Conv", "MatMul") for node in contents.nodes),
         weights="int4" if contents.has_int4_weights() else None,
         metadata={_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props},
         obstacles=_find_obstacles(model),

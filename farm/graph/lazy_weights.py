@@ -99,12 +99,14 @@ class Weights:
             return self._stored[str(tensor.location)].arrays()
         return iter([tensor.numpy().reshape(-1)] if tensor.size else [])
 
-    def read(self, tensor: onnx.TensorProto) -> NDArray[Any]:
+    def values(self, tensor: ir.TensorProtocol) -> NDArray[Any]:
         """All values of a tensor of the skeleton."""
-        if tensor.data_location != tensor.EXTERNAL:
-            return onnx.numpy_helper.to_array(tensor)
-        pieces = list(self.arrays(ir.serde.deserialize_tensor(tensor)))
-        return np.reshape(np.concatenate(pieces), tuple(tensor.dims))
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor.numpy()
+        return np.concatenate(list(self.arrays(tensor))).reshape(tensor.shape.numpy())
+
+    def read(self, tensor: onnx.TensorProto) -> NDArray[Any]:
+        return self.values(ir.serde.deserialize_tensor(tensor))
 
     def largest(self, tensor: ir.TensorProtocol) -> float:
         """The largest magnitude in a tensor of floats; NaN if it holds one."""

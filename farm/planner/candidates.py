@@ -1,8 +1,10 @@
 """The builds that tuning tries in the place of a plain one, and the shapes at which it times them."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from farm.compat.profiles import exact_profile, opt_shapes, tightest_profile
+from farm.deploy.tuning_summary import describe_shapes
 from farm.planner.hot_shapes import at_smallest_batch
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
@@ -22,22 +24,54 @@ def timed_shapes(build: Build) -> tuple[Shapes, ...]:
     return tuple(each for index, each in enumerate(shapes) if each not in shapes[:index])
 
 
-def candidates(build: Build) -> dict[str, Build]:
-    """At most six builds by name, the simplest first. All keep the job file's profiles in front."""
-    plain, info = build.recipe, build.model.source.info
+def candidates(build: Build, left_out: Collection[Shapes] = ()) -> dict[str, Build]:
+    """The builds by name, the simplest first. All keep the job file's profiles in front.
+
+    They are at most six, and come once more with no exact profile at the shapes that are `left_out`.
+    """
+    plain = build.recipe
     assert plain is not None
-    shapes = timed_shapes(build)
-    recipes = {EXACT: _with_profiles(plain, [exact_profile(each) for each in shapes])}
+    found = {PLAIN: build}
+    for without in ((), left_out):
+        for name, recipe in _recipes(build, plain, without).items():
+            if all(recipe != each.recipe for each in found.values()):
+                if recipe.added == plain.added:
+                    name = name.removeprefix(f"{EXACT}, ")
+                elif without:
+                    name += f", not at {' or '.join(map(describe_shapes, without))}"
+                found[name] = replace(build, recipe=recipe, candidate=name)
+    return found
+
+
+def exact_alone(build: Build) -> list[tuple[Shapes, Build]]:
+    """For each exact profile that tuning adds, the plain build with only that one."""
+    plain = build.recipe
+    assert plain is not None
+    recipes = ((each, _with_profiles(plain, [exact_profile(each)])) for each in timed_shapes(build))
+    return [
+        (shapes, replace(build, recipe=recipe, candidate=f"exact at {describe_shapes(shapes)}"))
+        for shapes, recipe in recipes
+        if recipe != plain
+    ]
+
+
+def _recipes(build: Build, plain: Recipe, without: Collection[Shapes]) -> dict[str, Recipe]:
+    info, (opt, *others) = build.model.source.info, timed_shapes(build)
+
+    def exact(*shapes: Shapes) -> list[Profile]:
+        return [exact_profile(each) for each in shapes if each not in without]
+
+    recipes = {EXACT: _with_profiles(plain, exact(opt, *others))}
     # The builder picks kernels for a profile's opt, and those for a small batch can win on a large one.
-    opt, smallest = shapes[0], _at_smallest_batch(build)
+    smallest = _at_smallest_batch(build)
     rising = {name: Range(min=smallest[name], opt=smallest[name], max=opt[name]) for name in opt}
     if smallest != opt and all(each.holds(each.max) for each in rising.values()):
-        recipe = _with_profiles(plain, [*map(exact_profile, shapes[1:]), rising])
+        recipe = _with_profiles(plain, [*exact(*others), rising])
         if tightest_profile(recipe.all_profiles, opt) == len(recipe.all_profiles) - 1:
             recipes["low opt"] = recipe
     # Each further rewrite comes on top of those before it.
     name, rewrites = EXACT, plain.rewrites
-    if info.has_faster_forms and not rewrites.quantised:
+    if info.has_products and not rewrites.quantised:
         name, rewrites = f"{name}, faster forms", replace(rewrites, faster_forms=True)
         recipes[name] = replace(recipes[EXACT], rewrites=rewrites)
     if plain.analysis and info.has_norms and not rewrites.quantised:
@@ -46,13 +80,7 @@ def candidates(build: Build) -> dict[str, Build]:
     if plain.platform.runtime != RTX and plain.options.optimization_level is None:
         options = replace(plain.options, optimization_level=_HIGHEST_LEVEL)
         recipes[f"{EXACT}, level {_HIGHEST_LEVEL}"] = replace(recipes[EXACT], options=options)
-    found = {PLAIN: build}
-    for name, recipe in recipes.items():
-        if recipe != plain:
-            # If the plain build has only exact profiles already, the name leaves them out.
-            title = name.removeprefix(f"{EXACT}, ") if recipe.added == plain.added else name
-            found[title] = replace(build, recipe=recipe, candidate=title)
-    return found
+    return recipes
 
 
 def _with_profiles(recipe: Recipe, more: list[Profile]) -> Recipe:

@@ -38,7 +38,7 @@ def test_hot_shapes_change_the_engine_and_not_the_analysis_and_tune_changes_neit
     assert spans(hot) == [(1, 8, 32), (3, 3, 3)]
     assert hot.recipe.command().count("--trt-opt-shapes") == 2
     assert plain.recipe.digest == tuned.recipe.digest != hot.recipe.digest
-    assert {analysis_task(each).key for each in (hot, *candidates(hot).values())} == {
+    assert {analysis_task(candidates(hot)[name]).key for name in ("plain", "exact profiles", "low opt")} == {
         analysis_task(plain).key
     }
 

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from farm.graph.lazy_weights import convert
+from farm.graph.lazy_weights import Weights, convert
 
 
 def tensor_dtype(value: ir.Value | None) -> ir.DataType | None:
@@ -31,7 +33,19 @@ def constant(value: ir.Value) -> ir.TensorProtocol | None:
             return attribute.as_tensor()
         if name in ("value_float", "value_floats"):
             return ir.tensor(attribute.value, dtype=ir.DataType.FLOAT)
+        if name in ("value_int", "value_ints"):
+            return ir.tensor(attribute.value, dtype=ir.DataType.INT64)
     return None
+
+
+def guarded(node: ir.Node) -> ir.Value | None:
+    """The `x` of `Where(IsNaN(x), 0, x)`."""
+    if operator(node) != "Where":
+        return None
+    test, zero, value = node.inputs
+    is_nan, filler = test.producer() if test else None, constant(zero) if zero else None
+    is_zero = filler is not None and filler.size == 1 and len(filler.shape) < 2 and not filler.numpy().any()
+    return value if is_zero and is_nan and operator(is_nan) == "IsNaN" and is_nan.inputs[0] is value else None
 
 
 def freeze_weights(model: ir.Model) -> None:
@@ -83,6 +97,27 @@ class Editor:
         new = ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name)
         node.graph.insert_before(node, new)
         return new.outputs[0]
+
+    def stored(self, node: ir.Node, values: NDArray[Any], weights: Weights) -> ir.Value:
+        """A constant that stands just before `node`."""
+        return self.before(node, "Constant", value=weights.keep(ir.tensor(np.array(values, order="C"))))
+
+    def take_over(self, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
+        """The result of a copy of `node` on other inputs. It takes the name, which `keep_fp32` may know."""
+        result = self.before(node, node.op_type, *inputs, **node.attributes)
+        copy = result.producer()
+        assert copy is not None
+        copy.name, node.name = node.name, copy.name
+        return result
+
+    def become(self, node: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> None:
+        """Make `node` another operator, with the same result."""
+        node.op_type = op_type
+        node.resize_inputs(len(inputs))
+        for index, value in enumerate(inputs):
+            node.replace_input_with(index, value)
+        node.attributes.clear()
+        node.attributes.update((each.name, each) for each in ir.convenience.convert_attributes(attributes))
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.apply("Cast", value, to=dtype)

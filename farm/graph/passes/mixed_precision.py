@@ -13,7 +13,7 @@ from farm.errors import BadInput, FarmError
 from farm.graph import walk
 from farm.graph.info import Rewrites
 from farm.graph.lazy_weights import Weights, load
-from farm.graph.passes.edit import Editor, constant, freeze_weights, operator, tensor_dtype
+from farm.graph.passes.edit import Editor, constant, freeze_weights, guarded, operator, tensor_dtype
 from farm.graph.passes.mixed_precision_patterns import matches, unmatched_message
 from farm.graph.passes.mixed_precision_policy import MOVES, PRODUCTS, PrecisionChoice, choose
 from farm.graph.passes.opset import for_bfloat16, type_parameters
@@ -52,6 +52,8 @@ def to_half(
     if unknown := kept - set(ids.values()):
         raise FarmError(f'The analysis keeps node "{min(unknown)}" in fp32, but the graph has no such node.')
     choice = choose(model, weights, dtype, lambda n: n.doc_string == KEEP or ids[n] in kept, rewrites)
+    if rewrites.measured:
+        _drop_dead_guards(model, choice)
     _apply(model, choice, dtype)
     _drop_unused_constants(model)
     return ir.serde.serialize_model(model)
@@ -184,6 +186,17 @@ def _fill_types(node: ir.Node, opset: int) -> None:
     for value, name in pairs:
         if value is not None and value.type is None and name in bound:
             value.type = ir.TensorType(bound[name])
+
+
+def _drop_dead_guards(model: ir.Model, choice: PrecisionChoice) -> None:
+    """Behind a clamped mask, PyTorch's guard against NaN could only hide an overflow, and prevents fusion."""
+    softmaxes = {user for node in choice.masks for user in node.successors() if operator(user) == "Softmax"}
+    products = {user for node in softmaxes for user in node.successors() if operator(user) == "MatMul"}
+    for node in [node for node in model.graph if not any(each.is_graph_output() for each in node.outputs)]:
+        if (value := guarded(node)) is not None and value.producer() in softmaxes | products:
+            node.outputs[0].replace_all_uses_with(value)
+            test = node.predecessors()[0]
+            model.graph.remove([node, *([test] if test.successors() == (node,) else [])], safe=True)
 
 
 def _apply(model: ir.Model, choice: PrecisionChoice, dtype: ir.DataType) -> None:

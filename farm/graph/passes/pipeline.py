@@ -19,7 +19,7 @@ from farm.graph.passes import (
     fold_int32_bias,
     unpack_matmul_nbits,
 )
-from farm.graph.passes.faster_forms import use_faster_forms
+from farm.graph.passes.faster import use_faster_forms
 from farm.graph.passes.follow_batch import follow_batch
 from farm.graph.passes.inference import flattened
 from farm.graph.passes.io_precision import set_io_types

@@ -11,7 +11,7 @@ from farm.util.files import cache_root, write_atomic
 from farm.util.hashing import hash_value
 
 # Raise this whenever inspection would give another result for the same file.
-MEMO_VERSION = 6
+MEMO_VERSION = 7
 
 T = TypeVar("T")
 

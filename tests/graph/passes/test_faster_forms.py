@@ -1,17 +1,17 @@
-"""Each faster form computes what its source does, and tuning tries it only where there is one."""
+"""Each faster form computes what its source does, and what only looks like its pattern stays."""
 
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from onnxruntime import InferenceSession
 
 from farm.graph.info import Rewrites
-from farm.graph.inspect import inspect_graph
 from farm.graph.rewrite_cache import rewritten
 from farm.util.hashing import hash_file
 from tests.graph.accuracy.support import evaluate
-from tests.support.networks import FLOAT, Network, guarded_attention
+from tests.support.networks import FLOAT, Network, guarded_attention, ints
 
 RNG = np.random.default_rng(0)
 
@@ -47,32 +47,29 @@ def stem(kernel, channels=3, sides=(16, 24), **attributes):
 )
 def test_a_strided_first_convolution_works_on_blocks_of_pixels(kernel, stride, pads):
     path = stem(kernel, strides=[stride] * 2, pads=pads)
-    assert inspect_graph(path).has_faster_forms and operators(faster(path)) == ["SpaceToDepth", "Conv"]
+    assert operators(faster(path)) == ["SpaceToDepth", "Conv"]
     inputs = {"x": RNG.standard_normal((2, 3, 16, 24), np.float32)}
     np.testing.assert_allclose(evaluate(faster(path), inputs), evaluate(path, inputs), atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("keys", "is_tried"),
+    "keys",
     [
-        ({"strides": [1, 1]}, False),
-        ({"channels": 8}, False),
-        ({"channels": 4, "group": 4}, False),
-        ({"strides": [2, 1]}, True),
-        ({"dilations": [2, 2]}, True),
-        ({"auto_pad": "SAME_UPPER"}, True),
-        ({"sides": (15, 16)}, True),
-        ({"sides": ("height", "width")}, True),
+        {"strides": [1, 1]},
+        {"channels": 8},
+        {"strides": [2, 1]},
+        {"dilations": [2, 2]},
+        {"auto_pad": "SAME_UPPER"},
+        {"sides": (15, 16)},
+        {"sides": ("height", "width")},
     ],
 )
-def test_other_convolutions_stay(keys, is_tried):
-    path = stem([3, 3], **{"strides": [2, 2]} | keys)
-    assert (operators(faster(path)), inspect_graph(path).has_faster_forms) == (["Conv"], is_tried)
+def test_other_convolutions_stay(keys):
+    assert operators(faster(stem([3, 3], **{"strides": [2, 2]} | keys))) == ["Conv"]
 
 
 def test_the_guard_against_a_fully_masked_row_moves_behind_the_attention():
     path = guarded_attention(Path("m.onnx"))
-    assert inspect_graph(path).has_faster_forms
     assert operators(faster(path))[-4:] == ["Softmax", "MatMul", "IsNaN", "Where"]
     assert onnx.load(faster(path)).graph.node[-3].name == onnx.load(path).graph.node[-1].name
     inputs = {"x": RNG.standard_normal((2, 4, 64, 32), np.float32), "visible": np.ones((2, 1, 64, 64), bool)}
@@ -85,4 +82,84 @@ def test_the_guard_against_a_fully_masked_row_moves_behind_the_attention():
 @pytest.mark.parametrize("keys", [{"axis": -2}, {"filler": 1.0}])
 def test_a_guard_that_would_give_other_answers_stays(keys):
     path = guarded_attention(Path("m.onnx"), **keys)
-    assert operators(faster(path)) == operators(path)
+    assert operators(faster(path))[-4:] == operators(path)[-4:]
+
+
+@pytest.mark.parametrize("faster_forms", [False, True])
+def test_a_clamped_mask_needs_no_guard_and_one_in_fp32_keeps_it(faster_forms):
+    model = onnx.load(path := guarded_attention(Path("m.onnx")))
+    model.graph.node[-1].output[0] = "attended"
+    model.graph.node.append(onnx.helper.make_node("Neg", ["attended"], ["y"]))
+    onnx.save(model, path)
+
+    def guards(**keys):
+        rewrites = Rewrites("fp16", measured=True, faster_forms=faster_forms, **keys)
+        onnx.checker.check_model(result := rewritten(path, hash_file(path), rewrites), full_check=True)
+        return operators(result).count("IsNaN")
+
+    assert (guards(), guards(keep_fp32=("Add",))) == (0, 1)
+
+
+def tokens(net, outputs, opset=17, shape=("batch", "length", 8)):
+    ranks = {name: (FLOAT, [None] * rank) for name, rank in outputs.items()}
+    return net.save(Path("m.onnx"), {"x": (FLOAT, list(shape))}, ranks, opset=opset)
+
+
+def assert_equal_forms(path, *shapes):
+    for shape in shapes:
+        inputs = {"x": RNG.standard_normal(shape, np.float32)}
+        got, expected = (InferenceSession(each).run(None, inputs) for each in (faster(path), path))
+        for one, other in zip(got, expected, strict=True):
+            assert one.shape == other.shape
+            np.testing.assert_allclose(one, other, atol=1e-4)
+
+
+def inputs_of(path, op_type):
+    """The shape of the first input of each such node, for 2 x 5 tokens."""
+    model = onnx.load(path)
+    names = [node.input[0] for node in model.graph.node if node.op_type == op_type]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    found = InferenceSession(model.SerializeToString()).run(names, {"x": np.ones((2, 5, 8), np.float32)})
+    return [array.shape for array in found]
+
+
+def test_sizes_that_never_change_are_folded_and_dynamic_ones_are_not():
+    net = Network()
+    shape = net.Shape("x")
+    width, length = net.Slice(shape, ints(-1), ints(9)), net.Gather(shape, np.array(1))
+    scale = net.Div(1.0, net.Sqrt(net.Cast(width, to=FLOAT)))
+    bias = net.Transpose(net.Reshape(net.Identity(net.random(8)), ints(8, 1)))
+    net.Div(net.Add(net.Mul("x", scale), bias), net.Cast(length, to=FLOAT), out="y")
+    path = tokens(net, {"y": 3})
+    assert operators(faster(path)) == ["Shape", "Gather", "Mul", "Add", "Cast", "Div"]
+    assert_equal_forms(path, (2, 5, 8), (1, 3, 8))
+
+
+def feed_forward(net, value):
+    hidden = net.Add(net.random(16), net.MatMul(value, net.random(8, 16), name="up"))
+    return net.Add(value, net.MatMul(net.Mul(hidden, net.Sigmoid(hidden)), net.random(16, 8)))
+
+
+def test_products_and_their_activations_work_on_a_matrix_of_rows():
+    net = Network()
+    by_place = net.Add(feed_forward(net, "x"), net.random(1, 1, 8), out="y")
+    net.Mul(net.MatMul(by_place, net.random(8, 1)), "x", out="z")
+    path = tokens(net, {"y": 3, "z": 3})
+    assert inputs_of(faster(path), "MatMul") == [(10, 8), (10, 16), (10, 8)]
+    assert inputs_of(faster(path), "Sigmoid") == [(10, 16)]
+    assert {node.name: node.op_type for node in onnx.load(faster(path)).graph.node}["up"] == "MatMul"
+    assert_equal_forms(path, (2, 5, 8), (1, 1, 8), (2, 0, 8))
+
+
+@pytest.mark.parametrize(
+    ("place", "is_read_whole", "rows"), [(0, False, 1), (-1, False, 1), (1, False, 5), (0, True, 5)]
+)
+def test_the_layers_before_a_classifier_skip_the_tokens_that_nothing_reads(place, is_read_whole, rows):
+    net = Network()
+    mixed = net.Softmax(net.MatMul("x", net.random(8, 8)), axis=1)
+    pooled = net.ReduceMean("x", axes=[1])
+    states = net.LayerNormalization(net.Add(feed_forward(net, mixed), pooled), net.random(8), out="states")
+    net.Gather(states, np.array(place), axis=1, out="y")
+    path = tokens(net, {"y": 2} | ({"states": 3} if is_read_whole else {}))
+    assert [shape[0] for shape in inputs_of(faster(path), "MatMul")] == [10, 2 * rows, 2 * rows]
+    assert_equal_forms(path, (2, 5, 8), (3, 2, 8))
