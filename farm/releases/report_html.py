@@ -11,7 +11,7 @@ from farm.checks.narrowing import what_is_left
 from farm.compat.versions import runtime_title
 from farm.deploy.check_summary import describe_analysis, describe_precision, inputs_of, summarize
 from farm.deploy.tuning_summary import describe_shapes, describe_trial, describe_tuning
-from farm.records import Check, Entry, Policy, Step, Value
+from farm.records import Check, Entry, LayerTime, Policy, Step, Value
 from farm.releases.fleet import STATES, FleetResult
 from farm.releases.health import describe_reasons
 from farm.store.logs import BuildLog
@@ -273,7 +273,21 @@ def _check(check: Check, entry: Entry) -> _Html:
     facts += ["by an earlier rule"] if check.is_by_earlier_rule else []
     facts += (score.describe() for score in check.scores)
     facts += [check.note] if check.note else []
-    return _tag("div.check", _tag("span.quiet", f"{check.gpu}: "), " · ".join(facts) or check.level)
+    summary = _tag("span.quiet", f"{check.gpu}: "), " · ".join(facts) or check.level
+    return _tag("div.check", *summary, _layers(check.slowest_layers))
+
+
+def _layers(layers: Sequence[LayerTime]) -> str:
+    lines = (
+        _tag(
+            "div",
+            f"{layer.share:.0%} ",
+            _tag("code", layer.name),
+            f" and {layer.count - 1} like it" if layer.count > 1 else "",
+        )
+        for layer in layers
+    )
+    return _tag("details", _tag("summary", "Slowest layers"), *lines) if layers else ""
 
 
 def _gaps(overview: Overview) -> str:

@@ -35,6 +35,7 @@ from farm.util.progress import Event
 from farm.worker.engine_requests import call_builder, write_inputs
 from farm.worker.reference import REFERENCE_FILE, evaluator_for, fetch_baseline, fetch_ranges, fetch_samples
 from farm.worker.task_context import TaskContext
+from farm.worker.timing import slowest_layers
 
 _KERNELS_FILE = "kernel.cache"
 _POINTS = {"min", "opt", "max"}
@@ -108,6 +109,7 @@ def run_check(
             HotLatency(**latency, shapes=_sizes(entry, reference.cases[index]))
             for index, latency in zip(_hot(entry, reference.cases), ran["hot_latency_ms"], strict=True)
         ),
+        "slowest_layers": slowest_layers(ran["layer_ms"]),
         "device_memory": ran["device_memory"],
         "kernel_cache": kernels,
         "note": " ".join([reference.note, *(f"TensorRT warns: {each}" for each in ran["warnings"])]).strip(),

@@ -1,14 +1,16 @@
-"""The task that times the candidates for one engine against each other."""
+"""The task that times the candidates for one engine against each other, and summaries of times."""
 
 import math
+import re
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from farm.builder.process import LOG_FILE
 from farm.compat.profiles import tightest_profile
 from farm.graph.info import Source
-from farm.records import EngineTiming, Entry, Shapes, TimingRecord, Verification
+from farm.records import EngineTiming, Entry, LayerTime, Shapes, TimingRecord, Verification
 from farm.store import layout
 from farm.util.progress import Event
 from farm.worker.reference import fetch_samples
@@ -17,6 +19,8 @@ from farm.worker.tasks import Completed, Task
 
 # Raise this whenever the same engines could be timed otherwise: it is in keys.
 TIMING_VERSION = 1
+# Every device reads the manifest, and TensorRT names a fused layer after all of its nodes.
+_MOST_LAYERS, _LONGEST_NAME = 5, 120
 
 
 @dataclass(frozen=True)
@@ -80,3 +84,20 @@ def summarize(rounds: list[list[float]]) -> EngineTiming:
     low, middle, high = statistics.quantiles(map(statistics.geometric_mean, rounds))
     medians = tuple(float(f"{statistics.median(times):.4g}") for times in zip(*rounds, strict=True))
     return EngineTiming(latency_ms=medians, spread=round((high - low) / middle, 4))
+
+
+def slowest_layers(milliseconds: dict[str, float]) -> tuple[LayerTime, ...]:
+    """The blocks of a network repeat, so layers whose names differ only in their numbers count together."""
+    kinds: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, time in milliseconds.items():
+        kinds[re.sub(r"\d+", "", name)][name] = time
+    total = sum(milliseconds.values())
+    found = (
+        LayerTime(
+            name=max(times, key=times.__getitem__)[:_LONGEST_NAME],
+            count=len(times),
+            share=round(sum(times.values()) / total, 3),
+        )
+        for times in (kinds.values() if total else ())
+    )
+    return tuple(sorted(found, key=lambda each: -each.share)[:_MOST_LAYERS])

@@ -15,7 +15,7 @@ from farm.store.store import open_store
 from tests.support import graphs
 from tests.support.cli import farm_cli
 from tests.support.jobs import entries, model, statuses, write_jobs
-from tests.support.networks import guarded_attention
+from tests.support.networks import FLOAT, Network, guarded_attention
 from tests.support.releases import make_entry, publish
 from tests.support.toolchains import set_all, standin_machine
 
@@ -131,9 +131,38 @@ def test_a_tuned_engine_outlasts_faults_and_a_rebuild_but_not_a_failed_check(job
     job(**keys, verify={"atol": 0.001})
     result, ran = build()
     (entry,) = entries()
-    assert (result.ok, ran.count("check"), entry.tuning.chosen) == (True, 2, "plain")
+    assert (result.ok, ran.count("check"), entry.tuning.chosen) == (True, 4, "plain")
     assert "It gives wrong results on NVIDIA L4" in entry.tuning.candidates[1].note
     assert build()[1] == []
+
+
+def test_the_exact_profiles_that_pass_are_kept(job, monkeypatch):
+    job(dims={"n": [1, 2, 2]}, builder={"optimization_level": 3})
+    monkeypatch.setenv("STANDIN_TROUBLE", "wrong at an exact 2")
+    assert build(tune=True)[0].ok
+    (entry,) = entries()
+    assert (entry.tuning.chosen, entry.tuning.left_out) == ("exact profiles, not at 2x4", ({"x": (2, 4)},))
+    assert [profile["x"].max for profile in entry.profiles] == [(2, 4), (1, 4)]
+    assert "It gives wrong results" in entry.tuning.candidates[1].note
+    for tune in (True, None):
+        again, ran = build(tune=tune)
+        assert (statuses(again), again.moved, ran) == (["cached"], False, [])
+
+
+def test_the_report_shows_the_slowest_layers(job):
+    net = Network()
+    hidden = net.MatMul(net.MatMul("x", net.random(4, 4), name="<b>.0"), net.random(4, 4), name="<b>.11")
+    net.Relu(net.Relu(hidden, name="one"), name="other", out="y")
+    graph = net.save(Path("a.onnx"), {"x": (FLOAT, [1, 4])}, {"y": (FLOAT, [1, 4])})
+    write_jobs({"m": {"onnx": str(graph), "analyze": False}}, L4)
+    build()
+    assert [(each.name, each.count, each.share) for each in entries()[0].checks[0].slowest_layers] == [
+        ("<b>.0", 2, 0.75),
+        ("one", 1, 0.125),
+        ("other", 1, 0.125),
+    ]
+    farm_cli("report", "--out", "report.html")
+    assert "75% <code>&lt;b&gt;.0</code> and 1 like it" in Path("report.html").read_text()
 
 
 def test_without_a_gpu_the_plain_engine_is_built_and_the_submit_says_so():

@@ -1,6 +1,7 @@
 """One context of an engine, run through the CUDA driver alone, as any toolchain can."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -154,6 +155,22 @@ class EngineRunner:
         if self._loaded.is_rtx:
             return bool(self._context.is_stream_capturable(self._gpu.stream))
         return self._loaded.borrows_scratch
+
+    def layer_times(self, runs: int) -> dict[str, list[float]]:
+        """Each layer's milliseconds in each run of the bound case. The context is renewed afterwards."""
+        times: dict[str, list[float]] = defaultdict(list)
+
+        class Profiler(self._trt.IProfiler):  # type: ignore[misc, name-defined]
+            def report_layer_time(self, name: str, milliseconds: float) -> None:
+                times[name].append(milliseconds)
+
+        self._context.profiler = profiler = Profiler()
+        for _ in range(runs):
+            self.enqueue()
+            self._gpu.wait()
+        self.renew_context()
+        del profiler  # TensorRT holds a bare pointer to it
+        return times
 
     def soil(self) -> None:
         """Fill the scratch memory and the outputs, as another engine or an earlier call may have."""

@@ -19,6 +19,7 @@ from farm.system.engine_loader import LoadedEngine
 
 _WARM_UP_SECONDS, _WARM_UP_RUNS = 0.2, 20
 _TIMED_SECONDS, _TIMED_RUNS = 1.8, 1000
+_PROFILED_RUNS = 5
 
 
 def run_engine(request: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
               cases: [{profile, inputs: {name: {path, shape}}}], once, timed_case, hot_cases, out,
               kernel_cache}
     result:  {cases: [{name: {path, shape, dtype}}], other_answers: [[{when, outputs: the same}]],
-              latency_ms: {median, p99}, hot_latency_ms: [the same],
+              latency_ms: {median, p99}, hot_latency_ms: [the same], layer_ms: {name: time},
               device_memory, kernel_cache, warnings,
               signature: {inputs, outputs, profiles}, or null if there are cases}
 
@@ -55,7 +56,7 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
         if is_check:
             _repeat(runner, cases, answers)
         cached = bool(request["kernel_cache"]) and runner.save_kernels(request["kernel_cache"])
-        latencies = {}
+        latencies, layers = {}, _layer_times(runner, request) if is_check else {}
         for index in dict.fromkeys(
             [request["timed_case"], *request.get("hot_cases", ())] if is_check else ()
         ):
@@ -68,6 +69,7 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
             "warnings": loaded.warnings,
             "latency_ms": latencies.get(request["timed_case"]),
             "hot_latency_ms": [latencies[index] for index in request.get("hot_cases", ()) if is_check],
+            "layer_ms": layers,
             "device_memory": runner.device_memory,
             "kernel_cache": cached,
         }
@@ -116,6 +118,15 @@ def _repeat(runner: EngineRunner, cases: list[dict[str, Any]], answers: _Answers
             runner.soil()
             replay()
             answers.add(index, "as a CUDA graph", runner.answer())
+
+
+def _layer_times(runner: EngineRunner, request: dict[str, Any]) -> dict[str, float]:
+    """The median of each layer, in the timed case. A layer in a loop reports more than once in a run."""
+    with ExitStack() as buffers:
+        runner.bind(request["cases"][request["timed_case"]], buffers)
+        with timing_turn(request):
+            times = runner.layer_times(_PROFILED_RUNS)
+    return {name: float(np.median(each)) * len(each) / _PROFILED_RUNS for name, each in times.items()}
 
 
 def _run_as_loaded(request: dict[str, Any], has_kernels: bool, answers: _Answers) -> None:

@@ -1,8 +1,10 @@
 """The runtime of the stand-in TensorRT. It runs an engine's graph with onnx.reference, so fp16 overflows.
 
 If `STANDIN_TROUBLE` says "cannot load", "cannot run" or "cannot be captured", that step fails with it.
-An exact profile after the first takes half the time, and with "wrong when exact" it gives zeros. So does an
-engine that is "wrong when captured", "wrong with dirty scratch" or "wrong on its fifth run" of an input.
+An exact profile after the first takes half the time, and with "wrong when exact" it gives zeros; with "wrong
+at an exact 2", only for that batch. So does an engine that is "wrong when captured", "wrong with dirty
+scratch" or "wrong on its fifth run" of an input. A profiler hears that a MatMul takes three times as long as
+other nodes.
 """
 
 import ctypes
@@ -137,6 +139,8 @@ class Engine:
 
 
 class Context:
+    profiler = None
+
     def __init__(self, engine, has_scratch):
         self.engine, self.has_scratch = engine, has_scratch
         self.inputs = [name for name in engine.tensors if name not in engine.outputs]
@@ -201,6 +205,8 @@ class Context:
         index = self.active_optimization_profile
         exact = index and all(low == high for low, _, high in self.engine.profiles[index].values())
         driver.submit(stream, partial(self._run, shapes, addresses, values, exact, captured))
+        for node in self.engine.model.graph.node if self.profiler else ():
+            self.profiler.report_layer_time(node.name or node.op_type, 3 if node.op_type == "MatMul" else 1)
         return True
 
     def _read(self, name, shapes, addresses):
@@ -222,6 +228,7 @@ class Context:
         _runs[inputs := hash(tuple(key))] += 1
         wrong = {
             "wrong when exact": exact,
+            "wrong at an exact 2": exact and any(shapes[name][:1] == [2] for name in self.inputs),
             "wrong when captured": captured,
             "wrong with dirty scratch": self.scratch and any(ctypes.string_at(self.scratch, 16)),
             "wrong on its fifth run": _runs[inputs] == 5,
