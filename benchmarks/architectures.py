@@ -1,10 +1,11 @@
 """Real architectures with seeded weights. They need torch, timm and transformers.
 
     python -m benchmarks.architectures export NAME FOLDER
-    python -m benchmarks.architectures time NAME LOCK
+    python -m benchmarks.architectures time NAME
 
-The first writes model.onnx in fp32, and dims.json with the range of each dimension. The second prints the
-milliseconds of torch.compile at the opt shape and at a batch of 1, and holds the file LOCK while it times.
+The first writes model.onnx in fp32, and dims.json with the range of each dimension. The second compiles
+the model with torch.compile, says so, and waits for a line. It then prints the milliseconds at the opt shape
+and at a batch of 1.
 """
 
 import json
@@ -122,15 +123,13 @@ def export(name: str, folder: Path) -> None:
     (folder / "dims.json").write_text(json.dumps(dims))
 
 
-def time_compiled(name: str, lock: Path) -> None:
+def time_compiled(name: str) -> None:
     """With fp16 weights, channels last, and as a CUDA graph."""
     import torch
 
-    from farm.builder.child.run_engine import timing_turn
-
     torch.set_grad_enabled(False)
     model = torch.compile(make(name).half().cuda().to(memory_format=torch.channels_last), dynamic=False)
-    opt, times = ARCHITECTURES[name].opt, []
+    opt, graphs, times = ARCHITECTURES[name].opt, [], []
     for sizes in (opt, opt | {"batch": 1}):
         inputs = [each.cuda() for each in inputs_at(name, **sizes).values()]
         inputs = [each.half() if each.is_floating_point() else each for each in inputs]
@@ -139,17 +138,20 @@ def time_compiled(name: str, lock: Path) -> None:
             model(*inputs)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             model(*inputs)
-        events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(300)]
-        with timing_turn({"lock": lock}):
-            for start, end in events:
-                start.record()
-                graph.replay()
-                end.record()
-                end.synchronize()
+        graphs.append((graph, inputs))
+    print("compiled", flush=True)
+    input()
+    for graph, _ in graphs:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(150)]
+        for start, end in events:
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
         times.append(median(start.elapsed_time(end) for start, end in events))
-    print(json.dumps(times))
+    print(json.dumps(times), flush=True)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    {"export": export, "time": time_compiled}[sys.argv[1]](sys.argv[2], Path(sys.argv[3]))
+    {"export": export, "time": time_compiled}[sys.argv[1]](sys.argv[2], *map(Path, sys.argv[3:]))

@@ -41,6 +41,8 @@ def confirm_rewrites(path: Path, source: Source, rewrites: Rewrites, profile: Pr
         repairs=rewrites.repairs,
         fix_dims=rewrites.fix_dims,
         faster_forms=rewrites.faster_forms,
+        activations_apart=rewrites.activations_apart,
+        keep_fp32=rewrites.keep_fp32 if rewrites.faster_forms else (),
     )
     changed = rewritten(path, source.sha256, exact)
     corners = _sizes_of_one(profile) if SQUEEZE_REPAIR in exact.repairs else []

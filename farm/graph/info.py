@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 Dimension = int | str | None
 NORMS = frozenset(("LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"))
+COSTLY_ACTIVATIONS = frozenset(("Erf", "Gelu", "Sigmoid", "Swish", "Tanh"))
 # The conditions under which some obstacles apply.
 STAYS_IN_FP32, SIZE_OF_ONE = "the graph stays in fp32", "a dynamic size can be 1"
 SQUEEZE_REPAIR = "name_squeeze_axes"
@@ -54,8 +55,8 @@ class GraphInfo:
     `float_precision` is fp32, fp16 or bf16: what most floating-point weights are. `quantised` holds
     those of fp8, fp4 and int8 that the graph quantises to. `doubles` names tensors of that type,
     inputs and outputs first. `data_files` are the external data, relative to the graph's folder.
-    `weights` is int4 if the graph stores them so and computes in floats. `has_norms`: it uses any of `NORMS`.
-    `has_products`: it has a Conv or a MatMul.
+    `weights` is int4 if the graph stores them so and computes in floats.
+    `operators` are the types of its nodes.
     """
 
     inputs: tuple[GraphTensor, ...]
@@ -68,8 +69,7 @@ class GraphInfo:
     weights: str | None = None
     metadata: dict[str, str] = field(default_factory=dict, hash=False)
     obstacles: tuple[Obstacle, ...] = ()
-    has_norms: bool = False
-    has_products: bool = False
+    operators: tuple[str, ...] = ()
 
     @property
     def precision(self) -> str:
@@ -136,6 +136,7 @@ class Rewrites:
     With `float_weights`, the farm leaves the weights that it quantises as floats behind a QuantizeLinear.
     `measured` lifts the rules that only guess at magnitudes, for a graph that an analysis compares without
     them. With `faster_forms`, operators are replaced by equal ones that may have faster kernels.
+    `activations_apart` adds a form that is faster only on some GPUs.
     """
 
     precision: str | None = None
@@ -152,3 +153,4 @@ class Rewrites:
     float_weights: bool = False
     measured: bool = False
     faster_forms: bool = False
+    activations_apart: bool = False

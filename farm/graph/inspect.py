@@ -12,7 +12,7 @@ from onnx import helper
 from farm.errors import BadInput
 from farm.graph.contents import Contents
 from farm.graph.files import check_data_files, data_file_name, other_file_type, read_head, reading_graph
-from farm.graph.info import NORMS, Dimension, GraphInfo, GraphSummary, GraphTensor, Obstacle
+from farm.graph.info import Dimension, GraphInfo, GraphSummary, GraphTensor, Obstacle
 from farm.graph.operators import NodeRefusal, unsupported_operator, unsupported_use
 from farm.graph.passes import cast_uint8_early, fold_constants, fold_int32_bias
 from farm.graph.read_structure import MalformedGraph, TruncatedGraph, read_structure
@@ -55,8 +55,7 @@ def read_summary(path: Path, shown: str) -> GraphSummary:
         doubles=contents.doubles(),
         data_files=tuple(lengths),
         opset=default_opset(model),
-        has_norms=any(node.op_type in NORMS for node in contents.nodes),
-        has_products=any(node.op_type in ("Conv", "MatMul") for node in contents.nodes),
+        operators=tuple(sorted({node.op_type for node in contents.nodes})),
         weights="int4" if contents.has_int4_weights() else None,
         metadata={_lenient(entry.key): _lenient(entry.value) for entry in model.metadata_props},
         obstacles=_find_obstacles(model),

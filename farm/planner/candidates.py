@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from farm.compat.profiles import exact_profile, opt_shapes, tightest_profile
 from farm.deploy.tuning_summary import describe_shapes
+from farm.graph.info import COSTLY_ACTIVATIONS, NORMS
 from farm.planner.hot_shapes import at_smallest_batch
 from farm.planner.plan import Build
 from farm.planner.recipe import Recipe
@@ -69,14 +70,20 @@ def _recipes(build: Build, plain: Recipe, without: Collection[Shapes]) -> dict[s
         recipe = _with_profiles(plain, [*exact(*others), rising])
         if tightest_profile(recipe.all_profiles, opt) == len(recipe.all_profiles) - 1:
             recipes["low opt"] = recipe
-    # Each further rewrite comes on top of those before it.
-    name, rewrites = EXACT, plain.rewrites
-    if info.has_products and not rewrites.quantised:
-        name, rewrites = f"{name}, faster forms", replace(rewrites, faster_forms=True)
-        recipes[name] = replace(recipes[EXACT], rewrites=rewrites)
-    if plain.analysis and info.has_norms and not rewrites.quantised:
-        name, rewrites = f"{name}, fp16 norms", replace(rewrites, half_norms=True)
-        recipes[name] = replace(recipes[EXACT], rewrites=rewrites)
+    # Each candidate costs an analysis and a build, so only a rewrite that often loses has one of its own.
+    rewrites, names, operators = (
+        plain.rewrites,
+        [EXACT],
+        set(() if plain.rewrites.quantised else info.operators),
+    )
+    if operators & {"Conv", "MatMul"}:
+        rewrites, names = replace(rewrites, faster_forms=True), [*names, "faster forms"]
+    if plain.analysis and operators & NORMS:
+        rewrites, names = replace(rewrites, half_norms=True), [*names, "fp16 norms"]
+    recipes[", ".join(names)] = replace(recipes[EXACT], rewrites=rewrites)
+    if "MatMul" in operators and operators & COSTLY_ACTIVATIONS:
+        rewrites, names = replace(rewrites, activations_apart=True), [*names, "activations apart"]
+        recipes[", ".join(names)] = replace(recipes[EXACT], rewrites=rewrites)
     if plain.platform.runtime != RTX and plain.options.optimization_level is None:
         options = replace(plain.options, optimization_level=_HIGHEST_LEVEL)
         recipes[f"{EXACT}, level {_HIGHEST_LEVEL}"] = replace(recipes[EXACT], options=options)

@@ -1,6 +1,5 @@
 """One check: run an engine on the worker's GPU and compare its outputs with the graph's."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -32,7 +31,7 @@ from farm.records import (
     Verification,
 )
 from farm.util.progress import Event
-from farm.worker.engine_requests import call_builder, write_inputs
+from farm.worker.engine_requests import call_builder, read_outputs, write_inputs
 from farm.worker.reference import REFERENCE_FILE, evaluator_for, fetch_baseline, fetch_ranges, fetch_samples
 from farm.worker.task_context import TaskContext
 from farm.worker.timing import slowest_layers
@@ -124,14 +123,14 @@ def run_check(
 
 def _judge(entry: Entry, case: Case, first: dict[str, Any], others: list[dict[str, Any]]) -> Comparison:
     """Every answer has to be right. Where none is known to be, they have to agree."""
-    verify, answer = entry.verify or Verification(), _read(first)
+    verify, answer = entry.verify or Verification(), read_outputs(first)
     judge = partial(compare_case, precision=entry.precision, atol=verify.atol, rtol=verify.rtol)
     found = judge(case, answer)
     # Flat inputs with no reference amplify the order of a sum.
     standards = [case, *([] if case.is_edge and not case.expected else [replace(case, expected=answer)])]
     for other in () if found.failure else others:
         for standard in standards:
-            if (again := judge(standard, _read(other["outputs"]))).cause:
+            if (again := judge(standard, read_outputs(other["outputs"]))).cause:
                 cause = f"it gives another answer {other['when']}: {again.cause}"
                 return Comparison(
                     again.errors, cause, "TensorRT is at fault. Try another version or precision."
@@ -145,7 +144,9 @@ def _answers(entry: Entry, context: TaskContext, baseline: Sequence[Blob]) -> It
         served = [
             replace(b, profile=tightest_profile(entry.profiles, _sizes(entry, b)) or 0) for b in batches
         ]
-        yield from zip(batches, map(_read, _run(entry, context, served, once=True)["cases"]), strict=True)
+        yield from zip(
+            batches, map(read_outputs, _run(entry, context, served, once=True)["cases"]), strict=True
+        )
 
 
 def _run(entry: Entry, context: TaskContext, cases: list[Case], *, once: bool = False) -> dict[str, Any]:
@@ -250,10 +251,3 @@ def _hot(entry: Entry, cases: list[Case]) -> list[int]:
         for index, case in enumerate(cases)
         if case.name == "opt" and case.profile and is_exact_profile(entry.profiles[case.profile])
     ]
-
-
-def _read(outputs: dict[str, dict[str, Any]]) -> Arrays:
-    return {
-        name: np.fromfile(file["path"], file["dtype"], math.prod(file["shape"])).reshape(file["shape"])
-        for name, file in outputs.items()
-    }

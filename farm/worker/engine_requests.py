@@ -1,20 +1,22 @@
 """Asking the builder process to run engines: what a check and a timing have in common."""
 
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (it gives NumPy the names bfloat16 and float8_e4m3fn)
+import numpy as np
 from numpy.typing import NDArray
 
-from farm.records import Entry
+from farm.records import EngineArtifact, Entry
 from farm.system.cuda import Gpu
 from farm.util.files import cache_root
 from farm.worker.task_context import TaskContext
 
 
 def write_inputs(
-    entry: Entry, folder: Path, cases: Iterable[Mapping[str, NDArray[Any]]]
+    entry: EngineArtifact, folder: Path, cases: Iterable[Mapping[str, NDArray[Any]]]
 ) -> list[dict[str, Any]]:
     """Save the inputs of each case in the engine's types, and describe the files."""
     dtypes = {tensor.name: tensor.dtype for tensor in entry.inputs}
@@ -27,6 +29,13 @@ def write_inputs(
             files[name] = {"path": str(path), "shape": array.shape}
         described.append(files)
     return described
+
+
+def read_outputs(outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, NDArray[Any]]:
+    return {
+        name: np.fromfile(file["path"], file["dtype"], math.prod(file["shape"])).reshape(file["shape"])
+        for name, file in outputs.items()
+    }
 
 
 def timing_lock(gpu: Gpu) -> Path:

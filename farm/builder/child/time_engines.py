@@ -23,16 +23,17 @@ _Turn = Callable[[], float]
 def time_engines(request: dict[str, Any]) -> dict[str, Any]:
     """Load all the engines, then go round them, giving each a short turn at each of its cases.
 
-    request: {runtime, host_code, built_for, plugins, lock, engines: [{engine, cases}]}, as for `run_engine`,
-             and perhaps kernel_cache, a file of RTX's kernels to start from
+    request: {runtime, host_code, built_for, plugins, lock, engines: [{engine, cases}]}, as for `run_engine`;
+             an engine may have a kernel_cache, a file of RTX's kernels to start from
     result:  {engines: [{rounds: [[milliseconds for each case]]} or {error}]}
     """
     results: list[dict[str, Any]] = []
     timed: list[tuple[list[_Turn], list[list[float]]]] = []
     with ExitStack() as resources:
-        gpu, cache = CudaDevice(resources), request.get("kernel_cache")
-        kernels = Path(cache).read_bytes() if cache else None
+        gpu, kernels = CudaDevice(resources), None
         for each in request["engines"]:
+            if cache := each.get("kernel_cache"):
+                kernels = Path(cache).read_bytes()
             try:
                 turns, kernels = _prepare(request | each, gpu, resources, kernels)
             except EngineFault as error:

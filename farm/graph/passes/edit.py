@@ -102,6 +102,9 @@ class Editor:
         """A constant that stands just before `node`."""
         return self.before(node, "Constant", value=weights.keep(ir.tensor(np.array(values, order="C"))))
 
+    def ints(self, node: ir.Node, *values: int) -> ir.Value:
+        return self.before(node, "Constant", value=ir.tensor(np.array(values, np.int64)))
+
     def take_over(self, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
         """The result of a copy of `node` on other inputs. It takes the name, which `keep_fp32` may know."""
         result = self.before(node, node.op_type, *inputs, **node.attributes)

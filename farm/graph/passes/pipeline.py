@@ -55,7 +55,7 @@ def prepare(model: ModelProto, weights: Weights, rewrites: Rewrites) -> ModelPro
     if rewrites.repairs:
         model = _repair(model, weights, rewrites.repairs)
     if rewrites.faster_forms:
-        model = _edited(model, lambda flat: use_faster_forms(flat, weights))
+        model = _edited(model, lambda flat: use_faster_forms(flat, weights, rewrites))
     for declared in all_tensor_types(model):
         for dimension in declared.shape.dim:
             if dimension.dim_param in rewrites.unname_dims:

@@ -7,21 +7,41 @@ from farm.graph.lazy_weights import Weights
 from farm.graph.passes.edit import Editor, constant, operator
 from farm.graph.passes.inference import Inferred
 
-# Tensor cores take channels eight at a time, so a Conv on this many leaves most of them idle.
-_FEW_CHANNELS = 4
+# Tensor cores take channels eight at a time, so a Conv on few leaves most of them idle.
+_AT_A_TIME, _FEW_CHANNELS = 8, 4
+_PAD_OPSET = 11
 
 
 def stride_as_channels(model: ir.Model, weights: Weights) -> bool:
     """A strided Conv on few channels becomes SpaceToDepth and a Conv of stride 1, over blocks of pixels."""
     known, editor = Inferred(model), Editor(model)
-    return sum(_on_blocks(conv, known, editor, weights) for conv in _convolutions(model)) > 0
+    multiple = _AT_A_TIME if model.opset_imports.get("", 0) >= _PAD_OPSET else 1
+    return sum(_on_blocks(conv, multiple, known, editor, weights) for conv in _convolutions(model)) > 0
+
+
+def pooled_as_products(model: ir.Model, weights: Weights) -> bool:
+    """A Conv on a single pixel, as in squeeze-and-excitation, becomes the small product that it is."""
+    known, editor, changed = Inferred(model), Editor(model), False
+    for conv in _convolutions(model):
+        picture, kernel, *bias = conv.inputs
+        stored, sides = constant(kernel) if kernel else None, (known.shape(picture) or ())[2:]
+        is_plain = conv.attributes.get_int("group", 1) == 1 and not any(conv.attributes.get_ints("pads", []))
+        if stored is None or not is_plain or {*sides} != {1} or stored.shape.numpy()[2:] != sides:
+            continue
+        matrix, changed = weights.values(stored).reshape(stored.shape.numpy()[:2]), True
+        rows = editor.before(conv, "Flatten", picture)
+        editor.become(conv, "Gemm", rows, editor.stored(conv, matrix, weights), *bias, transB=1)
+        result = editor.take_over(conv, *conv.inputs)
+        editor.become(conv, "Reshape", result, editor.ints(conv, -1, len(matrix), *[1] * len(sides)))
+    return changed
 
 
 def _convolutions(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if operator(node) == "Conv"]
 
 
-def _on_blocks(conv: ir.Node, known: Inferred, editor: Editor, weights: Weights) -> bool:
+def _on_blocks(conv: ir.Node, multiple: int, known: Inferred, editor: Editor, weights: Weights) -> bool:
+    """Channels of zeros bring the count up to a `multiple`."""
     picture, kernel = conv.inputs[:2]
     stored, shape, attributes = constant(kernel) if kernel else None, known.shape(picture), conv.attributes
     strides = list(attributes.get_ints("strides", [1]))
@@ -50,7 +70,11 @@ def _on_blocks(conv: ir.Node, known: Inferred, editor: Editor, weights: Weights)
     values = np.pad(weights.values(stored), [(0, 0), (0, 0), *zeros])
     values = values.reshape(filters, channels, blocks[0], block, -1, block)
     values = values.transpose(0, 3, 5, 1, 2, 4).reshape(filters, -1, *blocks)
-    conv.replace_input_with(0, editor.before(conv, "SpaceToDepth", picture, blocksize=block))
+    picture = editor.before(conv, "SpaceToDepth", picture, blocksize=block)
+    if more := -values.shape[1] % multiple:
+        values = np.pad(values, [(0, 0), (0, more), (0, 0), (0, 0)])
+        picture = editor.before(conv, "Pad", picture, editor.ints(conv, 0, 0, 0, 0, 0, more, 0, 0))
+    conv.replace_input_with(0, picture)
     conv.replace_input_with(1, editor.stored(conv, values, weights))
     for name in ("strides", "kernel_shape", "auto_pad"):
         attributes.pop(name, None)
