@@ -76,6 +76,16 @@ def test_faster_forms_are_a_candidate_with_an_analysis_of_its_own():
     assert len({analysis_task(build).key for build in found.values()}) == 2
 
 
+def test_activations_apart_come_on_top_of_the_other_forms():
+    found = candidates(planned(bert_like(Path("m.onnx")), {"batch": 2, "sequence": 8}))
+    rewrites = {name: build.recipe.rewrites for name, build in found.items()}
+    assert {name: (each.faster_forms, each.activations_apart) for name, each in rewrites.items()} == {
+        "plain": (False, False),
+        "faster forms": (True, False),
+        "faster forms, activations apart": (True, True),
+    }
+
+
 def test_only_the_batch_goes_to_its_smallest():
     build = planned(bert_like(Path("m.onnx")), {"batch": [1, 8, 32], "sequence": [1, 16, 64]})
     assert [shapes["input_ids"] for shapes in timed_shapes(build)] == [(8, 16), (1, 16)]

@@ -37,6 +37,7 @@ CHANGES = {
     "rewrites.half_norms": True,
     "rewrites.measured": True,
     "rewrites.faster_forms": True,
+    "rewrites.activations_apart": True,
     "rewrites.fix_dims": (("x", 0, 1),),
     "rewrites.open_batch": ("x",),
     "rewrites.repairs": ("fold_constants",),

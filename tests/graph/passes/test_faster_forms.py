@@ -16,8 +16,8 @@ from tests.support.networks import FLOAT, Network, guarded_attention, ints
 RNG = np.random.default_rng(0)
 
 
-def faster(path):
-    result = rewritten(path, hash_file(path), Rewrites(faster_forms=True))
+def faster(path, **keys):
+    result = rewritten(path, hash_file(path), Rewrites(faster_forms=True, **keys))
     onnx.checker.check_model(result, full_check=True)
     return result
 
@@ -47,7 +47,7 @@ def stem(kernel, channels=3, sides=(16, 24), **attributes):
 )
 def test_a_strided_first_convolution_works_on_blocks_of_pixels(kernel, stride, pads):
     path = stem(kernel, strides=[stride] * 2, pads=pads)
-    assert operators(faster(path)) == ["SpaceToDepth", "Conv"]
+    assert operators(faster(path)) == ["SpaceToDepth", *["Pad"] * (stride == 2), "Conv"]
     inputs = {"x": RNG.standard_normal((2, 3, 16, 24), np.float32)}
     np.testing.assert_allclose(evaluate(faster(path), inputs), evaluate(path, inputs), atol=1e-4)
 
@@ -105,10 +105,10 @@ def tokens(net, outputs, opset=17, shape=("batch", "length", 8)):
     return net.save(Path("m.onnx"), {"x": (FLOAT, list(shape))}, ranks, opset=opset)
 
 
-def assert_equal_forms(path, *shapes):
+def assert_equal_forms(path, *shapes, **keys):
     for shape in shapes:
         inputs = {"x": RNG.standard_normal(shape, np.float32)}
-        got, expected = (InferenceSession(each).run(None, inputs) for each in (faster(path), path))
+        got, expected = (InferenceSession(each).run(None, inputs) for each in (faster(path, **keys), path))
         for one, other in zip(got, expected, strict=True):
             assert one.shape == other.shape
             np.testing.assert_allclose(one, other, atol=1e-4)
@@ -140,15 +140,48 @@ def feed_forward(net, value):
     return net.Add(value, net.MatMul(net.Mul(hidden, net.Sigmoid(hidden)), net.random(16, 8)))
 
 
-def test_products_and_their_activations_work_on_a_matrix_of_rows():
+@pytest.mark.parametrize(
+    ("activation", "op_type", "shape"),
+    [
+        (lambda net, x: net.Gelu(x), "Gelu", (160,)),
+        (lambda net, x: net.Mul(x, net.Add(net.Erf(net.Div(x, 1.4)), 1.0)), "Erf", (160,)),
+        (lambda net, x: net.Mul(net.Sigmoid(net.Mul(x, 1.7)), x), "Sigmoid", (160,)),
+        (lambda net, x: net.Relu(x), "Relu", (2, 5, 16)),
+        (lambda net, x: net.Mul(net.Gelu(x), net.MatMul("x", net.random(8, 16))), "Gelu", (2, 5, 16)),
+    ],
+)
+def test_a_costly_activation_leaves_its_product_unless_it_is_a_gate(activation, op_type, shape):
     net = Network()
-    by_place = net.Add(feed_forward(net, "x"), net.random(1, 1, 8), out="y")
-    net.Mul(net.MatMul(by_place, net.random(8, 1)), "x", out="z")
-    path = tokens(net, {"y": 3, "z": 3})
-    assert inputs_of(faster(path), "MatMul") == [(10, 8), (10, 16), (10, 8)]
-    assert inputs_of(faster(path), "Sigmoid") == [(10, 16)]
-    assert {node.name: node.op_type for node in onnx.load(faster(path)).graph.node}["up"] == "MatMul"
-    assert_equal_forms(path, (2, 5, 8), (1, 1, 8), (2, 0, 8))
+    hidden = activation(net, net.Add(net.random(16), net.MatMul("x", net.random(8, 16))))
+    net.MatMul(hidden, net.random(16, 8), out="y")
+    path = tokens(net, {"y": 3}, opset=20)
+    assert inputs_of(faster(path), op_type) == [(2, 5, 16)]
+    assert inputs_of(faster(path, activations_apart=True), op_type) == [shape]
+    assert_equal_forms(path, (2, 5, 8), (1, 1, 8), (2, 0, 8), activations_apart=True)
+
+
+def test_queries_keys_and_values_come_from_one_product():
+    net = Network()
+    for name, heads, has_bias in (("q", 4, True), ("k", 2, False), ("v", 2, True)):
+        projected = net.MatMul("x", net.random(8, 2 * heads), name=f"to_{name}")
+        projected = net.Add(projected, net.random(2 * heads)) if has_bias else projected
+        net.Reshape(projected, ints(0, 0, heads, 2), out=name)
+    path = tokens(net, dict.fromkeys("qkv", 4))
+    assert operators(faster(path)).count("MatMul") == 1
+    assert_equal_forms(path, (2, 5, 8), (1, 1, 8))
+    assert operators(faster(path, keep_fp32=("to_k",))) == operators(path)
+
+
+@pytest.mark.parametrize(
+    ("keys", "op_type"), [({}, "Gemm"), ({"pads": [1] * 4}, "Conv"), ({"group": 2}, "Conv")]
+)
+def test_a_convolution_of_one_pixel_is_a_product(keys, op_type):
+    net = Network()
+    kernel = net.random(6, 8 // keys.get("group", 1), 1, 1)
+    net.Conv(net.GlobalAveragePool("x"), kernel, net.random(6), out="y", name="squeeze", **keys)
+    path = tokens(net, {"y": 4}, shape=("batch", 8, "height", "width"))
+    assert {node.name: node.op_type for node in onnx.load(faster(path)).graph.node}["squeeze"] == op_type
+    assert_equal_forms(path, (2, 8, 3, 5))
 
 
 @pytest.mark.parametrize(
@@ -161,5 +194,5 @@ def test_the_layers_before_a_classifier_skip_the_tokens_that_nothing_reads(place
     states = net.LayerNormalization(net.Add(feed_forward(net, mixed), pooled), net.random(8), out="states")
     net.Gather(states, np.array(place), axis=1, out="y")
     path = tokens(net, {"y": 2} | ({"states": 3} if is_read_whole else {}))
-    assert [shape[0] for shape in inputs_of(faster(path), "MatMul")] == [10, 2 * rows, 2 * rows]
+    assert [shape[1] for shape in inputs_of(faster(path), "MatMul")] == [5, rows, rows]
     assert_equal_forms(path, (2, 5, 8), (3, 2, 8))
