@@ -254,7 +254,7 @@ def run(folder: Path, names=tuple(ARCHITECTURES)):
     folders, pipes = [folder / name for name in names], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with ExitStack() as running:
         compiled = [running.enter_context(subprocess.Popen(architecture("time", n), **pipes)) for n in names]
-        with ProcessPoolExecutor(host_cpus(), multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(1 + host_cpus() * 2 // 3, multiprocessing.get_context("spawn")) as pool:
             prepared = list(pool.map(partial(prepare, target), folders))
         for process in compiled:
             process.stdout.readline()
