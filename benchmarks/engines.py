@@ -43,6 +43,7 @@ COLUMNS = (*ENGINES, "torch.compile")
 KERNELS = "kernels"
 SHAPES = ("opt", "batch 1")
 GOALS = {("hand", "opt"): 1.45, ("hand", "batch 1"): 1.8, ("torch.compile", "opt"): 1.05}
+GOALS |= {("hand-exact", shape): None for shape in SHAPES}
 AT_WORST = 1 / 1.03
 STARTED = time.monotonic()
 # A column's milliseconds at each of the shapes, or why it has none.
@@ -223,7 +224,7 @@ def ratios(times: dict[str, Times]):
         passed = {name: pair for name, pair in both.items() if not any(isinstance(c, str) for c in pair)}
         return {name: tuple(c[SHAPES.index(shape)] for c in pair) for name, pair in passed.items()}
 
-    def row(work: str, theirs: str, pair, goal: float) -> dict:
+    def row(work: str, theirs: str, pair, goal: float | None) -> dict:
         ours, baseline = pair
         return {
             "work": work,
@@ -238,10 +239,11 @@ def ratios(times: dict[str, Times]):
         if found := pairs("tuned", theirs, shape):
             mean = map(geometric_mean, zip(*found.values(), strict=True))
             yield row(f"tuned at {shape}, geometric mean of {len(found)} of {len(times)}", theirs, mean, goal)
-    for ours, shape in ((ours, shape) for ours in COLUMNS[:2] for shape in SHAPES):
-        if found := pairs(ours, "hand", shape):
-            name, pair = max(found.items(), key=lambda each: each[1][0] / each[1][1])
-            yield row(f"{ours} at {shape}, the worst: {name}", "hand", pair, AT_WORST)
+    for ours, theirs in (("untuned", "hand"), ("tuned", "hand"), ("tuned", "hand-exact")):
+        for shape in SHAPES:
+            if found := pairs(ours, theirs, shape):
+                name, pair = max(found.items(), key=lambda each: each[1][0] / each[1][1])
+                yield row(f"{ours} at {shape}, the worst: {name}", theirs, pair, AT_WORST)
 
 
 def run(folder: Path, names=tuple(ARCHITECTURES)):

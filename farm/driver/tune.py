@@ -1,6 +1,7 @@
 """The step that builds the candidates for an engine, times them, and takes the fastest that passes."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from statistics import geometric_mean
 
@@ -8,10 +9,10 @@ from farm.checks.due import gpus_for
 from farm.driver.check import check_at_hand, prepare_reference, unfinished
 from farm.driver.results import FINISHED, BuildOutcome
 from farm.driver.run import Run
-from farm.planner.candidates import PLAIN, candidates, exact_alone, timed_shapes
+from farm.planner.candidates import EXACT, PLAIN, candidates, exact_alone, timed_shapes
 from farm.planner.plan import Build
 from farm.planner.requirements import Requirements
-from farm.records import EngineTiming, TimingRecord, Trial, Tuning
+from farm.records import EngineTiming, Shapes, TimingRecord, Trial, Tuning
 from farm.scheduler.loop import Work
 from farm.util.hashing import hash_value
 from farm.util.progress import Event
@@ -20,7 +21,6 @@ from farm.worker.timing import TIMING_VERSION, TimingTask
 
 # Two loads of one engine differ by about this share, however steady the rounds of each.
 LEAST_NOISE = 0.02
-_UNMEASURED = "The analysis could not measure it."
 MakeCandidate = Callable[[Build], Work[BuildOutcome]]
 
 
@@ -77,17 +77,22 @@ async def tune(run: Run, outcome: BuildOutcome, make: MakeCandidate) -> BuildOut
         tried_out.update(zip(new, await run.gather(make(builds[name]) for name in new), strict=True))
         return {name: tried_out[name] for name in builds}
 
+    async def failing_shapes() -> tuple[Shapes, ...]:
+        """One exact profile can spoil every candidate that has it."""
+        if EXACT not in builds or not await _why_not_passed(run, tried_out[EXACT]):
+            return ()
+        probes = exact_alone(build)
+        alone = await made({str(probe.candidate): probe for _, probe in probes})
+        causes = await run.gather(_why_not_passed(run, each) for each in alone.values())
+        return tuple(shapes for (shapes, _), cause in zip(probes, causes, strict=True) if cause)
+
     try:
         gpu = await _gpu_for(run, outcome)
         # Most candidates have the profiles of the first, so its reference will most likely be wanted.
         prepare_reference(run, list(builds.values())[1], outcome.analysis)
         tuning = await _choose(run, build, await made(builds), gpu)
-        # One exact profile can spoil every candidate that has it.
-        if any(trial.note not in ("", _UNMEASURED) for trial in tuning.candidates):
-            probes = exact_alone(build)
-            alone = await made({str(probe.candidate): probe for _, probe in probes})
-            causes = await run.gather(_why_not_passed(run, each) for each in alone.values())
-            if left_out := tuple(shapes for (shapes, _), cause in zip(probes, causes, strict=True) if cause):
+        if any(trial.note for trial in tuning.candidates) and (left_out := await failing_shapes()):
+            with suppress(_NoWinner):
                 tuning = await _choose(run, build, await made(candidates(build, left_out)), gpu)
                 tuning = tuning.model_copy(update={"left_out": left_out})
         chosen = outcome.with_engine_of(tried_out[tuning.chosen]).with_tuning(tuning)
@@ -152,7 +157,7 @@ def _why_not_timed(candidate: BuildOutcome) -> str:
     if candidate.status not in FINISHED:
         return f"Not built. {_first_line(candidate.error)}"
     if recipe and recipe.rewrites.half_norms and not (analysis and analysis.errors):
-        return _UNMEASURED
+        return "The analysis could not measure it."
     return ""
 
 

@@ -39,7 +39,9 @@ def candidates(build: Build, left_out: Collection[Shapes] = ()) -> dict[str, Bui
                 if recipe.added == plain.added:
                     name = name.removeprefix(f"{EXACT}, ")
                 elif without:
-                    name += f", not at {' or '.join(map(describe_shapes, without))}"
+                    # A stored tuning has its inputs in the order of their names.
+                    shapes = (describe_shapes(dict(sorted(each.items()))) for each in without)
+                    name += f", not at {' or '.join(shapes)}"
                 found[name] = replace(build, recipe=recipe, candidate=name)
     return found
 
@@ -50,8 +52,8 @@ def exact_alone(build: Build) -> list[tuple[Shapes, Build]]:
     assert plain is not None
     recipes = ((each, _with_profiles(plain, [exact_profile(each)])) for each in timed_shapes(build))
     return [
-        (shapes, replace(build, recipe=recipe, candidate=f"exact at {describe_shapes(shapes)}"))
-        for shapes, recipe in recipes
+        (shapes, replace(build, recipe=recipe, candidate=f"exact at {describe_shapes(shapes)} ({number})"))
+        for number, (shapes, recipe) in enumerate(recipes, 1)
         if recipe != plain
     ]
 
@@ -70,20 +72,17 @@ def _recipes(build: Build, plain: Recipe, without: Collection[Shapes]) -> dict[s
         recipe = _with_profiles(plain, [*exact(*others), rising])
         if tightest_profile(recipe.all_profiles, opt) == len(recipe.all_profiles) - 1:
             recipes["low opt"] = recipe
-    # Each candidate costs an analysis and a build, so only a rewrite that often loses has one of its own.
-    rewrites, names, operators = (
-        plain.rewrites,
-        [EXACT],
-        set(() if plain.rewrites.quantised else info.operators),
-    )
+    operators = set() if plain.rewrites.quantised else set(info.operators)
+    rewrites, names = plain.rewrites, [EXACT]
     if operators & {"Conv", "MatMul"}:
         rewrites, names = replace(rewrites, faster_forms=True), [*names, "faster forms"]
+        recipes[", ".join(names)] = replace(recipes[EXACT], rewrites=rewrites)
+    # Each candidate costs an analysis and a build, so the two rewrites that may well lose share one.
     if plain.analysis and operators & NORMS:
         rewrites, names = replace(rewrites, half_norms=True), [*names, "fp16 norms"]
-    recipes[", ".join(names)] = replace(recipes[EXACT], rewrites=rewrites)
     if "MatMul" in operators and operators & COSTLY_ACTIVATIONS:
         rewrites, names = replace(rewrites, activations_apart=True), [*names, "activations apart"]
-        recipes[", ".join(names)] = replace(recipes[EXACT], rewrites=rewrites)
+    recipes[", ".join(names)] = replace(recipes[EXACT], rewrites=rewrites)
     if plain.platform.runtime != RTX and plain.options.optimization_level is None:
         options = replace(plain.options, optimization_level=_HIGHEST_LEVEL)
         recipes[f"{EXACT}, level {_HIGHEST_LEVEL}"] = replace(recipes[EXACT], options=options)

@@ -137,16 +137,28 @@ def test_a_tuned_engine_outlasts_faults_and_a_rebuild_but_not_a_failed_check(job
 
 
 def test_the_exact_profiles_that_pass_are_kept(job, monkeypatch):
-    job(dims={"n": [1, 2, 2]}, builder={"optimization_level": 3})
+    net, rows = Network(), (FLOAT, ["n", 4])
+    net.Add("x", "a", out="y")
+    graph = net.save(Path("m.onnx"), {"x": rows, "a": (FLOAT, ["n", 1])}, {"y": rows})
+    keys = {"dims": {"n": [1, 2, 2]}, "builder": {"optimization_level": 3}, "analyze": False}
+    write_jobs({"m": {"onnx": str(graph), **keys}}, L4)
     monkeypatch.setenv("STANDIN_TROUBLE", "wrong at an exact 2")
     assert build(tune=True)[0].ok
     (entry,) = entries()
-    assert (entry.tuning.chosen, entry.tuning.left_out) == ("exact profiles, not at 2x4", ({"x": (2, 4)},))
+    assert entry.tuning.chosen == "exact profiles, not at 2x1, 2x4"
+    assert entry.tuning.left_out == ({"x": (2, 4), "a": (2, 1)},)
+    assert farm.plan(tune=True).builds[0].untuned is None
     assert [profile["x"].max for profile in entry.profiles] == [(2, 4), (1, 4)]
     assert "It gives wrong results" in entry.tuning.candidates[1].note
     for tune in (True, None):
         again, ran = build(tune=tune)
         assert (statuses(again), again.moved, ran) == (["cached"], False, [])
+
+
+def test_an_engine_that_cannot_be_profiled_still_passes(job, monkeypatch):
+    job()
+    monkeypatch.setenv("STANDIN_TROUBLE", "cannot be profiled")
+    assert build(require_check="compared")[0].ok and entries()[0].checks[0].slowest_layers == ()
 
 
 def test_the_report_shows_the_slowest_layers(job):

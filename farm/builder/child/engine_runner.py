@@ -157,7 +157,7 @@ class EngineRunner:
         return self._loaded.borrows_scratch
 
     def layer_times(self, runs: int) -> dict[str, list[float]]:
-        """Each layer's milliseconds in each run of the bound case. The context is renewed afterwards."""
+        """Each layer's milliseconds in each run of the bound case. The context is closed afterwards."""
         times: dict[str, list[float]] = defaultdict(list)
 
         class Profiler(self._trt.IProfiler):  # type: ignore[misc, name-defined]
@@ -165,11 +165,13 @@ class EngineRunner:
                 times[name].append(milliseconds)
 
         self._context.profiler = profiler = Profiler()
-        for _ in range(runs):
-            self.enqueue()
-            self._gpu.wait()
-        self.renew_context()
-        del profiler  # TensorRT holds a bare pointer to it
+        try:
+            for _ in range(runs):
+                self.enqueue()
+                self._gpu.wait()
+        finally:
+            self.close()
+            del profiler  # TensorRT holds a bare pointer to it
         return times
 
     def soil(self) -> None:

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -56,7 +56,7 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
         if is_check:
             _repeat(runner, cases, answers)
         cached = bool(request["kernel_cache"]) and runner.save_kernels(request["kernel_cache"])
-        latencies, layers = {}, _layer_times(runner, request) if is_check else {}
+        latencies = {}
         for index in dict.fromkeys(
             [request["timed_case"], *request.get("hot_cases", ())] if is_check else ()
         ):
@@ -69,7 +69,7 @@ def run_engine(request: dict[str, Any]) -> dict[str, Any]:
             "warnings": loaded.warnings,
             "latency_ms": latencies.get(request["timed_case"]),
             "hot_latency_ms": [latencies[index] for index in request.get("hot_cases", ()) if is_check],
-            "layer_ms": layers,
+            "layer_ms": _layer_times(runner, request) if is_check else {},
             "device_memory": runner.device_memory,
             "kernel_cache": cached,
         }
@@ -122,7 +122,10 @@ def _repeat(runner: EngineRunner, cases: list[dict[str, Any]], answers: _Answers
 
 def _layer_times(runner: EngineRunner, request: dict[str, Any]) -> dict[str, float]:
     """The median of each layer, in the timed case. A layer in a loop reports more than once in a run."""
-    with ExitStack() as buffers:
+    times = {}
+    # The times only inform, so they are not worth a verdict.
+    with suppress(EngineFault), ExitStack() as buffers:
+        runner.renew_context()
         runner.bind(request["cases"][request["timed_case"]], buffers)
         with timing_turn(request):
             times = runner.layer_times(_PROFILED_RUNS)

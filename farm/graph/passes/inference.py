@@ -9,6 +9,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from farm.graph.walk import all_graphs
+
 Sizes = tuple[int | str | None, ...]
 
 
@@ -21,11 +23,27 @@ def flattened(proto: onnx.ModelProto) -> ir.Model:
     return InlinePass()(model).model if model.functions else model
 
 
-class Inferred:
-    """What is known of each value of a flattened model, as it was when this was made."""
+def _forget_shapes(proto: onnx.ModelProto) -> None:
+    for depth, graph in enumerate(all_graphs(proto)):
+        del graph.value_info[:]
+        for value in (*graph.output, *(graph.input if depth else ())):
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+    for dimension in (each for value in proto.graph.input for each in value.type.tensor_type.shape.dim):
+        if dimension.dim_value < 0:
+            dimension.ClearField("dim_value")
 
-    def __init__(self, model: ir.Model) -> None:
+
+class Inferred:
+    """What is known of each value of a flattened model, as it was when this was made.
+
+    Exporters leave the sizes of their example in `declared` shapes. Without those, only the inputs' count.
+    """
+
+    def __init__(self, model: ir.Model, *, declared: bool = True) -> None:
         proto = ir.serde.serialize_model(model)
+        if not declared:
+            _forget_shapes(proto)
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError):
             proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
         nodes = zip(model.graph.all_nodes(), ir.from_proto(proto).graph.all_nodes(), strict=True)

@@ -190,13 +190,23 @@ def _fill_types(node: ir.Node, opset: int) -> None:
 
 def _drop_dead_guards(model: ir.Model, choice: PrecisionChoice) -> None:
     """Behind a clamped mask, PyTorch's guard against NaN could only hide an overflow, and prevents fusion."""
-    softmaxes = {user for node in choice.masks for user in node.successors() if operator(user) == "Softmax"}
+    # Scores that do not come straight from their product may hold an earlier mask.
+    masks = (
+        node for node in choice.masks if any(operator(each) == "MatMul" for each in _scores(node, choice))
+    )
+    softmaxes = {user for node in masks for user in node.successors() if operator(user) == "Softmax"}
     products = {user for node in softmaxes for user in node.successors() if operator(user) == "MatMul"}
     for node in [node for node in model.graph if not any(each.is_graph_output() for each in node.outputs)]:
         if (value := guarded(node)) is not None and value.producer() in softmaxes | products:
             node.outputs[0].replace_all_uses_with(value)
             test = node.predecessors()[0]
-            model.graph.remove([node, *([test] if test.successors() == (node,) else [])], safe=True)
+            is_spent = test.successors() == (node,) and not test.outputs[0].is_graph_output()
+            model.graph.remove([node, test] if is_spent else [node], safe=True)
+
+
+def _scores(masking: ir.Node, choice: PrecisionChoice) -> list[ir.Node | None]:
+    unmasked = (masking.inputs[index] for index in choice.half[masking] if index != choice.masks[masking])
+    return [value.producer() for value in unmasked if value is not None]
 
 
 def _apply(model: ir.Model, choice: PrecisionChoice, dtype: ir.DataType) -> None:

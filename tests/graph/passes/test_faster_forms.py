@@ -100,6 +100,17 @@ def test_a_clamped_mask_needs_no_guard_and_one_in_fp32_keeps_it(faster_forms):
     assert (guards(), guards(keep_fp32=("Add",))) == (0, 1)
 
 
+def test_the_guard_stays_behind_a_mask_that_is_not_clamped():
+    net = Network()
+    scores = net.Add(net.MatMul("x", net.Transpose("x", perm=[0, 2, 1])), net.Log("visible"))
+    shares = net.Softmax(net.Add(scores, np.triu(np.full((4, 4), -np.inf, np.float32), 1)))
+    net.MatMul(net.Where(net.IsNaN(shares), 0.0, shares), "x", out="y")
+    rows = (FLOAT, [1, 4, 4])
+    path = net.save(Path("m.onnx"), {"x": rows, "visible": rows}, {"y": rows})
+    inputs = {"x": np.ones((1, 4, 4), np.float32), "visible": np.zeros((1, 4, 4), np.float32)}
+    assert not evaluate(rewritten(path, hash_file(path), Rewrites("fp16", measured=True)), inputs).any()
+
+
 def tokens(net, outputs, opset=17, shape=("batch", "length", 8)):
     ranks = {name: (FLOAT, [None] * rank) for name, rank in outputs.items()}
     return net.save(Path("m.onnx"), {"x": (FLOAT, list(shape))}, ranks, opset=opset)
@@ -135,6 +146,16 @@ def test_sizes_that_never_change_are_folded_and_dynamic_ones_are_not():
     assert_equal_forms(path, (2, 5, 8), (1, 3, 8))
 
 
+def test_a_size_that_the_exporter_left_behind_is_not_folded():
+    net = Network()
+    length = net.Gather(net.Shape(net.Relu("x", out="hidden")), np.array(1))
+    net.Div("hidden", net.Cast(length, to=FLOAT), out="y")
+    model = onnx.load(path := tokens(net, {"y": 3}))
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("hidden", FLOAT, [1, 16, 8]))
+    onnx.save(model, path)
+    assert_equal_forms(path, (1, 16, 8), (1, 5, 8))
+
+
 def feed_forward(net, value):
     hidden = net.Add(net.random(16), net.MatMul(value, net.random(8, 16), name="up"))
     return net.Add(value, net.MatMul(net.Mul(hidden, net.Sigmoid(hidden)), net.random(16, 8)))
@@ -160,6 +181,18 @@ def test_a_costly_activation_leaves_its_product_unless_it_is_a_gate(activation, 
     assert_equal_forms(path, (2, 5, 8), (1, 1, 8), (2, 0, 8), activations_apart=True)
 
 
+def test_layers_that_share_their_projections_still_do():
+    net, hidden = Network(), "x"
+    shared = [net.weight(net.random(8, 8)) for _ in range(2)]
+    for _ in range(3):
+        heads = (net.Reshape(net.MatMul(hidden, each), ints(0, 0, 4, 2)) for each in shared)
+        hidden = net.Reshape(net.Add(*heads), ints(0, 0, 8))
+    net.Identity(hidden, out="y")
+    nodes = onnx.load(faster(tokens(net, {"y": 3}))).graph.node
+    matrices = [node.input[1] for node in nodes if node.op_type == "MatMul"]
+    assert (len(matrices), len(set(matrices))) == (3, 1)
+
+
 def test_queries_keys_and_values_come_from_one_product():
     net = Network()
     for name, heads, has_bias in (("q", 4, True), ("k", 2, False), ("v", 2, True)):
@@ -178,9 +211,9 @@ def test_queries_keys_and_values_come_from_one_product():
 def test_a_convolution_of_one_pixel_is_a_product(keys, op_type):
     net = Network()
     kernel = net.random(6, 8 // keys.get("group", 1), 1, 1)
-    net.Conv(net.GlobalAveragePool("x"), kernel, net.random(6), out="y", name="squeeze", **keys)
+    net.Conv(net.GlobalAveragePool("x"), kernel, net.random(6), out="y", **keys)
     path = tokens(net, {"y": 4}, shape=("batch", 8, "height", "width"))
-    assert {node.name: node.op_type for node in onnx.load(faster(path)).graph.node}["squeeze"] == op_type
+    assert operators(faster(path)).count(op_type) == 1
     assert_equal_forms(path, (2, 8, 3, 5))
 
 

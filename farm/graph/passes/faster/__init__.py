@@ -13,9 +13,9 @@ from farm.graph.passes.faster.products import activations_apart, one_projection,
 
 def use_faster_forms(model: ir.Model, weights: Weights, rewrites: Rewrites) -> bool:
     """Returns whether any node changed."""
-    forms = [fold_known_values, stride_as_channels, guard_after_product, only_rows_that_are_read]
-    if not rewrites.keep_fp32:  # It would no longer find these nodes by their names or types.
-        forms += [pooled_as_products, one_projection]
+    forms = [stride_as_channels, guard_after_product, only_rows_that_are_read]
+    if not rewrites.keep_fp32:  # It would no longer find its nodes by their names or types.
+        forms = [fold_known_values, *forms, pooled_as_products, one_projection]
     if rewrites.activations_apart:
         forms.append(activations_apart)
     changed = False

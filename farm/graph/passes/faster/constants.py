@@ -13,23 +13,31 @@ from farm.graph.passes.inference import Inferred, Sizes
 from farm.graph.scope import Array
 
 _PICKS = ("Gather", "Slice")
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _FOLDED = (
     *_PICKS,
-    *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Concat", "Cast"),
-    *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Reciprocal", "Sigmoid", "Exp"),
+    "Transpose",
+    "Concat",
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Neg",
+    "Sqrt",
+    "Reciprocal",
+    "Sigmoid",
+    "Exp",
 )
+# A cast to fewer bits is the graph's own rounding, which an analysis has to see.
+_FOLDED_CASTS = (ir.DataType.FLOAT, ir.DataType.INT64)
 # Larger tensors are weights, which a fold would read whole and perhaps store twice.
 _MOST_VALUES = 1 << 20
 
 
 def fold_known_values(model: ir.Model, weights: Weights) -> bool:
     """Arithmetic on stored values, and on the sizes of axes that are not dynamic, becomes a constant."""
-    known, editor = Inferred(model), Editor(model)
+    known, editor = Inferred(model, declared=False), Editor(model)
     shapes: dict[ir.Value | None, Sizes] = {}
-
-    def is_small(value: ir.Value | None) -> bool:
-        sizes = _static(known.shape(value))
-        return sizes is not None and math.prod(sizes) <= _MOST_VALUES
 
     def evaluate(node: ir.Node, first: Array | None = None) -> Array | None:
         """`first` stands in for the node's first input."""
@@ -59,7 +67,12 @@ def fold_known_values(model: ir.Model, weights: Weights) -> bool:
             if axes is None or (sizes := _static(tuple(shapes[source][axis] for axis in axes.flat))) is None:
                 return None
             return np.array(sizes, np.int64).reshape(axes.shape)
-        return evaluate(node) if op in _FOLDED and is_small(node.outputs[0]) else None
+        if (sizes := _static(known.shape(node.outputs[0]))) is None or math.prod(sizes) > _MOST_VALUES:
+            return None
+        if op in _RESHAPES and source and (tensor := constant(source)) is not None:
+            return weights.values(tensor).reshape(sizes)
+        is_cast = op == "Cast" and node.attributes.get_int("to") in _FOLDED_CASTS
+        return evaluate(node) if op in _FOLDED or is_cast else None
 
     changed = False
     for node in [node for node in model.graph if node.inputs and not node.outputs[0].is_graph_output()]:

@@ -14,24 +14,25 @@ _PAD_OPSET = 11
 
 def stride_as_channels(model: ir.Model, weights: Weights) -> bool:
     """A strided Conv on few channels becomes SpaceToDepth and a Conv of stride 1, over blocks of pixels."""
-    known, editor = Inferred(model), Editor(model)
+    known, editor = Inferred(model, declared=False), Editor(model)
     multiple = _AT_A_TIME if model.opset_imports.get("", 0) >= _PAD_OPSET else 1
     return sum(_on_blocks(conv, multiple, known, editor, weights) for conv in _convolutions(model)) > 0
 
 
 def pooled_as_products(model: ir.Model, weights: Weights) -> bool:
     """A Conv on a single pixel, as in squeeze-and-excitation, becomes the small product that it is."""
-    known, editor, changed = Inferred(model), Editor(model), False
+    known, editor, changed = Inferred(model, declared=False), Editor(model), False
     for conv in _convolutions(model):
-        picture, kernel, *bias = conv.inputs
+        picture, kernel, *given = conv.inputs
         stored, sides = constant(kernel) if kernel else None, (known.shape(picture) or ())[2:]
         is_plain = conv.attributes.get_int("group", 1) == 1 and not any(conv.attributes.get_ints("pads", []))
         if stored is None or not is_plain or {*sides} != {1} or stored.shape.numpy()[2:] != sides:
             continue
         matrix, changed = weights.values(stored).reshape(stored.shape.numpy()[:2]), True
-        rows = editor.before(conv, "Flatten", picture)
-        editor.become(conv, "Gemm", rows, editor.stored(conv, matrix, weights), *bias, transB=1)
-        result = editor.take_over(conv, *conv.inputs)
+        rows, stored_matrix = editor.before(conv, "Flatten", picture), editor.stored(conv, matrix, weights)
+        # Before opset 11, a Gemm must have a bias.
+        bias = next(iter(given), None) or editor.stored(conv, np.zeros_like(matrix[:, 0]), weights)
+        result = editor.before(conv, "Gemm", rows, stored_matrix, bias, transB=1)
         editor.become(conv, "Reshape", result, editor.ints(conv, -1, len(matrix), *[1] * len(sides)))
     return changed
 

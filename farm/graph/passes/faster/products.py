@@ -9,6 +9,7 @@ from farm.graph.info import COSTLY_ACTIVATIONS
 from farm.graph.lazy_weights import Weights
 from farm.graph.passes.edit import Editor, constant, operator
 from farm.graph.passes.inference import Inferred
+from farm.graph.scope import Array
 
 _POINTWISE = COSTLY_ACTIVATIONS | {"Add", "Sub", "Mul", "Div", "Pow", "Relu", "LeakyRelu"}
 # Slice takes its bounds as inputs, and Reshape can make an empty tensor, since these opsets.
@@ -19,29 +20,28 @@ def one_projection(model: ir.Model, weights: Weights) -> bool:
     """Queries, keys and values come from one product, so that one kernel puts all their heads in order."""
     if model.opset_imports.get("", 0) < _SLICE_OPSET:
         return False
-    known, editor = Inferred(model), Editor(model)
+    known, editor = Inferred(model, declared=False), Editor(model)
     # By their input and the size of a head: each product, and the Reshape that parts its heads.
     found: dict[tuple[ir.Value | None, int], list[tuple[ir.Node, ir.Node]]] = defaultdict(list)
     for product in filter(_is_linear, model.graph):
         result, source = _with_bias(product).outputs[0], product.inputs[0]
         for user in (use.node for use in result.uses() if operator(use.node) == "Reshape"):
             shape, width = known.shape(user.outputs[0]) or (), _stored(product)[0].shape.numpy()[1]
-            if (len(known.shape(source) or ()), len(shape)) == (3, 4) and isinstance(shape[3], int):
-                found[source, shape[3]] += [(product, user)] * (shape[3] > 1 and width % shape[3] == 0)
+            size = shape[3] if (len(known.shape(source) or ()), len(shape)) == (3, 4) else None
+            if isinstance(size, int) and size > 1 and width % size == 0:
+                found[source, size].append((product, user))
     merged = {key: group for key, group in found.items() if len(group) > 1}
+    joined: dict[tuple[ir.Value | None, ...], ir.Value] = {}  # Layers may share their weights.
     for (source, size), group in merged.items():
-        first, matrices = group[0][0], [weights.values(_stored(product)[0]) for product, _ in group]
+        products = [product for product, _ in group]
+        first, key = products[0], tuple(product.inputs[1] for product in products)
+        if key not in joined:
+            matrix = np.concatenate([weights.values(*_stored(product)) for product in products], axis=1)
+            joined[key] = editor.stored(first, matrix, weights)
         # With no bias at all, TensorRT would part the product again.
-        biases = [
-            np.zeros_like(matrix[0])
-            if (add := _with_bias(product)) is product
-            else weights.values(*_stored(add))
-            for (product, _), matrix in zip(group, matrices, strict=True)
-        ]
+        biases = [_bias(product, weights) for product in products]
         ends = np.cumsum([0, *map(len, biases)]) // size
-        heads = editor.before(
-            first, "MatMul", source, editor.stored(first, np.concatenate(matrices, 1), weights)
-        )
+        heads = editor.before(first, "MatMul", source, joined[key])
         heads = editor.before(first, "Add", heads, editor.stored(first, np.concatenate(biases), weights))
         heads = editor.before(first, "Reshape", heads, editor.ints(first, 0, 0, ends[-1], size))
         for (_, reshape), start, end in zip(group, ends, ends[1:], strict=False):
@@ -54,7 +54,7 @@ def only_rows_that_are_read(model: ir.Model, weights: Weights) -> bool:
     """A classifier reads only the first or the last token, so the layers before it can skip the others."""
     if model.opset_imports.get("", 0) < _SLICE_OPSET:
         return False
-    known, editor, changed = Inferred(model), Editor(model), False
+    known, editor, changed = Inferred(model, declared=False), Editor(model), False
     for pick in [node for node in model.graph if operator(node) == "Gather"]:
         source, indices = pick.inputs
         rank, index = len(known.shape(source) or ()), constant(indices) if indices else None
@@ -132,6 +132,12 @@ def _with_bias(product: ir.Node) -> ir.Node:
     width = _stored(product)[0].shape.numpy()[1:]
     adds = (user for user in product.successors() if operator(user) == "Add")
     return next((add for add in adds if [each.shape.numpy() for each in _stored(add)] == [width]), product)
+
+
+def _bias(product: ir.Node, weights: Weights) -> Array:
+    matrix, add = _stored(product)[0], _with_bias(product)
+    zeros = np.zeros(matrix.shape.numpy()[1], matrix.dtype.numpy())
+    return zeros if add is product else weights.values(*_stored(add))
 
 
 def _is_pointwise(node: ir.Node) -> bool:

@@ -1,6 +1,6 @@
 """The runtime of the stand-in TensorRT. It runs an engine's graph with onnx.reference, so fp16 overflows.
 
-If `STANDIN_TROUBLE` says "cannot load", "cannot run" or "cannot be captured", that step fails with it.
+If `STANDIN_TROUBLE` says "cannot load", "cannot run", "cannot be captured" or "profiled", that step fails.
 An exact profile after the first takes half the time, and with "wrong when exact" it gives zeros; with "wrong
 at an exact 2", only for that batch. So does an engine that is "wrong when captured", "wrong with dirty
 scratch" or "wrong on its fifth run" of an input. A profiler hears that a MatMul takes three times as long as
@@ -196,6 +196,8 @@ class Context:
     def execute_async_v3(self, stream):
         captured = stream in driver.captures
         if _trouble("cannot run") or (captured and _trouble("cannot be captured")):
+            return self.engine.refuse(os.environ["STANDIN_TROUBLE"])
+        if self.profiler and _trouble("cannot be profiled"):
             return self.engine.refuse(os.environ["STANDIN_TROUBLE"])
         if not self.has_scratch or (captured and self.allocators):
             return self.engine.refuse("the context has no memory, or must wait for the stream.")
