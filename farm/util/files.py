@@ -63,6 +63,13 @@ def sync_file(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def evict_file(path: Path) -> None:
+    """Free the memory that caches a synced file."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync_folder(path: Path) -> None:
     """Wait until the names in a folder are on the disk, as after a rename."""
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder

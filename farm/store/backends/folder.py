@@ -12,7 +12,7 @@ from farm.errors import BadInput, StoreUnavailable
 from farm.records import MAX_RECORD_BYTES
 from farm.store import layout
 from farm.store.backends.base import Backend, ObjectInfo, Sent, StoredObject
-from farm.util.files import TEMPORARY_PREFIX, replacing, sync_file, sync_folder, write_atomic
+from farm.util.files import TEMPORARY_PREFIX, evict_file, replacing, sync_file, sync_folder, write_atomic
 from farm.util.hashing import CHUNK, hash_bytes
 
 _LOCK = ".lock"
@@ -137,6 +137,9 @@ class FolderBackend(Backend):
             temporary.unlink()
             os.link(path, temporary)
             sync_file(temporary)
+            # The next engine then reuses these pages. A virtual machine may have to ask its host for new
+            # ones, which takes ten times as long as the write.
+            evict_file(temporary)
         self._sync_folder(key)
 
     def delete(self, key: str) -> None:
