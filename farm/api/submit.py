@@ -1,6 +1,7 @@
 """Plan, submit and build."""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from farm.builder.env_file import read_env_file
@@ -14,7 +15,6 @@ from farm.driver.run import Run, running
 from farm.errors import BadInput
 from farm.util.extras import require
 from farm.util.options import takes
-from farm.util.progress import Event
 from farm.worker.settings import RunSettings
 
 
@@ -64,12 +64,7 @@ def _run(options: SubmitOptions, *, on_device: bool) -> SubmitResult:
         environment=read_env_file(Path(options.env_file_path)) if options.env_file_path is not None else {},
     )
     with closing(Pools(settings, options.address, options.progress, on_device=on_device)) as pools:
-
-        def listen(event: Event) -> None:
-            options.progress(event)
-            if event.activity == "download":
-                pools.warm_up(store, rebuild=options.rebuild)
-
-        resolved = resolve_submit(options, listen)
+        warm_up = partial(pools.warm_up, store, rebuild=options.rebuild)
+        resolved = resolve_submit(options, options.progress, warm_up=warm_up)
         with running(pools, store, keys, options.progress) as run:
             return publish(run, make_engines(run, resolved))

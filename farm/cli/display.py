@@ -112,8 +112,9 @@ def showing_progress() -> Iterator[Progress]:
     display, lock = _Bars() if sys.stderr.isatty() else _Lines(), threading.Lock()
 
     def listen(event: Event) -> None:
-        with lock:
-            display.show(event)
+        if event.activity != "inspect":  # It is too brief for a line.
+            with lock:
+                display.show(event)
 
     try:
         yield listen

@@ -16,7 +16,7 @@ from farm.graph.obstacles import sure_failure
 from farm.planner.plan import Build
 from farm.planner.recipe import profile_sizes
 from farm.planner.requirements import Requirements
-from farm.records import Blob, BuildRecord, Verification
+from farm.records import Analysis, Blob, BuildRecord, Verification
 from farm.scheduler.autoscaling import no_node_for
 from farm.store.logs import note_log
 from farm.store.rollouts import require_no_rollout
@@ -43,6 +43,7 @@ async def make_engine(run: Run, versions: Versions, planned: Build) -> list[Buil
     outcomes = []
     for settled in await versions.settle(planned):
         outcome = await tuned_before(run, settled) or await look_up(run, settled)
+        await build_ahead(run, outcome)
         outcome = await analyse(run, outcome)
         outcome = await build(run, outcome)
         outcome = await tune(run, outcome, partial(make_candidate, run))
@@ -101,6 +102,26 @@ async def look_up(run: Run, wanted: Build) -> BuildOutcome:
     return outcome
 
 
+async def build_ahead(run: Run, outcome: BuildOutcome) -> None:
+    """Start one build beside an analysis that cannot change its engine. `build` collects the result.
+
+    A refusal wastes that build, so it is only one, and never one that takes or wakes a GPU.
+    """
+    wanted, model = outcome.build, outcome.build.model
+    if outcome.status != "to-build" or not run.lease or not model.config.analyze or model.baseline:
+        return
+    assert wanted.recipe is not None
+    if wanted.recipe.analysis or wanted.requirements.ccs:
+        return
+    analysis = analysis_task(wanted)
+
+    async def start() -> None:
+        if not await run.cached(analysis.kind, analysis.place):
+            run.result(build_task(run, wanted, None), again=run.options.rebuild)
+
+    await run.once(("ahead", analysis.key), start)
+
+
 async def analyse(run: Run, outcome: BuildOutcome) -> BuildOutcome:
     """Run the graph on a CPU. A cached engine brings its analysis along, unless that is out of date."""
     model, recipe = outcome.build.model, outcome.build.recipe
@@ -139,22 +160,8 @@ async def build(run: Run, outcome: BuildOutcome) -> BuildOutcome:
     wanted, model = outcome.build, outcome.build.model
     if outcome.status != "to-build" or not run.lease:
         return outcome
-    assert wanted.recipe is not None and wanted.key is not None
-    estimate = Estimate(
-        seconds=run.durations.estimate(wanted),
-        memory=int(_MEMORY_FACTOR * model.source.size) + _MEMORY_BASE,
-        graph=model.source.sha256 + wanted.recipe.parts["rewrites"],
-    )
-    task = BuildTask(
-        wanted.key,
-        wanted.name,
-        wanted.requirements,
-        estimate,
-        model.source,
-        wanted.recipe,
-        model.shapes.valued,
-        outcome.analysis,
-    )
+    assert wanted.recipe is not None
+    task = build_task(run, wanted, outcome.analysis)
     if not (wanted.candidate or is_to_be_tuned(run, wanted)):
         prepare_reference(run, wanted, outcome.analysis)
     result = await run.result(task, again=run.options.rebuild)
@@ -168,6 +175,18 @@ async def build(run: Run, outcome: BuildOutcome) -> BuildOutcome:
     run.durations.note(wanted, result.seconds)
     outcome = replace(outcome, status="built", seconds=round(result.seconds, 2))
     return await run.with_engine(outcome, result.record.engine, wanted.recipe)
+
+
+def build_task(run: Run, wanted: Build, analysis: Analysis | None) -> BuildTask:
+    model, recipe = wanted.model, wanted.recipe
+    assert recipe is not None and wanted.key is not None
+    estimate = Estimate(
+        seconds=run.durations.estimate(wanted),
+        memory=int(_MEMORY_FACTOR * model.source.size) + _MEMORY_BASE,
+        graph=model.source.sha256 + recipe.parts["rewrites"],
+    )
+    about = (wanted.key, wanted.name, wanted.requirements, estimate, model.source)
+    return BuildTask(*about, recipe, model.shapes.valued, analysis)
 
 
 def analysis_task(wanted: Build, baseline: tuple[Blob, ...] = ()) -> AnalysisTask:

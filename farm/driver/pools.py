@@ -1,6 +1,7 @@
 """Where a run's work is done: on a cluster, on a Ray of our own, or in this process."""
 
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -74,10 +75,11 @@ class Pools:
         return self._local_ray
 
     def warm_up(self, store: Store, *, rebuild: bool) -> None:
-        """Start Ray during a download or a probe, if nothing can be cached. Only the first call counts."""
+        """Start Ray beside other slow work, if nothing can be cached. Only the first call counts."""
         due = self._starts_ray and self._first.acquire(blocking=False)
-        if due and (rebuild or next(store.backend.list(layout.BUILDS), None) is None):
-            self._ray().warm_up()
+        with suppress(FarmError):  # The run reports a fault of the store, and waits out one that may pass.
+            if due and (rebuild or next(store.backend.list(layout.BUILDS), None) is None):
+                self._ray().warm_up()
 
     def workers(self, *, building: bool) -> Pool:
         """Checks alone need no Ray on this machine."""
@@ -108,6 +110,7 @@ class Pools:
             self.pool.await_probes(gpus_only=True)
 
     def close(self) -> None:
+        self._first.acquire(blocking=False)  # A thread that is still reading a graph must not start Ray.
         try:
             if self._local_ray:
                 self._local_ray.close()

@@ -1,7 +1,7 @@
 """Reading the job files and pinning the graphs, which gives all that a driver anywhere needs."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -56,12 +56,37 @@ def _defaults(options: RunOptions) -> Defaults:
     return Defaults(options.trt_forward_compatible, options.trt_same_cc_compatible, options.image)
 
 
-def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: bool = True) -> ResolvedSubmit:
-    """A run that `publishes` must not replace another model of the channel, nor leave one without a part."""
+def resolve_submit(
+    options: SubmitOptions,
+    progress: Progress,
+    *,
+    publishes: bool = True,
+    warm_up: Callable[[], None] | None = None,
+) -> ResolvedSubmit:
+    """A run that `publishes` must not replace another model of the channel, nor leave one without a part.
+
+    `warm_up` is called while a graph that is new to this machine is read, unless all targets are external.
+    """
     selection = select(options)
     require_known_settings(selection.models, options.shape_options)
     targets = _resolve_targets(options, selection)
-    resolver = ModelResolver(options, selection, targets, progress)
+    chosen = [
+        each
+        for name in targets
+        if selection.named is None or name in selection.named
+        for each in targets[name]
+    ]
+
+    def listen(event: Event) -> None:
+        progress(event)
+        if (
+            warm_up
+            and event.activity in ("download", "inspect")
+            and not all(t.config.external for t in chosen)
+        ):
+            warm_up()
+
+    resolver = ModelResolver(options, selection, targets, listen)
     resolver.graphs.pin((model, selection.precisions[model.name]) for model in selection.models)
     _require_known_dims(options.shape_options, resolver.graphs.sources.values(), selection.models)
     reads_channel = publishes and (selection.unnamed or selection.wholes)
@@ -76,8 +101,7 @@ def resolve_submit(options: SubmitOptions, progress: Progress, *, publishes: boo
     # The options for shapes were meant for the parts that the user named.
     plain = SubmitOptions(precision=options.precision)
     models += (m for part, precisions in others for m in resolver.resolve(part, precisions, plain))
-    chosen = (name for name in targets if selection.named is None or name in selection.named)
-    cautions = [target.caution for name in chosen for target in targets[name]]
+    cautions = [target.caution for target in chosen]
     for warning in filter(None, dict.fromkeys([*(model.shapes.warning for model in models), *cautions])):
         progress(Event("warning", warning))
     resolved = ResolvedSubmit(options.for_nodes(), tuple(models), selection.named, resolver.files.paths)

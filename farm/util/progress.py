@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activity = Literal[
-    "download", "analyze", "reference", "rewrite", "build", "upload", "check", "time", "note", "warning"
+    "download", "inspect", "analyze", "reference", "build", "upload", "check", "time", "note", "warning"
 ]
 
 

@@ -90,15 +90,36 @@ def test_only_what_can_change_an_engine_changes_its_key():
         assert other[0] != usual[0] and other[1:] == usual[1:]
 
 
-def test_a_nan_weight_is_refused_before_any_build_and_even_if_its_engine_is_cached():
+def test_one_build_runs_beside_an_analysis_and_its_entry_has_that_all_the_same():
+    graph = graphs.matmul(Path("m.onnx"))
+    write_jobs({name: model(graph, builder={"optimization_level": level}) for level, name in enumerate("ab")})
+    result, ended = run(farm.build)
+    assert (statuses(result), ended.count("analyze"), ended.count("build")) == (["built"] * 2, 1, 2)
+    assert all(build.log for build in result.builds) and all(entry.analysis.ran for entry in entries())
+    again, ended = run(farm.build, channel="other")
+    assert (again.manifest, ended) == (result.manifest, [])
+
+
+def test_a_refusal_wastes_one_build_at_most():
     graph = nan_weight(Path("m.onnx"))
-    write_jobs({"m": model(graph)})
+    write_jobs(
+        {name: model(graph, builder={"optimization_level": level}) for level, name in enumerate("abc")}
+    )
+    first, ended = run(farm.build)
+    assert (statuses(first), ended.count("build"), entries()) == (["failed"] * 3, 1, [])
+    again, ended = run(farm.build)
+    assert ([b.error for b in again.builds], ended, entries()) == ([b.error for b in first.builds], [], [])
+
+
+def test_a_nan_weight_is_refused_before_a_gpu_builds_and_even_if_its_engine_is_cached(gpu):
+    graph = nan_weight(Path("m.onnx"))
+    write_jobs({"m": model(graph)}, L4)
     result, ended = run(farm.build)
     assert (statuses(result), ended, entries()) == (["failed"], ["analyze"], [])
     assert '"w"' in result.builds[0].error and farm.plan().builds[0].error == result.builds[0].error
-    write_jobs({"m": model(graph, analyze=False)})
+    write_jobs({"m": model(graph, analyze=False)}, L4)
     assert statuses(farm.build()) == ["built"]
-    write_jobs({"m": model(graph)})
+    write_jobs({"m": model(graph)}, L4)
     result = farm.build()
     assert (statuses(result), entries()) == (["failed"], [])
     assert 'Withdrawn from channel "latest": m fp32 for ' in result.builds[0].error

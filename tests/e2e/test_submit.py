@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -35,6 +36,16 @@ def test_nor_is_it_started_for_external_targets_alone(monkeypatch):
     orin = {"runtime": "tensorrt", "gpu": "Jetson AGX Orin", "external": True}
     write_jobs({"m": model(graphs.relu(Path("m.onnx")))}, {"orin": orin})
     assert [build.status for build in farm.submit().builds] == ["external"]
+
+
+def test_ray_starts_before_a_new_graph_is_inspected_and_ends_if_that_fails(monkeypatch):
+    link = Mock()
+    monkeypatch.setattr("farm.cluster.pool.ProcessLink", link)
+    Path("m.onnx").write_text("no graph")
+    write_jobs({"m": model(Path("m.onnx"))})
+    with pytest.raises(farm.BadInput, match=r"m\.onnx"):
+        farm.submit()
+    link.return_value.close.assert_called_once()
 
 
 def test_a_program_can_submit_twice_and_keeps_its_environment(s3_url, monkeypatch):

@@ -45,7 +45,7 @@ def resolve(address: str, *, token: str | None = None, progress: Progress = sile
             f'"{address}" is not an address that graphs are fetched from.\n'
             "Give a path, hf://org/repo/path/model.onnx or s3://bucket/path/model.onnx."
         )
-    return _resolve_local(Path(address).absolute())
+    return _resolve_local(Path(address).absolute(), progress)
 
 
 def materialise(
@@ -115,12 +115,13 @@ def _inspect(path: Path, shown: str) -> GraphSummary:
     return read_summary(path, shown)
 
 
-def _resolve_local(path: Path) -> Source:
+def _resolve_local(path: Path, progress: Progress) -> Source:
     shown = str(path)
     with reading_graph(path, shown):
         before = fingerprint(path)
         files = [SourceFile(path.name, remembered_hash(path), before[0])]
         if (summary := recall(GraphSummary, files[0].sha256)) is None:
+            progress(Event("inspect", shown))
             summary = _inspect(path, shown)
             if fingerprint(path) != before:
                 raise Transient(f"{shown} is being written to.\nTry again when its export has finished.")
