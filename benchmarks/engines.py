@@ -260,9 +260,9 @@ def run(folder: Path, names=tuple(ARCHITECTURES)):
             prepared = list(pool.map(partial(prepare, target), folders))
         for process in compiled:
             process.stdout.readline()
-        # One loads while another has the GPU's lock.
-        with ThreadPoolExecutor(3) as pool:
-            times = dict(zip(names, pool.map(partial(measure, runtime), folders, prepared), strict=True))
+        times = {
+            each.name: measure(runtime, each, found) for each, found in zip(folders, prepared, strict=True)
+        }
         for name, process in zip(names, compiled, strict=True):
             printed = process.communicate(b"\n")[0].splitlines()
             times[name]["torch.compile"] = tuple(json.loads(printed[-1])) if printed else "It fails."

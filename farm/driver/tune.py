@@ -56,7 +56,9 @@ async def tune(run: Run, outcome: BuildOutcome, make: MakeCandidate) -> BuildOut
     build, before = outcome.build, outcome.tuning
     if outcome.status not in (*FINISHED, "to-build") or not run.is_ours(build):
         return outcome
-    builds = candidates(build) if before or is_to_be_tuned(run, build) else {}
+    if not (before or is_to_be_tuned(run, build)):
+        return outcome
+    builds = candidates(build)
     if len(builds) == 1:
         return replace(outcome, untuned="its shapes are exact, and there is nothing else to try")
     tried = before and ([trial.name for trial in before.candidates], before.shapes)
@@ -80,6 +82,8 @@ async def tune(run: Run, outcome: BuildOutcome, make: MakeCandidate) -> BuildOut
     async def failing_shapes() -> tuple[Shapes, ...]:
         """One exact profile can spoil every candidate that has it."""
         if EXACT not in builds or not await _why_not_passed(run, tried_out[EXACT]):
+            return ()
+        if await _why_not_passed(run, tried_out[PLAIN]):  # Then the fault is not in the profiles.
             return ()
         probes = exact_alone(build)
         alone = await made({str(probe.candidate): probe for _, probe in probes})

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import farm
+from farm.cluster.pool import ProcessLink
 from tests.support import graphs
 from tests.support.cli import FARM
 from tests.support.cluster import eventually, processes
@@ -39,13 +40,13 @@ def test_nor_is_it_started_for_external_targets_alone(monkeypatch):
 
 
 def test_ray_starts_before_a_new_graph_is_inspected_and_ends_if_that_fails(monkeypatch):
-    link = Mock()
+    link, before = Mock(wraps=ProcessLink), psutil.Process().children()
     monkeypatch.setattr("farm.cluster.pool.ProcessLink", link)
     Path("m.onnx").write_text("no graph")
     write_jobs({"m": model(Path("m.onnx"))})
     with pytest.raises(farm.BadInput, match=r"m\.onnx"):
         farm.submit()
-    link.return_value.close.assert_called_once()
+    assert link.call_count == 1 and set(psutil.Process().children()) <= set(before)
 
 
 def test_a_program_can_submit_twice_and_keeps_its_environment(s3_url, monkeypatch):

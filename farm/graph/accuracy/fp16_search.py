@@ -4,12 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
-import numpy as np
-
 from farm.graph.accuracy.compare import Comparison
 from farm.graph.accuracy.evaluation import Evaluated, Evaluator
 from farm.graph.accuracy.findings import UnsoundGraph
-from farm.graph.accuracy.rounding_trials import RoundingTrials
+from farm.graph.accuracy.rounding_trials import UNDERFLOW, RoundingTrials
 from farm.graph.accuracy.source_graph import SourceRun
 from farm.graph.accuracy.synthetic import LOUD
 from farm.graph.passes.mixed_precision import HalfNode
@@ -17,7 +15,6 @@ from farm.graph.passes.mixed_precision import HalfNode
 # A quarter of fp16's range: other inputs reach further than those that were tried.
 # A loud input, at ten times the usual level, is such a margin itself.
 _NEAR_OVERFLOW, _NEAR_OVERFLOW_IF_LOUD = 16_384, 49_152
-_NEAR_UNDERFLOW = float(np.finfo(np.float16).smallest_normal)
 # What a guess of scale may keep: the first layers, and beyond those few weights or this share of them.
 _FIRST_LAYERS, _FEW_WEIGHTS, _SHARE_OF_WEIGHTS = 4, 1 << 20, 0.05
 # Each trial of a search for the user's measure reads all their data.
@@ -178,12 +175,12 @@ def _near_overflow(nodes: Iterable[HalfNode], runs: Iterable[SourceRun]) -> set[
 
 def _near_underflow(nodes: Iterable[HalfNode], runs: Iterable[SourceRun]) -> set[str]:
     """The nodes with a tensor whose every value is too small to keep its digits."""
-    return _touching(nodes, runs, lambda run, seen, estimated: 0 < seen < _NEAR_UNDERFLOW)
+    return _touching(nodes, runs, lambda run, seen, estimated: 0 < seen < UNDERFLOW)
 
 
 def _fading(nodes: Iterable[HalfNode], runs: Iterable[SourceRun]) -> set[str]:
     """Those that will underflow at larger shapes than were run, where no trial can show what that does."""
-    return _touching(nodes, runs, lambda run, seen, estimated: 0 < estimated < min(seen, _NEAR_UNDERFLOW))
+    return _touching(nodes, runs, lambda run, seen, estimated: 0 < estimated < min(seen, UNDERFLOW))
 
 
 def _fewest(candidates: Sequence[str], suffices: Callable[[set[str]], bool], most_trials: int) -> set[str]:

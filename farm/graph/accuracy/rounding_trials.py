@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from farm.graph.accuracy.compare import TOLERANCES, Comparison, compare
@@ -18,6 +19,7 @@ from farm.graph.passes.pipeline import apply_precision, rewrite_errors
 # A GPU rounds in other places than the emulation does, so this share of a check's tolerance must do.
 _MARGIN = 0.5
 _MOST_TRIALS, _FEWEST_TRIALS = 32, 8
+UNDERFLOW = float(np.finfo(np.float16).smallest_normal)
 
 
 class RoundingTrials:
@@ -69,6 +71,9 @@ class RoundingTrials:
             return Comparison({}, f'node "{failure.node}" fails: {failure}.')
         original, usual = self.original, TOLERANCES[self.precision]
         tolerance = usual._replace(rtol=usual.rtol * _MARGIN)
+        # Sensitivity is to relative noise, and says little of values that have lost their digits.
+        if any(0 < largest < UNDERFLOW for largest in run.largest.values()):
+            tolerance = tolerance._replace(noise=usual.noise * _MARGIN)
         found = compare(actual, original.case(run, sensitive=False), self.precision, tolerance)
         if not found.cause:  # Sensitivity takes several more runs, and could only raise the tolerance.
             return found

@@ -67,6 +67,15 @@ def test_samples_reach_what_synthetic_inputs_miss(path):
     assert result.inputs == "samples" and fp16_error(path, sentence, result.kept_fp32) < 0.02
 
 
+def test_an_underflow_gets_only_half_of_the_allowance_for_sensitivity(path):
+    """On a very quiet input, the stem's rounding is just within what a check allows."""
+    net = Network()
+    stem = net.MatMul("x", net.random(64, 64, scale=0.015), name="stem")
+    normed = net.LayerNormalization(stem, np.ones(64, np.float32), epsilon=1e-12)
+    net.MatMul(normed, net.random(64, 64, scale=0.1), out="y")
+    assert analyze(rows(net, path)).kept_fp32 == ("stem",)
+
+
 def test_quiet_sound_keeps_the_node_that_underflows(path):
     ordinary = {"x": np.random.default_rng(3).standard_normal((1, 1, 512), dtype=np.float32)}
     assert analyze(log_mel(path), samples=ordinary).kept_fp32 == ("mel",)
