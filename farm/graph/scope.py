@@ -39,6 +39,18 @@ def constant_node(name: str, values: Array) -> onnx.NodeProto:
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(values))
 
 
+def evaluate_node(node: onnx.NodeProto, output: str, feeds: dict[str, Any], opset: int) -> Any:
+    """One output of a standard operator, by ONNX's own evaluator."""
+    from onnx.reference import ReferenceEvaluator
+
+    alone = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+    alone.attribute.extend(node.attribute)
+    inputs = [onnx.ValueInfoProto(name=each) for each in feeds]
+    graph = helper.make_graph([alone], "constant", inputs, [onnx.ValueInfoProto(name=output)])
+    (result,) = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
+    return result
+
+
 class Scope:
     """A graph, subgraph or local function, with the values that it defines.
 
@@ -97,7 +109,6 @@ class Scope:
 
     def evaluate(self, name: str, opset: int, read: ReadTensor) -> Array:
         """The value of a constant."""
-        from onnx.reference import ReferenceEvaluator
 
         @cache
         def value(name: str) -> Any:
@@ -109,12 +120,7 @@ class Scope:
                 feeds = {node.input[0]: np.broadcast_to(np.float32(0), self._shapes[node.input[0]])}
             else:
                 feeds = {each: value(each) for each in node.input if each}
-            alone = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
-            alone.attribute.extend(node.attribute)
-            inputs = [onnx.ValueInfoProto(name=each) for each in feeds]
-            graph = helper.make_graph([alone], "constant", inputs, [onnx.ValueInfoProto(name=name)])
-            (result,) = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
-            return result
+            return evaluate_node(node, name, feeds, opset)
 
         return np.asarray(value(name))
 

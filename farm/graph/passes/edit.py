@@ -100,7 +100,7 @@ class Editor:
 
     def stored(self, node: ir.Node, values: NDArray[Any], weights: Weights) -> ir.Value:
         """A constant that stands just before `node`."""
-        return self.before(node, "Constant", value=weights.keep(ir.tensor(np.array(values, order="C"))))
+        return self.before(node, "Constant", value=weights.keep(ir.tensor(np.asarray(values, order="C"))))
 
     def ints(self, node: ir.Node, *values: int) -> ir.Value:
         return self.before(node, "Constant", value=ir.tensor(np.array(values, np.int64)))

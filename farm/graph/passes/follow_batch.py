@@ -7,7 +7,6 @@ import math
 from collections.abc import Collection
 from contextlib import suppress
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -129,13 +128,14 @@ class _Follower:
             or size < 1 + (node.op_type == "Expand")
         ):
             return
-        if node.op_type == "Reshape" and all(each is not None and each > 0 for each in written):
-            new = self._constant(node, [-1 if a == axis else each for a, each in enumerate(written)])
+        fixed = [each for each in written if each is not None and each > 0]
+        if node.op_type == "Reshape" and fixed == written:
+            new = self._editor.ints(node, *(-1 if a == axis else each for a, each in enumerate(fixed)))
         else:
             new = self._editor.before(node, "Mul", sizes, self._ones_but(node, source, axis, len(written)))
             if rows > 1:
                 divisors = [rows if a == axis else 1 for a in range(len(written))]
-                new = self._editor.before(node, "Div", new, self._constant(node, divisors))
+                new = self._editor.before(node, "Div", new, self._editor.ints(node, *divisors))
         node.replace_input_with(index, new)
         self.changed = True
 
@@ -148,7 +148,7 @@ class _Follower:
             repeats = op in _BROADCASTING and len(sizes) >= -place and sizes[place] == shape[axis] != 1
             starts = op in _RECURRENT and index in _INITIAL_STATES
             if value and value not in self._variable and (joins or repeats or starts):
-                first = self._editor.before(node, "Gather", value, self._constant(node, [0]), axis=place)
+                first = self._editor.before(node, "Gather", value, self._editor.ints(node, 0), axis=place)
                 rows = self._ones_but(node, source, axis, len(shape))
                 node.replace_input_with(index, self._editor.before(node, "Expand", first, rows))
                 self.changed = True
@@ -157,10 +157,7 @@ class _Follower:
         """`rank` ones, but for the size of the batch in `source` at `axis`."""
         before = self._editor.before
         rows = before(
-            node, "Gather", before(node, "Shape", source), self._constant(node, [self._axes[source]])
+            node, "Gather", before(node, "Shape", source), self._editor.ints(node, self._axes[source])
         )
-        one = self._constant(node, [1])
+        one = self._editor.ints(node, 1)
         return before(node, "Concat", *(rows if a == axis else one for a in range(rank)), axis=0)
-
-    def _constant(self, node: ir.Node, values: Collection[int | None]) -> ir.Value:
-        return self._editor.before(node, "Constant", value=ir.tensor(np.array(values, np.int64)))

@@ -1,6 +1,5 @@
 """Giving a Squeeze its axes. Without them its rank depends on sizes, and TensorRT needs one rank."""
 
-import numpy as np
 import onnx_ir as ir
 
 from farm.graph.info import SIZE_OF_ONE, SQUEEZE_REPAIR
@@ -62,7 +61,5 @@ def name_squeeze_axes(model: ir.Model) -> bool:
             node.attributes["axes"] = ir.AttrInt64s("axes", axes)
         else:
             node.resize_inputs(2)
-            node.replace_input_with(
-                1, editor.before(node, "Constant", value=ir.tensor(np.array(axes, np.int64)))
-            )
+            node.replace_input_with(1, editor.ints(node, *axes))
     return bool(nodes)

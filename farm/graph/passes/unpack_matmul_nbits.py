@@ -55,27 +55,20 @@ def unpack_matmul_nbits(model: ir.Model, weights: Weights) -> None:
     for node in list(model.graph.all_nodes()):
         if is_packed(node) and _can_unpack(node):
             result = _unpacked(node, editor, weights)
-            node.domain, node.op_type = "", "Identity"
-            node.attributes.clear()
-            node.resize_inputs(1)
-            node.replace_input_with(0, result)
+            node.domain = ""
+            editor.become(node, "Identity", result)
 
 
 def _unpacked(node: ir.Node, editor: Editor, weights: Weights) -> ir.Value:
     values, packed, scales, zero_points, _, bias = _operands(node)
     depth, width, block = (int(node.attributes[name].as_int()) for name in ("K", "N", "block_size"))
     blocks, add = -(-depth // block), partial(editor.before, node)
+    store, ints = partial(editor.stored, node, weights=weights), partial(editor.ints, node)
 
     def read(value: ir.Value | None) -> Array:
         tensor = constant(value) if value else None
         assert tensor is not None
-        return np.concatenate(list(weights.arrays(tensor))).reshape(width, -1)
-
-    def store(array: Array) -> ir.Value:
-        return add("Constant", value=weights.keep(ir.tensor(array)))
-
-    def ints(*numbers: int) -> ir.Value:
-        return store(np.array(numbers, np.int64))
+        return weights.values(tensor).reshape(width, -1)
 
     assert values is not None
     if depth % block:

@@ -3,14 +3,12 @@
 import math
 
 import numpy as np
-import onnx
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
 
 from farm.graph.lazy_weights import Weights
 from farm.graph.passes.edit import Editor, constant, operator
 from farm.graph.passes.inference import Inferred, Sizes
-from farm.graph.scope import Array
+from farm.graph.scope import Array, evaluate_node
 
 _PICKS = ("Gather", "Slice")
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
@@ -48,13 +46,8 @@ def fold_known_values(model: ir.Model, weights: Weights) -> bool:
         feeds = {name: weights.values(tensor) for name, tensor in small.items()}
         proto = ir.serde.serialize_node(node)
         feeds |= {} if first is None else {proto.input[0]: first}
-        inputs, outputs = (
-            [onnx.ValueInfoProto(name=name) for name in side] for side in (feeds, proto.output)
-        )
-        graph = onnx.helper.make_graph([proto], "constant", inputs, outputs)
         with np.errstate(all="ignore"):
-            (result,) = ReferenceEvaluator(graph, opsets={"": model.opset_imports[""]}).run(None, feeds)
-        return np.asarray(result)
+            return np.asarray(evaluate_node(proto, proto.output[0], feeds, model.opset_imports[""]))
 
     def value_of(node: ir.Node) -> Array | None:
         op, source = operator(node), node.inputs[0]
