@@ -34,12 +34,13 @@ async def tuned_before(run: Run, build: Build) -> BuildOutcome | None:
     if not tunings or not build.key or run.options.rebuild or _asked(run, build) is False:
         return None
     version = build.requirements.version
-    for key, tuning in tunings.items():
-        for candidate in candidates(build, tuning.left_out).values():
-            won = any(recipe.key(version) == key for recipe in candidate.recipes())
+    omissions = [tuning.left_out for tuning in tunings.values()]
+    for left_out in (each for index, each in enumerate(omissions) if each not in omissions[:index]):
+        for candidate in candidates(build, left_out).values():
+            won = any(recipe.key(version) in tunings for recipe in candidate.recipes())
             if won and (found := run.published.engine_of(candidate)) and await run.has(found[0]):
                 outcome = await run.with_engine(BuildOutcome(build, "cached"), *found)
-                return outcome.with_tuning(tuning)
+                return outcome.with_tuning(tunings.get(outcome.entries[0].key))
     return None
 
 
@@ -62,8 +63,8 @@ async def tune(run: Run, outcome: BuildOutcome, make: MakeCandidate) -> BuildOut
     if len(builds) == 1:
         return replace(outcome, untuned="its shapes are exact, and there is nothing else to try")
     tried = before and ([trial.name for trial in before.candidates], before.shapes)
-    to_try = list(candidates(build, before.left_out if before else ())), timed_shapes(build)
-    due = is_to_be_tuned(run, build) and tried != to_try
+    to_try = candidates(build, before.left_out) if before and before.left_out else builds
+    due = is_to_be_tuned(run, build) and tried != (list(to_try), timed_shapes(build))
     if not run.lease:
         return replace(outcome, untuned="a submit will time its candidates") if due else outcome
     if before and not due:  # It gives way if it fails a check now, as under new tolerances.

@@ -33,7 +33,7 @@ def candidates(build: Build, left_out: Collection[Shapes] = ()) -> dict[str, Bui
     plain = build.recipe
     assert plain is not None
     found = {PLAIN: build}
-    for without in ((), left_out):
+    for without in ((), left_out) if left_out else ((),):
         for name, recipe in _recipes(build, plain, without).items():
             if all(recipe != each.recipe for each in found.values()):
                 if recipe.added == plain.added:
